@@ -1,0 +1,82 @@
+"""Fine-tune a Transformers encoder on a `text,label` file, for the benchmarks that need one.
+
+python bench/finetune.py DATA/clinc150/train.csv.gz -o minilm-clinc150
+"""
+
+import argparse
+import csv
+import gzip
+import random
+from pathlib import Path
+
+import torch
+import transformers
+
+
+def read_labelled(path: Path) -> tuple[list[str], list[str]]:
+    opener = gzip.open if path.suffix == ".gz" else open
+    with opener(path, "rt", encoding="utf-8", newline="") as stream:
+        rows = list(csv.DictReader(stream))
+    return [row["text"] for row in rows], [row["label"] for row in rows]
+
+
+def similar_length_batches(texts: list[str], size: int, rng: random.Random) -> list[list[int]]:
+    """Shuffled batches with little padding, which halves the time on a CPU."""
+    order = rng.sample(range(len(texts)), len(texts))
+    batches = []
+    for start in range(0, len(order), size * 20):
+        pool = sorted(order[start : start + size * 20], key=lambda row: len(texts[row]))
+        batches += [pool[first : first + size] for first in range(0, len(pool), size)]
+    rng.shuffle(batches)
+    return batches
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("train", type=Path)
+    parser.add_argument("-o", "--output", type=Path, required=True)
+    parser.add_argument("--model", default="sentence-transformers/all-MiniLM-L6-v2")
+    parser.add_argument("--epochs", type=int, default=3)
+    parser.add_argument("--max-tokens", type=int, default=64)
+    parser.add_argument("--seed", type=int, default=0)
+    arguments = parser.parse_args()
+
+    torch.manual_seed(arguments.seed)
+    rng = random.Random(arguments.seed)
+    texts, labels = read_labelled(arguments.train)
+    index = {name: position for position, name in enumerate(sorted(set(labels)))}
+    tokenizer = transformers.AutoTokenizer.from_pretrained(arguments.model)
+    model = transformers.AutoModelForSequenceClassification.from_pretrained(
+        arguments.model, label2id=index, id2label={i: name for name, i in index.items()}
+    ).train()
+
+    body = list(model.base_model.parameters())
+    head = [p for p in model.parameters() if all(p is not q for q in body)]
+    optimiser = torch.optim.AdamW(
+        [{"params": body, "lr": 1e-4}, {"params": head, "lr": 3e-3}], fused=True
+    )
+    batches = [b for _ in range(arguments.epochs) for b in similar_length_batches(texts, 32, rng)]
+    schedule = transformers.get_linear_schedule_with_warmup(
+        optimiser, len(batches) // 10, len(batches)
+    )
+    for step, rows in enumerate(batches):
+        encoded = tokenizer(
+            [texts[row] for row in rows],
+            padding=True,
+            truncation=True,
+            max_length=arguments.max_tokens,
+            return_tensors="pt",
+        )
+        loss = model(**encoded, labels=torch.tensor([index[labels[row]] for row in rows])).loss
+        loss.backward()
+        optimiser.step()
+        schedule.step()
+        optimiser.zero_grad()
+        if step % 100 == 0:
+            print(f"step {step} of {len(batches)}: loss {loss.item():.3f}", flush=True)
+    model.save_pretrained(arguments.output)
+    tokenizer.save_pretrained(arguments.output)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""Calibrated uncertainty from a trained model, on ONNX Runtime, without PyTorch."""

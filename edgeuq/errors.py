@@ -1,0 +1,30 @@
+"""The error and the warning that edgeuq raises on purpose."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+class EdgeuqError(Exception):
+    """Bad input or a failed step. The message names the cause and the remedy."""
+
+
+class EdgeuqWarning(UserWarning):
+    """Something that changes how a result should be read, such as truncated text."""
+
+
+@contextmanager
+def needs_extra(extra: str, purpose: str) -> Iterator[None]:
+    """Turn a failed import into the command that installs the extra."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise EdgeuqError(
+            f"{purpose} needs the package '{error.name}', which is not installed. "
+            f'In your edgeuq checkout, run: pip install ".[{extra}]"'
+        ) from error
+
+
+def first_line(error: BaseException, limit: int = 300) -> str:
+    """The gist of another library's error, short enough to quote in one of ours."""
+    lines = str(error).strip().splitlines()
+    return lines[0][:limit].rstrip(". ") if lines else type(error).__name__

@@ -1,0 +1,6 @@
+"""Stated limits. Each lies well above real use, and is checked before any work is done."""
+
+MAX_SAMPLES = 10_000
+MAX_ROW_CHARACTERS = 10_000_000
+MAX_IMAGE_PIXELS = 80_000_000
+MAX_MANIFEST_BYTES = 16_000_000
