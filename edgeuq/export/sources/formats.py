@@ -1,0 +1,68 @@
+"""Telling what a name refers to, and what a file holds. A `.pt` can be any of three formats."""
+
+import re
+import zipfile
+from pathlib import Path, PurePosixPath
+from typing import Literal
+
+from edgeuq.errors import EdgeuqError
+
+Format = Literal["pickle", "safetensors", "torchscript", "pt2", "onnx"]
+
+_FILE_SUFFIXES = {
+    *(".pt", ".pth", ".ckpt", ".bin", ".safetensors", ".pt2", ".onnx", ".ts", ".pkl", ".tar"),
+    *(".json", ".txt", ".py"),
+}
+# In order: a TorchScript archive holds a data.pkl too.
+_ARCHIVE_MARKERS: dict[str, Format] = {
+    "archive_format": "pt2",
+    "constants.pkl": "torchscript",
+    "data.pkl": "pickle",
+}
+# torch.save's format before version 1.6 opens with this number, pickled.
+_LEGACY_MAGIC = 0x1950A86A20F9469CFC6C.to_bytes(10, "little")
+
+
+def is_hub_id(name: str) -> bool:
+    """Whether to ask the hub for `name`. What looks like a mistyped path is never sent there."""
+    if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name):
+        return False
+    path = Path(name)
+    if Path(path.parts[0]).exists() or path.suffix.lower() in _FILE_SUFFIXES:
+        return False
+    return "/" in name or not path.suffix
+
+
+def file_format(path: Path) -> Format:
+    with path.open("rb") as file:
+        start = file.read(64)
+    if start.startswith(b"version https://git-lfs"):
+        raise EdgeuqError(f"{path} is a Git LFS pointer, not the model. Run: git lfs pull")
+    if path.suffix.lower() == ".onnx":
+        return "onnx"
+    if start.startswith(b"PK\x03\x04"):
+        return _archive_format(path)
+    if _LEGACY_MAGIC in start:
+        return "pickle"
+    if start[8:9] == b"{":
+        return "safetensors"
+    raise _foreign(path)
+
+
+def _archive_format(path: Path) -> Format:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            entries = {PurePosixPath(name).parts[1:] for name in archive.namelist()}
+    except zipfile.BadZipFile as error:
+        raise EdgeuqError(f"{path} is truncated or damaged. Copy or save it again.") from error
+    for marker, found in _ARCHIVE_MARKERS.items():
+        if (marker,) in entries:
+            return found
+    raise _foreign(path)
+
+
+def _foreign(path: Path) -> EdgeuqError:
+    return EdgeuqError(
+        f"{path} is {'not a model file' if path.stat().st_size else 'empty'}. Give a file from "
+        "torch.save, torch.jit.save or torch.export.save, or a .safetensors or .onnx file."
+    )

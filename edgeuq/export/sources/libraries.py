@@ -1,0 +1,46 @@
+"""Calling other libraries' loaders: without their chatter, and with their failures as ours."""
+
+import logging
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from edgeuq.errors import EdgeuqError, first_line, needs_extra
+
+
+@contextmanager
+def explained(failure: str, remedy: str) -> Iterator[None]:
+    """Report any error as `failure`. Loaders raise all kinds of errors on a bad file."""
+    try:
+        yield
+    except EdgeuqError:
+        raise
+    except Exception as error:
+        raise EdgeuqError(f"{failure}: {first_line(error)}. {remedy}") from error
+
+
+@contextmanager
+def quiet() -> Iterator[None]:
+    disabled_before = logging.root.manager.disable
+    logging.disable(logging.ERROR)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logging.disable(disabled_before)
+
+
+@contextmanager
+def quiet_transformers() -> Iterator[None]:
+    """Also hides Transformers' progress bars. Those of downloads are the hub client's, and stay."""
+    with quiet():
+        with needs_extra("export", "Loading a Transformers model"):
+            from transformers.utils.logging import set_tqdm_hook
+
+        hook_before = set_tqdm_hook(
+            lambda tqdm, args, kwargs: tqdm(*args, **kwargs | {"disable": True})
+        )
+        try:
+            yield
+        finally:
+            set_tqdm_hook(hook_before)
