@@ -1,1 +1,29 @@
 """Calibrated uncertainty from a trained model, on ONNX Runtime, without PyTorch."""
+
+import importlib
+from typing import TYPE_CHECKING
+
+from edgeuq.errors import EdgeuqError, EdgeuqWarning
+from edgeuq.version import VERSION as __version__
+
+if TYPE_CHECKING:
+    from edgeuq.runtime.predictor import Predictor, load
+    from edgeuq.runtime.survey import devices
+    from edgeuq.uncertainty.scores import Scores
+
+__all__ = ["EdgeuqError", "EdgeuqWarning", "Predictor", "Scores", "__version__", "devices", "load"]
+
+# Imported on first use, so that `edgeuq --help` loads neither NumPy nor ONNX Runtime.
+_HOMES = {
+    "Predictor": "edgeuq.runtime.predictor",
+    "Scores": "edgeuq.uncertainty.scores",
+    "devices": "edgeuq.runtime.survey",
+    "load": "edgeuq.runtime.predictor",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name):
+        if name not in _HOMES:
+            raise AttributeError(f"module 'edgeuq' has no attribute {name!r}")
+        return getattr(importlib.import_module(_HOMES[name]), name)

@@ -27,6 +27,17 @@ def write_failure(path: Path, error: OSError) -> EdgeuqError:
     )
 
 
+def refuse_to_overwrite(output: Path | None, *inputs: Path | None) -> None:
+    """Stop a result from replacing a file that the command reads, or one in a folder it reads."""
+    if output is None or not output.is_file():
+        return
+    for read in inputs:
+        if read is not None and output.resolve().is_relative_to(read.resolve()):
+            raise EdgeuqError(
+                f"Writing {output} would destroy an input. Name another file with -o."
+            )
+
+
 @contextmanager
 def atomic_file(path: Path) -> Iterator[BinaryIO]:
     """Write a file that replaces `path` only when the block ends without an error."""

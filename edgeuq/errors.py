@@ -28,3 +28,15 @@ def first_line(error: BaseException, limit: int = 300) -> str:
     """The gist of another library's error, short enough to quote in one of ours."""
     lines = str(error).strip().splitlines()
     return lines[0][:limit].rstrip(". ") if lines else type(error).__name__
+
+
+class BadRowError(EdgeuqError):
+    """One row cannot be scored. A caller that knows the row's number in a file can say so."""
+
+    def __init__(self, position: int, reason: str) -> None:
+        super().__init__(position, reason)
+        self.position = position
+        self.reason = reason
+
+    def __str__(self) -> str:
+        return f"Row {self.position + 1}: {self.reason}"

@@ -1,0 +1,3 @@
+from edgeuq.cli import main
+
+main()

@@ -1,0 +1,85 @@
+"""What must hold between the fields of a manifest, beyond each one's type."""
+
+import math
+import re
+from collections.abc import Iterator
+
+from edgeuq.bundle.manifest import Head, Manifest, NumberSettings, TextSettings
+
+_PLAIN_FILE_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,200}")
+
+
+def faults(manifest: Manifest) -> Iterator[str]:
+    for name in manifest.files:
+        if not _PLAIN_FILE_NAME.fullmatch(name):
+            yield f"the file name {name!r} leaves the bundle's folder"
+    for name in sorted(named_files(manifest) - manifest.files.keys()):
+        yield f"the file {name!r} has no size and checksum"
+    if not manifest.inputs or not manifest.encoders or "softmax" not in manifest.heads:
+        yield "it needs inputs, an encoder and a 'softmax' head"
+    for name, head in manifest.heads.items():
+        yield from (f"the head {name!r} {fault}" for fault in _head_faults(head, manifest))
+    yield from _input_faults(manifest)
+
+
+def named_files(manifest: Manifest) -> set[str]:
+    names = {stage.file for encoder in manifest.encoders for stage in encoder.stages}
+    names |= {graph.file for head in manifest.heads.values() for graph in head.graphs}
+    names |= {part.file for part in manifest.parts}
+    if isinstance(manifest.preprocess, TextSettings):
+        names.add(manifest.preprocess.tokenizer)
+    if manifest.self_check is not None:
+        names.add(manifest.self_check)
+    return names
+
+
+def _head_faults(head: Head, manifest: Manifest) -> Iterator[str]:
+    if not head.graphs or not all(graph.outputs for graph in head.graphs):
+        yield "has no graph with an output"
+    if head.output.width < 1 or (manifest.labels and head.output.width != len(manifest.labels)):
+        yield "does not have one output per label"
+    if head.output.kind == "logits" and len(manifest.labels) < 2:
+        yield "gives logits, but there are no labels"
+    for graph in head.graphs:
+        if not 0 <= graph.encoder < len(manifest.encoders):
+            yield "reads an encoder that is not there"
+            continue
+        offered = {item.name for item in manifest.inputs}
+        for stage in (*manifest.encoders[graph.encoder].stages, graph):
+            if not offered.issuperset(stage.inputs) or stage.widest < 1:
+                yield f"needs {stage.file}, whose inputs nothing provides"
+            offered.update(stage.outputs)
+        if head.sampler != "none" and not graph.noise:
+            yield "has a sampler but nothing to sample"
+        for noise in graph.noise:
+            sizes = [size for size in noise.shape if isinstance(size, int)]
+            if not 0 <= noise.rate < 1 or min(sizes, default=1) < 1 or math.prod(sizes) > 2**30:
+                yield f"has an impossible rate or shape for {noise.input!r}"
+
+
+def _input_faults(manifest: Manifest) -> Iterator[str]:
+    settings = manifest.preprocess
+    is_text = isinstance(settings, TextSettings)
+    for item in manifest.inputs:
+        sizes = [size for size in item.shape[1:] if isinstance(size, int) and size > 0]
+        fixed = len(sizes) == len(item.shape) - 1
+        if item.shape[:1] != ("batch",) or (item.role == "values") == is_text:
+            yield f"the input {item.name!r} does not suit {settings.kind} rows"
+        elif not is_text and not fixed:
+            yield f"the input {item.name!r} has no fixed shape"
+    if isinstance(settings, TextSettings) and not (
+        1 <= settings.min_tokens <= settings.max_tokens < 2**31 and 0 <= settings.pad_id < 2**31
+    ):
+        yield "its token limits or its padding id are impossible"
+    if isinstance(settings, NumberSettings):
+        width = row_width(manifest)
+        lengths = {len(settings.features), len(settings.mean), len(settings.std)}
+        if not lengths <= {0, width} or len(settings.mean) != len(settings.std):
+            yield f"its feature names and scaling do not cover its {width} inputs"
+        if 0 in settings.std:
+            yield "it scales a feature by 0"
+
+
+def row_width(manifest: Manifest) -> int:
+    """How many numbers one row holds, over all of the model's inputs."""
+    return sum(math.prod(n for n in item.shape if isinstance(n, int)) for item in manifest.inputs)

@@ -1,0 +1,155 @@
+"""What a bundle holds. These classes are the stored format; docs/bundle-format.md describes it."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+FORMAT = "edgeuq-bundle"
+FORMAT_VERSION = 1
+
+Precision = Literal["fp32", "fp16", "int8"]
+Role = Literal["ids", "attention_mask", "segment_ids", "position_ids", "lengths", "values"]
+Sampler = Literal["none", "dropout"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelInput:
+    name: str
+    role: Role
+    dtype: Literal["float32", "float64", "int64", "int32", "uint8", "bool"]
+    shape: tuple[int | Literal["batch", "tokens"], ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class TextSettings:
+    kind: Literal["text"] = "text"
+    tokenizer: str = "tokenizer.json"
+    max_tokens: int
+    min_tokens: int = 1  # shorter texts are padded to this, whatever their batch
+    pad_id: int = 0
+    ignores_padding: bool = False  # if not, only rows of one length share a batch
+    pairs: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class NumberSettings:
+    kind: Literal["numbers"] = "numbers"
+    features: tuple[str, ...] = ()
+    mean: tuple[float, ...] = ()
+    std: tuple[float, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class ImageSettings:
+    kind: Literal["image"] = "image"
+    size: tuple[int, int]  # the final height and width
+    resize_shortest: int | None = None  # resize the shorter edge to this, then crop the centre
+    resize_to: tuple[int, int] | None = None  # resize to this, then crop the centre
+    resample: str = "bilinear"
+    channels: int = 3
+    scale: float = 1 / 255
+    mean: tuple[float, ...] = (0.0,)
+    std: tuple[float, ...] = (1.0,)
+
+
+Preprocess = TextSettings | NumberSettings | ImageSettings
+
+
+@dataclass(frozen=True, kw_only=True)
+class Site:
+    """One call of dropout in the source model."""
+
+    name: str
+    rate: float
+    frozen: str | None = None  # why it is not sampled
+
+
+@dataclass(frozen=True, kw_only=True)
+class Graph:
+    """An ONNX file, with what the runtime needs to size its batches and threads."""
+
+    file: str
+    inputs: tuple[str, ...]  # model inputs, or outputs of an earlier stage
+    outputs: tuple[str, ...]
+    widest: int  # values in its largest tensor, for one row
+    per_token: bool = False  # whether its tensors grow with the text
+    work: float = 1.0  # its share of the arithmetic of one pass through the model
+
+
+@dataclass(frozen=True, kw_only=True)
+class Encoder:
+    stages: tuple[Graph, ...]
+    sites: tuple[Site, ...] = ()
+    block_outputs: tuple[str, ...] = ()  # where the encoder can be cut into stages
+    # [batch, width] outputs that fitted parts read: "last" is the input of the last linear
+    # layer and "middle" is a middle block's output, averaged over tokens.
+    views: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Noise:
+    """An input of a head that the sampler fills, as [draws, *shape]."""
+
+    input: str
+    key: str  # seeds the draws; a dropout site's name
+    shape: tuple[int | Literal["tokens"], ...]
+    rate: float = 0.0
+    spare_tokens: int = 0  # how far a "tokens" axis may exceed the text, as after a convolution
+
+
+@dataclass(frozen=True, kw_only=True)
+class HeadGraph(Graph):
+    """Its first output is [batch, draws, outputs]; any others are views."""
+
+    encoder: int = 0
+    noise: tuple[Noise, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Output:
+    """What one sample of a head means."""
+
+    kind: Literal["logits", "value"]
+    width: int
+    normalised: bool = False  # the logits are log-probabilities, so their scale is lost
+    target_mean: float = 0.0
+    target_std: float = 1.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Head:
+    sampler: Sampler
+    output: Output
+    graphs: tuple[HeadGraph, ...]  # several for an ensemble of whole models
+
+
+@dataclass(frozen=True, kw_only=True)
+class Part:
+    """Something fitted after the export, in a file named by its content."""
+
+    kind: str
+    file: str
+    fitted_to: dict[str, Any]
+
+
+@dataclass(frozen=True, kw_only=True)
+class StoredFile:
+    size: int
+    sha256: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Manifest:
+    format: str = FORMAT
+    format_version: int = FORMAT_VERSION
+    precision: Precision = "fp32"
+    labels: tuple[str, ...]  # empty for regression
+    inputs: tuple[ModelInput, ...]
+    preprocess: Preprocess
+    encoders: tuple[Encoder, ...]
+    heads: dict[str, Head]  # by method name
+    parts: tuple[Part, ...] = ()
+    self_check: str | None = None  # an .npz of inputs, with the outputs they gave at export
+    source: dict[str, str] = field(default_factory=dict)
+    tools: dict[str, str] = field(default_factory=dict)
+    checks: dict[str, float] = field(default_factory=dict)  # what the export measured
+    files: dict[str, StoredFile] = field(default_factory=dict)

@@ -1,0 +1,23 @@
+"""The `edgeuq` command. Each command's file imports the heavy modules only when it runs."""
+
+import click
+
+from edgeuq.cli.devices import devices
+from edgeuq.cli.export import export
+from edgeuq.cli.info import info
+from edgeuq.cli.score import score
+from edgeuq.version import VERSION
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+@click.version_option(VERSION, prog_name="edgeuq")
+@click.option("--debug", is_flag=True, help="Show the traceback of an error.")
+def main(debug: bool) -> None:
+    """Uncertainty from a trained model, on ONNX Runtime.
+
+    Export a model once, where PyTorch is installed. Then score and bench it on any device.
+    """
+
+
+for command in (export, score, info, devices):
+    main.add_command(command)

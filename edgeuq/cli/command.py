@@ -1,0 +1,69 @@
+"""How every command ends: in a line or two, with the right exit status."""
+
+import os
+import signal
+import sys
+import warnings
+from typing import Any, NoReturn
+
+import click
+
+from edgeuq.errors import EdgeuqError, EdgeuqWarning, first_line
+
+_SIGNAL_STATUS = 128  # plus the signal's number, as a shell reports it
+_SIGPIPE = 13
+
+
+class Command(click.Command):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.params.append(
+            click.Option(["--debug"], is_flag=True, help="Show the traceback of an error.")
+        )
+
+    def invoke(self, ctx: click.Context) -> Any:
+        debug = ctx.params.pop("debug") or ctx.find_root().params.get("debug")
+        previous = signal.signal(signal.SIGTERM, _terminate)
+        try:
+            with warnings.catch_warnings():
+                if not debug:
+                    warnings.simplefilter("ignore")
+                    warnings.showwarning = _show_warning
+                warnings.simplefilter("always", EdgeuqWarning)
+                super().invoke(ctx)
+                sys.stdout.flush()
+        except BrokenPipeError:
+            # Python flushes standard output again as it exits, and would complain then.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            ctx.exit(_SIGNAL_STATUS + _SIGPIPE)
+        except KeyboardInterrupt:
+            ctx.exit(_SIGNAL_STATUS + signal.SIGINT)
+        except (click.ClickException, click.exceptions.Exit):
+            raise
+        except Exception as error:
+            if debug:
+                raise
+            raise click.ClickException(_explain(error)) from error
+        finally:
+            signal.signal(signal.SIGTERM, previous)
+
+
+def _terminate(number: int, frame: object) -> NoReturn:
+    sys.exit(_SIGNAL_STATUS + number)  # as an exception, so that partial files are removed
+
+
+def _show_warning(message: Warning | str, *where: Any, **more: Any) -> None:
+    click.echo(f"Warning: {message}", err=True)
+
+
+def _explain(error: Exception) -> str:
+    if isinstance(error, EdgeuqError):
+        return str(error)
+    if isinstance(error, MemoryError):
+        return "Out of memory. Lower --max-batch-tokens or --k."
+    if isinstance(error, OSError):
+        return f"{first_line(error)}. Check the path, its permissions and the free space."
+    return (
+        f"Unexpected {type(error).__name__}: {first_line(error)}. "
+        "Run the command again with --debug to see where it arose."
+    )

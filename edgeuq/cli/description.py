@@ -1,0 +1,92 @@
+"""What `export` and `info` print about a bundle."""
+
+import re
+from collections.abc import Iterator, Sequence
+
+from edgeuq.bundle import Bundle, ImageSettings, Manifest, Site, TextSettings
+from edgeuq.bundle.consistency import row_width
+from edgeuq.cli.terminal import print_table, size_text
+from edgeuq.uncertainty.kinds import measures_of
+
+_NAMES_SHOWN = 8
+
+
+def describe(bundle: Bundle) -> None:
+    print_table(list(_facts(bundle.manifest)), title=bundle.name)
+    for encoder in bundle.manifest.encoders[:1]:
+        if encoder.sites:
+            print()
+            print_table(_site_rows(encoder.sites), ("dropout site", "rate", "state"))
+
+
+def _facts(manifest: Manifest) -> Iterator[tuple[str, str]]:
+    yield "source", manifest.source.get("name", "unknown")
+    yield "input", _input(manifest)
+    yield "output", _some(manifest.labels) if manifest.labels else "a number"
+    for name, head in manifest.heads.items():
+        measures = ", ".join(measure.replace("_", "-") for measure in measures_of(head))
+        yield f"--method {name}", measures or "a prediction alone"
+    graphs = [stage for encoder in manifest.encoders for stage in encoder.stages]
+    graphs += [graph for head in manifest.heads.values() for graph in head.graphs]
+    for file in dict.fromkeys(graph.file for graph in graphs):
+        sizes = [manifest.files[n].size for n in (file, f"{file}.data") if n in manifest.files]
+        yield file, size_text(sum(sizes))
+    yield "precision", _precision(manifest)
+    if "parity_error" in manifest.checks:
+        yield "parity error", _parity(manifest.checks)
+
+
+def _input(manifest: Manifest) -> str:
+    settings = manifest.preprocess
+    if isinstance(settings, TextSettings):
+        texts = "a text or a pair of texts" if settings.pairs else "a text"
+        return f"{texts}, up to {settings.max_tokens:,} tokens"
+    if isinstance(settings, ImageSettings):
+        return f"an image, brought to {settings.size[0]} x {settings.size[1]}"
+    names = f" ({_some(settings.features)})" if settings.features else ""
+    scaling = "scaled as stored" if settings.mean else "no scaling is stored"
+    return f"{row_width(manifest):,} numbers{names}; {scaling}"
+
+
+def _precision(manifest: Manifest) -> str:
+    checks = manifest.checks
+    if "precision_mean_change" not in checks:
+        return manifest.precision
+    rows = (
+        f"{checks['precision_rows']:,.0f} {'example' if checks['precision_real'] else 'generated'}"
+    )
+    what = "probability" if manifest.labels else "value (as a share of its spread)"
+    same = f"{checks['precision_agreement']:.2%} same labels, " if manifest.labels else ""
+    return (
+        f"{manifest.precision}; against fp32 on {rows} rows: {same}change in {what} "
+        f"{checks['precision_mean_change']:.2g} on average, "
+        f"{checks['precision_max_change']:.2g} at most"
+    )
+
+
+def _parity(checks: dict[str, float]) -> str:
+    text = f"{checks['parity_error']:.1e} with dropout off"
+    if "mask_parity_error" in checks:
+        text += f", {checks['mask_parity_error']:.1e} with given masks"
+    return text
+
+
+def _some(names: Sequence[str]) -> str:
+    more = f" and {len(names) - _NAMES_SHOWN:,} more" if len(names) > _NAMES_SHOWN else ""
+    return ", ".join(names[:_NAMES_SHOWN]) + more
+
+
+def _site_rows(sites: Sequence[Site]) -> list[tuple[str, str, str]]:
+    """Sites that differ only in their block's number share a row."""
+    groups: dict[tuple[str, float, str | None], list[str]] = {}
+    for site in sites:
+        pattern = re.sub(r"(?<=\.)\d+(?=\.)", "*", site.name, count=1)
+        groups.setdefault((pattern, site.rate, site.frozen), []).append(site.name)
+    return [
+        (
+            names[0] if len(names) == 1 else f"{pattern} ({len(names)} sites)",
+            f"{rate:g}",
+            f"frozen: {frozen}" if frozen else "sampled",
+        )
+        for (pattern, rate, frozen), names in groups.items()
+    ]

@@ -1,0 +1,132 @@
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from edgeuq.cli import options
+from edgeuq.cli.command import Command
+from edgeuq.cli.terminal import print_table, progress
+from edgeuq.errors import needs_extra
+
+if TYPE_CHECKING:
+    from edgeuq.bundle import Precision
+    from edgeuq.tables import ReadOptions
+
+
+@click.command(cls=Command)
+@click.argument("source")
+@click.option("-o", "--output", type=options.PATH, help="Default: NAME.edgeuq in this folder.")
+@click.option("--force", is_flag=True, help="Replace a bundle that is already there.")
+@click.option(
+    "--sample",
+    default="head",
+    show_default=True,
+    metavar="SITES",
+    help="The dropout that mc samples: head, blocks:N, all, or names such as fc1.drop,fc2.drop.",
+)
+@click.option(
+    "--add-dropout",
+    type=click.FloatRange(0, 1, min_open=True, max_open=True),
+    metavar="RATE",
+    help="Give dropout to a model that was trained without it.",
+)
+@click.option(
+    "--precision",
+    type=click.Choice(["fp32", "fp16", "int8"]),
+    default="fp32",
+    show_default=True,
+    help="int8 suits CPUs, and fp16 suits GPUs.",
+)
+@click.option("--code", type=options.PATH, metavar="FILE.py", help="Defines the model's classes.")
+@click.option(
+    "--model", metavar="NAME", help="For bare weights: a class, a factory or a hub architecture."
+)
+@click.option("--trust-pickle", is_flag=True, help="Let a pickled model run any code as it loads.")
+@click.option(
+    "--example",
+    type=options.PATH,
+    metavar="FILE",
+    help="Rows that the model takes (.npy, .npz or a data file), to trace and check it with.",
+)
+@click.option("--tokenizer", metavar="ID_OR_FILE", help="A hub id, folder or tokenizer file.")
+@click.option(
+    "--preprocess",
+    type=options.PATH,
+    metavar="FILE.json",
+    help="What your code did around the model: columns, scaling, a vocabulary or an image size.",
+)
+@click.option("--labels", metavar="A,B", help="The classes' names, in the order of the outputs.")
+@click.option(
+    "--output-kind",
+    metavar="KIND",
+    help="What the outputs are: logits, probabilities, log-probabilities or value.",
+)
+@options.reading
+def export(
+    source: str,
+    output: Path | None,
+    force: bool,
+    sample: str,
+    add_dropout: float | None,
+    precision: "Precision",
+    code: Path | None,
+    model: str | None,
+    trust_pickle: bool,
+    example: Path | None,
+    tokenizer: str | None,
+    preprocess: Path | None,
+    labels: str | None,
+    output_kind: str | None,
+    reading: "ReadOptions",
+) -> None:
+    """Turn a trained model into a bundle: an ONNX encoder and a dropout head.
+
+    SOURCE is a Hugging Face id or folder, a PyTorch checkpoint, or an ONNX file.
+    """
+    try:
+        with progress() as show:
+            show("Loading PyTorch", None)
+            with needs_extra("export", "Exporting a model"):
+                import edgeuq.export
+
+            result = edgeuq.export.export(
+                source,
+                output,
+                force=force,
+                sample=sample,
+                add_dropout=add_dropout,
+                precision=precision,
+                code=code,
+                model=model,
+                trust_pickle=trust_pickle,
+                example=example,
+                tokenizer=tokenizer,
+                preprocess=preprocess,
+                labels=None if labels is None else [name.strip() for name in labels.split(",")],
+                output_kind=output_kind,
+                reading=reading,
+                on_progress=show,
+            )
+    except (KeyboardInterrupt, SystemExit):
+        click.echo("The export was interrupted. Earlier files are unchanged.", err=True)
+        raise
+
+    from edgeuq.bundle import open_bundle
+    from edgeuq.cli.description import describe
+
+    describe(open_bundle(result.path))
+    if len(result.choices) > 1:
+        print()
+        print_table(
+            [
+                (
+                    choice.sample + ("  (chosen)" if choice.sample == sample else ""),
+                    str(choice.sites),
+                    f"{choice.passes(20):.2f} passes",
+                )
+                for choice in result.choices
+            ],
+            ("--sample", "sites", "estimated cost at K = 20"),
+            text_columns=1,
+        )
+    click.echo(f"\nWrote {output or result.path.name}")

@@ -1,0 +1,100 @@
+"""Options that mean the same in every command that has them."""
+
+import functools
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import click
+
+from edgeuq.limits import MAX_SAMPLES
+
+Callback = Callable[..., Any]
+Decorator = Callable[[Callback], Callback]
+
+PATH = click.Path(path_type=Path)
+
+
+def _all(*decorators: Decorator) -> Decorator:
+    return lambda callback: functools.reduce(lambda f, d: d(f), reversed(decorators), callback)
+
+
+def _repeatable(flags: list[str], many: bool, text: str, **settings: Any) -> Decorator:
+    if many:
+        default = settings.pop("default", None)
+        settings |= {"multiple": True, "default": () if default is None else (default,)}
+        text += " May repeat."
+    return click.option(*flags, help=text, **settings)
+
+
+def bundle(many: bool = False) -> Decorator:
+    text = "The bundle. Default: $EDGEUQ_BUNDLE, else the one *.edgeuq in this folder."
+    return _repeatable(["-b", "--bundle"], many, text, type=PATH)
+
+
+def device(many: bool = False) -> Decorator:
+    text = "auto, cpu, cuda, cuda:N, or another that `edgeuq devices` lists."
+    return _all(
+        _repeatable(["--device"], many, text, default="auto", show_default=True),
+        click.option(
+            "--threads", type=click.IntRange(1, 4096), help="CPU threads. Default: one per core."
+        ),
+        click.option(
+            "--max-batch-tokens",
+            type=click.IntRange(1),
+            help="Bounds a batch, and so memory. Default: 1024 on a CPU, 16384 on a GPU.",
+        ),
+    )
+
+
+def sampling(many: bool = False) -> Decorator:
+    methods = "softmax (also spelled plain), mc, or another that `edgeuq info` lists."
+    return _all(
+        _repeatable(
+            ["--method"],
+            many,
+            f"{methods} Default: {'all of them' if many else 'softmax'}.",
+            default=None if many else "softmax",
+        ),
+        _repeatable(
+            ["--k"],
+            many,
+            "The number of samples.",
+            type=click.IntRange(1, MAX_SAMPLES),
+            default=20,
+            show_default=True,
+        ),
+        click.option("--seed", default=0, show_default=True, help="Chooses the K samples."),
+        click.option(
+            "--dropout-rate",
+            type=click.FloatRange(0, 1, min_open=True, max_open=True),
+            help="Sample at this rate, not at the trained one.",
+        ),
+    )
+
+
+def reading(callback: Callback) -> Callback:
+    """The options for a data file. The command receives them as one `reading: ReadOptions`."""
+    names = ("text_column", "pair_column", "label_column", "header", "encoding", "input_format")
+
+    @functools.wraps(callback)
+    def gathered(**arguments: Any) -> Any:
+        from edgeuq.tables import ReadOptions
+
+        options = ReadOptions(**{name: arguments.pop(name) for name in names})
+        return callback(reading=options, **arguments)
+
+    return _all(
+        click.option("--text-column", metavar="NAME", help="The column that holds the text."),
+        click.option("--pair-column", metavar="NAME", help="The second text of a pair."),
+        click.option("--label-column", metavar="NAME", help="The column that holds the label."),
+        click.option(
+            "--no-header", "header", flag_value=False, default=True, help="The first line is data."
+        ),
+        click.option("--encoding", default="utf-8", show_default=True, help="Of the data file."),
+        click.option(
+            "--input-format",
+            metavar="FORMAT",
+            help="text, csv, tsv, jsonl, parquet or npy. Default: from the file's suffix.",
+        ),
+    )(gathered)

@@ -1,0 +1,1 @@
+"""Scoring on the device: sessions, preprocessing, batching and the predictor."""

@@ -1,0 +1,176 @@
+"""From rows to draws: each batch goes through the encoder once, and then through the heads."""
+
+import functools
+import math
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from edgeuq.arrays import Array
+from edgeuq.bundle import Bundle, Graph, Head, TextSettings
+from edgeuq.errors import BadRowError, EdgeuqError
+from edgeuq.runtime.batching import plan_batches, row_size
+from edgeuq.runtime.devices import Device
+from edgeuq.runtime.heads import HeadRun
+from edgeuq.runtime.prepared import Prepared, Rows
+from edgeuq.runtime.preprocess import make_preprocessor, row_spec
+from edgeuq.runtime.session import Session, Tensor, download
+from edgeuq.uncertainty.samplers import SAMPLERS, Sampling
+from edgeuq.uncertainty.summary import Draws
+
+# A CPU is fastest on batches that stay in its cache; a GPU needs large ones, and minds a call
+# more than it minds padding.
+_CPU_BATCH_TOKENS, _CPU_PADDING = 1024, 24
+_GPU_BATCH_TOKENS, _GPU_PADDING = 16384, 4096
+# A graph with less of the work than this gets no thread pool, whose idle spinning would slow
+# the graph that has the rest.
+_LIGHT_WORK = 0.02
+
+Values = list[dict[str, Tensor]]  # for each encoder, its inputs and outputs by name
+
+
+@dataclass(frozen=True, eq=False)
+class Method:
+    """A head with one choice of sampling, ready to run."""
+
+    sampling: Sampling
+    head: Head
+    runs: tuple[HeadRun, ...]
+
+
+class Engine:
+    def __init__(
+        self,
+        bundle: Bundle,
+        device: Device,
+        threads: int | None = None,
+        max_batch_tokens: int | None = None,
+    ) -> None:
+        manifest = bundle.manifest
+        on_cpu = device.kind in ("cpu", "openvino")
+        self.bundle = bundle
+        self.device = device
+        self.threads = threads
+        self.budget = max_batch_tokens or (_CPU_BATCH_TOKENS if on_cpu else _GPU_BATCH_TOKENS)
+        self.spec = row_spec(manifest.preprocess, manifest.inputs)
+        self.prepare = make_preprocessor(manifest.preprocess, manifest.inputs, bundle.path)
+        pads = isinstance(manifest.preprocess, TextSettings) and manifest.preprocess.ignores_padding
+        self._padding = (_CPU_PADDING if on_cpu else _GPU_PADDING) if pads else 0
+        self._sessions: dict[str, Session] = {}
+        self._opening = threading.Lock()
+        self._encoders = [
+            [(stage, self.session(stage)) for stage in encoder.stages]
+            for encoder in manifest.encoders
+        ]
+        self.method: Callable[[Sampling], Method] = functools.lru_cache(8)(self._method)
+        self._capacity = functools.lru_cache(1024)(self._rows_that_fit)
+        self._plain = self.method(Sampling())
+
+    def session(self, graph: Graph) -> Session:
+        with self._opening:
+            if graph.file not in self._sessions:
+                threads = 1 if graph.work < _LIGHT_WORK else self.threads
+                path = self.bundle.path(graph.file)
+                self._sessions[graph.file] = Session(path, self.device, threads)
+            return self._sessions[graph.file]
+
+    def draw(
+        self,
+        prepared: Prepared,
+        methods: tuple[Method, ...],
+        views: Sequence[str] = (),
+        on_progress: Callable[[int], None] | None = None,
+    ) -> list[Draws]:
+        """Each method's draws, in input order, from one pass through the encoder."""
+        count = prepared.count
+        outputs: list[Array] = []
+        for rows, tokens in self.batches(prepared, methods):
+            values = self.encode(prepared.feed(rows))
+            size = len(rows) if isinstance(rows, np.ndarray) else min(rows.stop, count) - rows.start
+            batch = [self.sample(values, method, tokens, size) for method in methods]
+            batch += [self._view(values, name, tokens) for name in views]
+            if size == count and (count == 1 or prepared.lengths is None):
+                outputs = batch  # the only batch, and already in order
+            else:
+                outputs = outputs or [np.empty((count, *a.shape[1:]), a.dtype) for a in batch]
+                for whole, part in zip(outputs, batch, strict=True):
+                    whole[rows] = part
+            if on_progress is not None:
+                on_progress(size)
+        if not outputs:
+            raise EdgeuqError("There are no rows to score. Pass at least one.")
+        seen = dict(zip(views, outputs[len(methods) :], strict=True)) if views else {}
+        return [_as_draws(drawn, seen, prepared.truncated) for drawn in outputs[: len(methods)]]
+
+    def batches(self, prepared: Prepared, methods: tuple[Method, ...]) -> list[tuple[Rows, int]]:
+        if prepared.count == 1:
+            return [(slice(0, 1), 0 if prepared.lengths is None else int(prepared.lengths[0]))]
+        capacity = functools.partial(self._capacity, methods)
+        return list(plan_batches(prepared, capacity, self._padding))
+
+    def encode(self, feed: Mapping[str, Array]) -> Values:
+        encoded = []
+        for stages in self._encoders:
+            values: dict[str, Tensor] = dict(feed)
+            for stage, session in stages:
+                inputs = {name: values[name] for name in stage.inputs}
+                results = session.run(inputs, stage.outputs, stay=True)
+                values.update(zip(stage.outputs, results, strict=True))
+            encoded.append(values)
+        return encoded
+
+    def sample(self, values: Values, method: Method, tokens: int, rows: int) -> Array:
+        """[rows, draws, outputs], with the noise-free draw first."""
+        (run,) = method.runs
+        graph = run.graph
+        return run(values[graph.encoder], tokens, self.budget / rows, graph.outputs[:1])[0]
+
+    def _view(self, values: Values, view: str, tokens: int) -> Array:
+        name = self.bundle.manifest.encoders[0].views[view]
+        if name not in values[0]:  # it lies after the first sampled site, so the head has it
+            run = self._plain.runs[0]
+            results = run(values[0], tokens, math.ulp(0), run.graph.outputs)
+            values[0].update(zip(run.graph.outputs, results, strict=True))
+        return download(values[0][name])
+
+    def _rows_that_fit(self, methods: tuple[Method, ...], tokens: int) -> int:
+        sizes = [row_size(stage, tokens) for stages in self._encoders for stage, _ in stages]
+        sizes += [run.size(tokens) for method in methods for run in method.runs]
+        return max(1, int(self.budget / max(*sizes, tokens)))
+
+    def _method(self, sampling: Sampling) -> Method:
+        heads = self.bundle.manifest.heads
+        name = "softmax" if sampling.method == "plain" else sampling.method
+        if name not in heads:
+            raise EdgeuqError(_missing_method(name, self.bundle))
+        head = heads[name]
+        if sampling.dropout_rate is not None and head.sampler != "dropout":
+            raise EdgeuqError(
+                f"The method {name} runs with dropout off, so a dropout rate would do nothing. "
+                "Add --method mc, or leave out --dropout-rate."
+            )
+        sampler = SAMPLERS[head.sampler]
+        runs = tuple(HeadRun(g, self.session(g), sampler, sampling) for g in head.graphs)
+        return Method(Sampling(name, sampling.k, sampling.seed, sampling.dropout_rate), head, runs)
+
+
+def _as_draws(outputs: Array, views: dict[str, Array], truncated: int) -> Draws:
+    if not np.vdot(outputs, outputs) < np.inf and not np.isfinite(outputs).all():
+        row = int(np.isfinite(outputs).all(axis=(1, 2)).argmin())
+        reason = "the model's output is not finite. Check that the row's values are in range."
+        raise BadRowError(row, reason)
+    samples = outputs[:, 1:] if outputs.shape[1] > 1 else outputs
+    return Draws(samples, outputs[:, 0], views, truncated)
+
+
+def _missing_method(name: str, bundle: Bundle) -> str:
+    if name == "mc":
+        return (
+            f"{bundle.name} has no dropout to sample, so every MC sample would be the same. "
+            "Use --method softmax, export again with --add-dropout RATE (such as 0.1), "
+            "or export a model that was trained with dropout."
+        )
+    methods = ", ".join(bundle.manifest.heads)
+    return f"{bundle.name} has no method {name!r}. Choose one of: {methods}."

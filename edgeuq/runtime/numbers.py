@@ -1,0 +1,77 @@
+"""Rows of numbers to a model's input tensors, scaled as the model was trained."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from edgeuq.arrays import Array
+from edgeuq.bundle import ModelInput, NumberSettings
+from edgeuq.errors import BadRowError, EdgeuqError, first_line
+from edgeuq.runtime.prepared import Prepared, Rows
+
+_FLOAT32_MAX = float(np.finfo(np.float32).max)
+
+
+class NumberPreprocessor:
+    """A model with several inputs takes them side by side, flattened, in one row."""
+
+    def __init__(self, settings: NumberSettings, inputs: Sequence[ModelInput]) -> None:
+        self._features = list(settings.features)
+        self._scaling = (np.array(settings.mean), np.array(settings.std)) if settings.mean else None
+        self._layout = []
+        self._width = 0
+        for item in inputs:
+            shape = tuple(int(size) for size in item.shape[1:])
+            columns = slice(self._width, self._width + math.prod(shape))
+            self._layout.append((item.name, columns, (-1, *shape), np.dtype(item.dtype)))
+            self._width = columns.stop
+        self._whole_columns = [c for _, c, _, dtype in self._layout if dtype.kind != "f"]
+        self.row_shape = self._layout[0][2][1:] if len(inputs) == 1 else (self._width,)
+
+    def __call__(self, rows: Any) -> Prepared:
+        table = self._table(rows)
+        if self._scaling is not None:
+            table = table - self._scaling[0]
+            table /= self._scaling[1]
+        # One dot product screens for NaN, infinity and overflow at once.
+        if not np.vdot(table, table) < _FLOAT32_MAX:
+            self._refuse(~(np.abs(table) <= _FLOAT32_MAX), "is not a finite 32-bit number")
+        for columns in self._whole_columns:
+            fractional = np.zeros(table.shape, bool)
+            fractional[:, columns] = table[:, columns] % 1 != 0
+            self._refuse(fractional, "must be a whole number")
+
+        def feed(chosen: Rows) -> dict[str, Array]:
+            return {
+                name: table[chosen, columns].astype(dtype, order="C").reshape(shape)
+                for name, columns, shape, dtype in self._layout
+            }
+
+        return Prepared(len(table), feed)
+
+    def _table(self, rows: Any) -> Array:
+        try:
+            if self._features and hasattr(rows, "columns"):  # a data frame, in any column order
+                rows = rows[self._features]
+            table = np.asarray(rows, np.float64)
+        except (KeyError, TypeError, ValueError) as error:
+            raise EdgeuqError(
+                f"This model takes rows of {self._width} numbers, but: {first_line(error)}. "
+                "Pass an array with one row per input."
+            ) from error
+        if table.ndim == 2 and table.shape[1] == self._width:
+            return table
+        if self.row_shape not in (table.shape, table.shape[1:]) and table.shape != (0,):
+            raise EdgeuqError(
+                f"This model takes rows of shape {list(self.row_shape)}, but the input has shape "
+                f"{list(table.shape)}. Pass an array of shape {['rows', *self.row_shape]}."
+            )
+        return table.reshape(-1, self._width)
+
+    def _refuse(self, bad: Array, fault: str) -> None:
+        if bad.any():
+            row, column = divmod(int(bad.argmax()), self._width)
+            name = repr(self._features[column]) if self._features else column + 1
+            raise BadRowError(row, f"the value in column {name} {fault}. Correct it.")

@@ -1,0 +1,72 @@
+"""The predictor: a bundle on a device, ready to score rows."""
+
+import functools
+from typing import Any
+
+from edgeuq.bundle import BundlePath, open_bundle
+from edgeuq.runtime.engine import Engine
+from edgeuq.runtime.opening import open_engine
+from edgeuq.runtime.request import Request, warn_of_truncation
+from edgeuq.uncertainty.samplers import Sampling
+from edgeuq.uncertainty.scores import Scores
+
+
+class Predictor:
+    """Made by `edgeuq.load`. Threads may share one."""
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._request = functools.lru_cache(8, typed=True)(self._make_request)
+
+    @property
+    def labels(self) -> tuple[str, ...]:
+        """The classes, in the order of the columns of `probabilities`; empty for regression."""
+        return self._engine.bundle.manifest.labels
+
+    @property
+    def methods(self) -> tuple[str, ...]:
+        return tuple(self._engine.bundle.manifest.heads)
+
+    @property
+    def device(self) -> str:
+        """The device that runs the model; never `auto`."""
+        return str(self._engine.device)
+
+    def score(
+        self,
+        inputs: Any,
+        *,
+        method: str = "softmax",
+        k: int = 20,
+        seed: int = 0,
+        dropout_rate: float | None = None,
+        measure: str | None = None,
+    ) -> Scores:
+        """Score texts, pairs of texts, an array or data frame of numbers, or images."""
+        scores = self._request(method, k, seed, dropout_rate, measure).score(inputs)
+        if scores.truncated:
+            warn_of_truncation(self._engine, scores.truncated, len(scores))
+        return scores
+
+    def _make_request(
+        self, method: str, k: int, seed: int, dropout_rate: float | None, measure: str | None
+    ) -> Request:
+        return Request(self._engine, Sampling(method, k, seed, dropout_rate), measure)
+
+    def __repr__(self) -> str:
+        return f"Predictor({self._engine.bundle.name!r}, device={self.device!r})"
+
+
+def load(
+    bundle: BundlePath = None,
+    *,
+    device: str = "auto",
+    threads: int | None = None,
+    max_batch_tokens: int | None = None,
+) -> Predictor:
+    """Open a bundle: the one named, else $EDGEUQ_BUNDLE, else the only one in this folder.
+
+    `auto` takes CUDA where it loads, else the CPU. A device that is named and does not load is
+    an error. `max_batch_tokens` bounds memory, and never changes a result.
+    """
+    return Predictor(open_engine(open_bundle(bundle), device, threads, max_batch_tokens))

@@ -1,0 +1,95 @@
+"""The one place where ONNX Runtime sessions are made and run."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from edgeuq.arrays import Array
+from edgeuq.errors import EdgeuqError, first_line
+from edgeuq.runtime.devices import Device
+from edgeuq.runtime.wheels import onnxruntime
+
+Tensor = Any  # a NumPy array, or an OrtValue that stays on the device
+
+
+class Session:
+    """One graph on one device. Every device but the CPU runs through IOBinding."""
+
+    def __init__(
+        self,
+        model: Path | bytes,
+        device: Device,
+        threads: int | None = None,
+        *,
+        profile_to: Path | None = None,
+    ) -> None:
+        runtime = onnxruntime()
+        options = runtime.SessionOptions()
+        options.intra_op_num_threads = threads or 0
+        options.log_severity_level = 4
+        # Memory patterns are planned per input shape, and nearly every batch has a new one.
+        options.enable_mem_pattern = False
+        if profile_to is not None:
+            options.enable_profiling = True
+            options.profile_file_prefix = str(profile_to)
+        self.device = device
+        self._name = model.name if isinstance(model, Path) else "the graph"
+        self._on_cpu = device.kind == "cpu"
+        providers = device.attach(options)
+        try:
+            self.native = runtime.InferenceSession(model, options, providers, enable_fallback=0)
+        except Exception as error:
+            if not self._on_cpu:
+                raise device.failure(first_line(error)) from error
+            raise EdgeuqError(
+                f"ONNX Runtime cannot load {self._name}: {first_line(error)}. "
+                "Check the bundle with `edgeuq info --verify`, or upgrade onnxruntime."
+            ) from error
+        # A provider whose libraries are missing is dropped with no more than a log line.
+        if device.provider.name not in self.native.get_providers():
+            raise device.failure(f"ONNX Runtime could not start {device.provider.name}")
+
+    def run(
+        self, feed: Mapping[str, Tensor], outputs: Sequence[str], *, stay: bool = False
+    ) -> list[Tensor]:
+        """The outputs as arrays, or with `stay`, left on the device for the next graph."""
+        try:
+            if self._on_cpu:
+                results: list[Tensor] = self.native.run(outputs, feed)
+                return results
+            return self._run_bound(feed, outputs, stay)
+        except Exception as error:
+            raise EdgeuqError(
+                f"{self._name} failed on {self.device}: {first_line(error)}. Check that the rows "
+                "suit the model; if memory ran out, lower --max-batch-tokens."
+            ) from error
+
+    def _run_bound(
+        self, feed: Mapping[str, Tensor], outputs: Sequence[str], stay: bool
+    ) -> list[Tensor]:
+        binding = self.native.io_binding()
+        for name, tensor in feed.items():
+            if isinstance(tensor, onnxruntime().OrtValue):
+                binding.bind_ortvalue_input(name, tensor)
+            else:
+                binding.bind_cpu_input(name, tensor)
+        for name in outputs:
+            binding.bind_output(name, *(self._memory() if stay else ("cpu", 0)))
+        self.native.run_with_iobinding(binding)
+        results: list[Tensor] = binding.get_outputs() if stay else binding.copy_outputs_to_cpu()
+        return results
+
+    def upload(self, array: Array) -> Tensor:
+        """Copy an array to the device once, for use in many runs."""
+        if self._on_cpu:
+            return array
+        return onnxruntime().OrtValue.ortvalue_from_numpy(array, *self._memory())
+
+    def _memory(self) -> tuple[str, int]:
+        memory = self.device.provider.memory
+        return memory, 0 if memory == "cpu" else self.device.index
+
+
+def download(tensor: Tensor) -> Array:
+    array: Array = tensor.numpy() if isinstance(tensor, onnxruntime().OrtValue) else tensor
+    return array

@@ -1,0 +1,117 @@
+"""Scoring a stream of chunks in input order, with memory that does not grow with the file."""
+
+import dataclasses
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+
+import numpy as np
+
+from edgeuq.arrays import Array
+from edgeuq.errors import BadRowError, EdgeuqError
+from edgeuq.runtime.request import Request, warn_of_truncation
+from edgeuq.tables import Chunk, open_results
+
+_SAMPLE_VALUES = 2**21  # held at once, however large K and the number of classes are
+_IMAGES = 32  # a bad image is only found in its batch, which is then scored again without it
+
+# Called with the rows done so far, and the share of the input that they are, where known.
+OnProgress = Callable[[int, float | None], None]
+
+
+def write_scores(
+    request: Request,
+    chunks: Iterable[Chunk],
+    output: Path | None = None,
+    output_format: str | None = None,
+    *,
+    skip_bad_rows: bool = False,
+    on_progress: OnProgress = lambda rows, fraction: None,
+    before_writing: Callable[[], None] = lambda: None,
+) -> tuple[int, int]:
+    """Score and write every row. Returns how many were scored, and how many skipped."""
+    tally = _Tally(on_progress)
+    labels = request.engine.bundle.manifest.labels
+    with open_results(output, output_format, labels, skips=skip_bad_rows) as results:
+        for chunk in chunks:
+            tally.begin(chunk)
+            for part in _parts(chunk, _rows_at_once(request)):
+                part, fields = _score(request, part, skip_bad_rows, tally)
+                before_writing()
+                results.write(part, fields)
+                tally.scored += len(part.rows)
+                tally.skipped += len(part.errors)
+    warn_of_truncation(request.engine, tally.truncated, tally.scored)
+    return tally.scored, tally.skipped
+
+
+def numbered(error: BadRowError, rows: Array) -> EdgeuqError:
+    """The same error, with the row's number in its file."""
+    return EdgeuqError(f"Row {rows[error.position]}: {error.reason}")
+
+
+class _Tally:
+    def __init__(self, on_progress: OnProgress) -> None:
+        self.scored = self.skipped = self.truncated = 0
+        self._on_progress = on_progress
+        self._done = 0
+        self._read = 0
+        self._fraction_read: float | None = None
+
+    def begin(self, chunk: Chunk) -> None:
+        self._done = self._read
+        self._read += len(chunk.rows)
+        self._fraction_read = chunk.fraction_read
+
+    def advance(self, rows: int) -> None:
+        self._done = min(self._done + rows, self._read)
+        fraction = self._fraction_read and self._fraction_read * self._done / self._read
+        self._on_progress(self._done, fraction)
+
+
+def _rows_at_once(request: Request) -> int:
+    draws = sum(run.draws for run in request.method.runs)
+    rows = max(1, _SAMPLE_VALUES // (draws * request.method.head.output.width))
+    return min(rows, _IMAGES) if request.engine.spec.kind == "image" else rows
+
+
+def _parts(chunk: Chunk, size: int) -> Iterator[Chunk]:
+    if len(chunk.rows) <= size:
+        yield chunk
+        return
+    numbers = np.union1d(chunk.rows, np.array(list(chunk.errors), np.int64))
+    for start in range(0, len(numbers), size):
+        first, last = numbers[start : start + size][[0, -1]]
+        good = slice(*np.searchsorted(chunk.rows, [first, last + 1]))
+        yield Chunk(
+            rows=chunk.rows[good],
+            inputs=chunk.inputs[good],
+            kept={name: values[start : start + size] for name, values in chunk.kept.items()},
+            errors={row: why for row, why in chunk.errors.items() if first <= row <= last},
+        )
+
+
+def _score(
+    request: Request, chunk: Chunk, skip_bad_rows: bool, tally: _Tally
+) -> tuple[Chunk, dict[str, Array]]:
+    while len(chunk.rows):
+        try:
+            scores = request.score(chunk.inputs, tally.advance)
+        except BadRowError as error:
+            if not skip_bad_rows:
+                raise numbered(error, chunk.rows) from error
+            chunk = _without(chunk, error)
+        else:
+            tally.truncated += scores.truncated
+            return chunk, scores.fields()
+    return chunk, request.no_scores().fields()
+
+
+def _without(chunk: Chunk, error: BadRowError) -> Chunk:
+    inputs = chunk.inputs.copy()
+    if isinstance(inputs, np.ndarray):
+        inputs = np.delete(inputs, error.position, axis=0)
+    else:
+        del inputs[error.position]
+    errors = chunk.errors | {int(chunk.rows[error.position]): error.reason}
+    rows = np.delete(chunk.rows, error.position)
+    return dataclasses.replace(chunk, rows=rows, inputs=inputs, errors=dict(sorted(errors.items())))

@@ -1,0 +1,113 @@
+"""Texts, or pairs of texts, to token ids."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from edgeuq.arrays import Array
+from edgeuq.bundle import ModelInput, TextSettings
+from edgeuq.errors import BadRowError, EdgeuqError, first_line
+from edgeuq.limits import MAX_ROW_CHARACTERS
+from edgeuq.runtime.prepared import Prepared, Rows
+
+_TEXTS_PER_CALL = 256  # bounds the tokenizer's memory, which also holds what it cut off
+
+
+class TextPreprocessor:
+    def __init__(self, path: Path, settings: TextSettings, inputs: Sequence[ModelInput]) -> None:
+        from tokenizers import Tokenizer
+
+        try:
+            self.tokenizer = Tokenizer.from_file(str(path))
+        except Exception as error:
+            raise EdgeuqError(
+                f"Cannot read {path}: {first_line(error)}. "
+                "Check the bundle with `edgeuq info --verify`, or upgrade tokenizers."
+            ) from error
+        self.tokenizer.no_padding()
+        self.tokenizer.enable_truncation(settings.max_tokens)
+        self._settings = settings
+        self._inputs = inputs
+
+    def __call__(self, texts: Any) -> Prepared:
+        rows = [texts] if isinstance(texts, str) else list(texts)
+        rows = [self._checked(position, row) for position, row in enumerate(rows)]
+        ids, segments, truncated = [], [], 0
+        for start in range(0, len(rows), _TEXTS_PER_CALL):
+            for encoding in self._encode(rows[start : start + _TEXTS_PER_CALL]):
+                ids.append(encoding.ids)
+                segments.append(encoding.type_ids)
+                truncated += bool(encoding.overflowing)
+        return self.from_ids(ids, segments, truncated)
+
+    def from_ids(
+        self, ids: Sequence[Sequence[int]], segments: Sequence[Sequence[int]], truncated: int = 0
+    ) -> Prepared:
+        lengths = np.array([max(len(row), self._settings.min_tokens) for row in ids], np.int64)
+
+        def feed(rows: Rows) -> dict[str, Array]:
+            chosen = range(len(ids))[rows] if isinstance(rows, slice) else rows.tolist()
+            return token_feed(
+                [ids[row] for row in chosen],
+                [segments[row] for row in chosen],
+                int(lengths[rows].max()),
+                self._settings.pad_id,
+                self._inputs,
+            )
+
+        return Prepared(len(ids), feed, lengths, truncated)
+
+    def _encode(self, rows: list[Any]) -> list[Any]:
+        if len(rows) == 1:  # waking the tokenizer's threads costs more than one text does
+            text = rows[0]
+            return [self.tokenizer.encode(*([text] if isinstance(text, str) else text))]
+        encodings: list[Any] = self.tokenizer.encode_batch_fast(rows)
+        return encodings
+
+    def _checked(self, position: int, row: Any) -> str | tuple[str, ...]:
+        is_pair = isinstance(row, tuple | list | np.ndarray) and len(row) == 2
+        texts = tuple(row) if is_pair else (row,)
+        for text in texts:
+            if not isinstance(text, str):
+                found = type(text).__name__
+                raise BadRowError(position, f"this model takes text, not {found}. Pass a string.")
+            if len(text) > MAX_ROW_CHARACTERS:
+                reason = f"the text is over {MAX_ROW_CHARACTERS:,} characters long. Shorten it."
+                raise BadRowError(position, reason)
+            try:
+                text.encode()
+            except UnicodeEncodeError:
+                reason = "the text is not valid Unicode. Check the encoding that it was read with."
+                raise BadRowError(position, reason) from None
+        if is_pair and not self._settings.pairs:
+            raise BadRowError(position, "this model takes one text a row, not a pair.")
+        return texts if is_pair else texts[0]
+
+
+def token_feed(
+    ids: Sequence[Sequence[int]],
+    segments: Sequence[Sequence[int]],
+    width: int,
+    pad_id: int,
+    inputs: Sequence[ModelInput],
+) -> dict[str, Array]:
+    """Exactly the graph's inputs, padded on the right to `width` tokens."""
+    # An empty text counts as one padding token: attention over nothing is undefined.
+    lengths = np.array([max(len(row), 1) for row in ids])
+    feed = {}
+    for item in inputs:
+        if item.role == "lengths":
+            values = lengths
+        elif item.role == "attention_mask":
+            values = np.arange(width) < lengths[:, None]
+        elif item.role == "position_ids":
+            values = np.tile(np.arange(width), (len(ids), 1))
+        else:
+            rows, filler = (ids, pad_id) if item.role == "ids" else (segments, 0)
+            values = np.full((len(rows), width), filler)
+            for position, row in enumerate(rows):
+                values[position, : len(row)] = row
+        feed[item.name] = values.astype(item.dtype, copy=False)
+    return feed

@@ -1,0 +1,1 @@
+"""Samplers, output kinds, measures and metrics. NumPy only."""

@@ -1,0 +1,27 @@
+"""The table of output kinds, and the choice of a measure among those that a head supports."""
+
+from edgeuq.bundle import Head
+from edgeuq.errors import EdgeuqError
+from edgeuq.uncertainty.logits import Logits
+from edgeuq.uncertainty.summary import Summary
+from edgeuq.uncertainty.value import Value
+
+OUTPUT_KINDS: dict[str, type[Summary]] = {"logits": Logits, "value": Value}
+
+
+def measures_of(head: Head) -> tuple[str, ...]:
+    return OUTPUT_KINDS[head.output.kind].measures(head)
+
+
+def choose_measure(method: str, heads: dict[str, Head], measure: str | None) -> str | None:
+    """The field that fills `uncertainty`; None where the method has no measure at all."""
+    supported = measures_of(heads[method])
+    if measure is None:
+        return supported[0] if supported else None
+    field = measure.replace("-", "_")
+    if field in supported:
+        return field
+    others = [name for name, head in heads.items() if field in measures_of(head)]
+    choices = ", ".join(name.replace("_", "-") for name in supported) or "none"
+    remedy = f" For {measure}, add --method {others[0]}." if others else ""
+    raise EdgeuqError(f"The method {method} has no measure {measure!r}. It has: {choices}.{remedy}")

@@ -1,0 +1,78 @@
+"""Samplers: what fills a head's noise inputs, one draw after another.
+
+The first draw is always free of noise. It gives the outputs with dropout off, which some
+measures and the views need, in the same call as the K samples.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from numbers import Integral, Real
+
+import numpy as np
+
+from edgeuq.arrays import Array
+from edgeuq.bundle import Noise
+from edgeuq.errors import EdgeuqError
+from edgeuq.limits import MAX_SAMPLES
+from edgeuq.uncertainty.keyed import uniform, unit_keys
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """The options that decide a head's samples."""
+
+    method: str = "softmax"
+    k: int = 20
+    seed: int = 0
+    dropout_rate: float | None = None  # None keeps each site's trained rate
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.k, Integral) or not 1 <= self.k <= MAX_SAMPLES:
+            raise EdgeuqError(
+                f"k is the number of samples: a whole number from 1 to {MAX_SAMPLES:,}, "
+                f"not {self.k!r}. 20 suits most uses."
+            )
+        if not isinstance(self.seed, Integral):
+            raise EdgeuqError(f"The seed must be a whole number, not {self.seed!r}.")
+        rate = self.dropout_rate
+        if rate is not None and not (isinstance(rate, Real) and 0 < rate < 1):
+            raise EdgeuqError(
+                f"The dropout rate must lie above 0 and below 1, not {rate!r}. "
+                "For a pass without dropout, use --method softmax."
+            )
+
+
+def stratified_keeps(keys: Array, rate: float, k: int) -> Iterator[Array]:
+    """K boolean masks, in which each unit is dropped `rate * k` times, rounded at random.
+
+    Dropping with probability (drops left) / (masks left) shuffles each unit's drops uniformly,
+    and holds one mask in memory at a time.
+    """
+    drops_left = np.floor(rate * k + uniform(keys, 0))
+    for step in range(k):
+        dropped = uniform(keys, step + 1) * (k - step) < drops_left
+        drops_left -= dropped
+        yield ~dropped
+
+
+def _no_noise(noise: Noise, shape: tuple[int, ...], sampling: Sampling) -> Iterator[Array]:
+    yield np.ones(shape, np.float32)
+
+
+def _dropout(noise: Noise, shape: tuple[int, ...], sampling: Sampling) -> Iterator[Array]:
+    yield np.ones(shape, np.float32)
+    rate = sampling.dropout_rate or noise.rate
+    for kept in stratified_keeps(unit_keys(sampling.seed, noise.key, shape), rate, sampling.k):
+        yield kept.reshape(shape) * np.float32(1 / (1 - rate))
+
+
+@dataclass(frozen=True)
+class Sampler:
+    draws: Callable[[Noise, tuple[int, ...], Sampling], Iterator[Array]]
+    random: bool  # whether K draws follow the noise-free one
+
+
+SAMPLERS = {
+    "none": Sampler(_no_noise, random=False),
+    "dropout": Sampler(_dropout, random=True),
+}

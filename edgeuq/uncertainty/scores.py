@@ -1,0 +1,62 @@
+"""The result of scoring some rows."""
+
+from edgeuq.arrays import Array
+from edgeuq.uncertainty.summary import Summary
+
+
+class Scores:
+    """One NumPy array per result field, with rows in input order.
+
+    Every result has `prediction` and `samples`. A classifier's has `confidence`,
+    `probabilities` ([rows, labels]) and `uncertainty`, and the measures that its method
+    supports, such as `entropy`. `fields()` gives all that this one has.
+    """
+
+    __slots__ = ("_measure", "_measures", "_summary")
+
+    def __init__(self, summary: Summary, measures: tuple[str, ...], measure: str | None) -> None:
+        self._summary = summary
+        self._measures = measures
+        self._measure = measure
+
+    @property
+    def labels(self) -> tuple[str, ...]:
+        """The names of the columns of `probabilities`."""
+        return tuple(self._summary.labels.tolist())
+
+    @property
+    def samples(self) -> Array:
+        """The head's raw outputs, [rows, K, outputs]: logits, for a classifier."""
+        return self._summary.draws.samples
+
+    @property
+    def truncated(self) -> int:
+        """How many texts were longer than the model takes."""
+        return self._summary.draws.truncated
+
+    def fields(self) -> dict[str, Array]:
+        """Every result field, in the order in which `edgeuq score` writes them."""
+        return {name: getattr(self, name) for name in self._names()}
+
+    def _names(self) -> tuple[str, ...]:
+        chosen = ("uncertainty",) if self._measure else ()
+        return (*self._summary.answers, *chosen, *self._measures)
+
+    def __getattr__(self, name: str) -> Array:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        if name == "uncertainty" and self._measure:
+            name = self._measure
+        elif name not in self._summary.answers and name not in self._measures:
+            raise AttributeError(f"These scores have no {name!r}, only {', '.join(self._names())}.")
+        values: Array = getattr(self._summary, name)
+        return values
+
+    def __dir__(self) -> list[str]:
+        return [*super().__dir__(), *self._names()]
+
+    def __len__(self) -> int:
+        return len(self.samples)
+
+    def __repr__(self) -> str:
+        return f"Scores({len(self)} rows: {', '.join(self._names())})"

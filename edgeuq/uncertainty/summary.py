@@ -1,0 +1,36 @@
+"""A head's raw draws, and the interface through which an output kind reads them."""
+
+from dataclasses import dataclass, field
+from typing import ClassVar, Literal
+
+from edgeuq.arrays import Array
+from edgeuq.bundle import Head, Output
+
+
+@dataclass(slots=True)
+class Draws:
+    samples: Array  # [rows, K, outputs]
+    noise_free: Array  # [rows, outputs]: with dropout off
+    views: dict[str, Array] = field(default_factory=dict)  # each [rows, width], where asked for
+    truncated: int = 0  # how many texts were cut to the model's limit
+
+
+class Summary:
+    """Draws as one output kind reads them.
+
+    Each result field is an attribute, computed when it is first read, so that a caller pays
+    only for the measures that it uses.
+    """
+
+    task: ClassVar[Literal["classification", "regression"]]
+    answers: ClassVar[tuple[str, ...]]  # the fields that come before `uncertainty`
+
+    def __init__(self, draws: Draws, output: Output, labels: Array) -> None:
+        self.draws = draws
+        self.output = output
+        self.labels = labels
+
+    @staticmethod
+    def measures(head: Head) -> tuple[str, ...]:
+        """The measures that such a head supports, by field name; the default comes first."""
+        return ()
