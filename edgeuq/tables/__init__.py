@@ -1,0 +1,21 @@
+"""Reading rows of data, and writing results."""
+
+from edgeuq.tables.labels import match_labels, parse_targets
+from edgeuq.tables.reading import INPUT_FORMATS, read_all, read_chunks
+from edgeuq.tables.results import OUTPUT_FORMATS, ResultWriter, open_results
+from edgeuq.tables.rows import Chunk, Inputs, ReadOptions, RowSpec
+
+__all__ = [
+    "INPUT_FORMATS",
+    "OUTPUT_FORMATS",
+    "Chunk",
+    "Inputs",
+    "ReadOptions",
+    "ResultWriter",
+    "RowSpec",
+    "match_labels",
+    "open_results",
+    "parse_targets",
+    "read_all",
+    "read_chunks",
+]

@@ -1,0 +1,150 @@
+"""Results as lines of JSON or CSV. One template formats each row, since that is the fast way."""
+
+import json
+import math
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import compress
+from typing import Any
+
+import numpy as np
+
+from edgeuq.arrays import Array
+
+_FLOAT = "%.7g"
+_NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?", re.ASCII)
+_FORMULA = re.compile(r"[\t\r]|\s*[-=+@\uff0d\uff1d\uff0b\uff20]")
+# A spreadsheet may split at semicolons and tabs too, and find a formula behind one.
+_NEEDS_QUOTES = re.compile(r'[",;\t\r\n]')
+_encode_json = json.JSONEncoder(ensure_ascii=False, allow_nan=False, default=str).encode
+
+Column = tuple[str, Sequence[Any]]  # a printf conversion, and its value for each row
+
+
+@dataclass(frozen=True)
+class Results:
+    """Rows that all have the same fields."""
+
+    rows: list[int]
+    kept: Mapping[str, Sequence[Any]]
+    fields: Mapping[str, Array]
+    texts: Sequence[str] | None = None  # the inputs, where they are text
+
+
+class JsonLines:
+    has_header = False
+
+    def __init__(self, labels: Sequence[str]) -> None:
+        self._labels = labels
+
+    def header(self, results: Results) -> list[str]:
+        return []
+
+    def scored(self, results: Results) -> list[str]:
+        parts = ['"row": %d']
+        columns: list[Sequence[Any]] = [results.rows]
+
+        def member(name: str, column: Column) -> str:
+            columns.append(column[1])
+            return f"{_json(name).replace('%', '%%')}: {column[0]}"
+
+        parts += [member(name, _each(_json, cells)) for name, cells in results.kept.items()]
+        for name, values in results.fields.items():
+            if values.ndim == 1 or values.dtype == bool:
+                parts.append(member(name, _column(values, self._labels, _json, "null")))
+            else:
+                by_label = (
+                    member(label, _column(column, self._labels, _json, "null"))
+                    for label, column in zip(self._labels, values.T, strict=True)
+                )
+                parts.append(f"{_json(name)}: {{{', '.join(by_label)}}}")
+        return _fill(f"{{{', '.join(parts)}}}", columns)
+
+    def skipped(self, results: Results, errors: list[str]) -> list[str]:
+        return self.scored(Results(results.rows, results.kept, {"error": np.array(errors)}))
+
+
+class Csv:
+    has_header = True
+
+    def __init__(self, labels: Sequence[str], skips: bool) -> None:
+        self._labels = labels
+        self._skips = skips
+        self._field_count = 0
+
+    def header(self, results: Results) -> list[str]:
+        names = flat_names(results.fields, self._labels)
+        self._field_count = len(names)
+        return [",".join(map(_csv, ["row", *results.kept, *names] + ["error"] * self._skips))]
+
+    def scored(self, results: Results) -> list[str]:
+        columns = self._leading(results)
+        for values in results.fields.values():
+            parts = [values] if values.ndim == 1 or values.dtype == bool else values.T
+            columns += [_column(part, self._labels, _csv, "") for part in parts]
+        conversions, cells = zip(*columns, strict=True)
+        return _fill(",".join(conversions) + "," * self._skips, cells)
+
+    def skipped(self, results: Results, errors: list[str]) -> list[str]:
+        conversions, cells = zip(*self._leading(results), _each(_csv, errors), strict=True)
+        return _fill(",".join([*conversions[:-1], *[""] * self._field_count, "%s"]), cells)
+
+    def _leading(self, results: Results) -> list[Column]:
+        return [("%d", results.rows), *(_each(_csv, cells) for cells in results.kept.values())]
+
+
+def flat_names(fields: Mapping[str, Array], labels: Sequence[str]) -> list[str]:
+    """The fields' CSV columns, where each label's probability has its own."""
+    names: list[str] = []
+    for name, values in fields.items():
+        prefix = "p" if name == "probabilities" else name
+        is_flat = values.ndim == 1 or values.dtype == bool
+        names += [name] if is_flat else [f"{prefix}_{label}" for label in labels]
+    return names
+
+
+def _column(
+    values: Array, labels: Sequence[str], encode: Callable[[Any], str], missing: str
+) -> Column:
+    cells = values.tolist()
+    if values.dtype.kind in "iu":
+        return "%d", cells
+    if values.dtype.kind == "f":
+        if np.isfinite(values).all():
+            return _FLOAT, cells
+        return "%s", [_FLOAT % cell if math.isfinite(cell) else missing for cell in cells]
+    # Labels, flags and sets repeat, so each distinct one is encoded once.
+    if values.ndim == 2:
+        cells = list(map(bytes, cells))
+        encoded = {cell: encode(list(compress(labels, cell))) for cell in set(cells)}
+    else:
+        encoded = {cell: encode(cell) for cell in set(cells)}
+    return "%s", [encoded[cell] for cell in cells]
+
+
+def _each(encode: Callable[[Any], str], cells: Iterable[Any]) -> Column:
+    return "%s", list(map(encode, cells))
+
+
+def _fill(template: str, columns: Iterable[Sequence[Any]]) -> list[str]:
+    return [template % row for row in zip(*columns, strict=True)]
+
+
+def _json(value: Any) -> str:
+    try:
+        return _encode_json(value)
+    except ValueError:  # NaN or an infinity, which JSON cannot spell
+        return _encode_json(
+            json.loads(json.dumps(value, default=str), parse_constant=lambda _: None)
+        )
+
+
+def _csv(value: Any) -> str:
+    if isinstance(value, bool | list | dict):
+        text = _json(value)
+    else:
+        text = "" if value is None else str(value)
+    if _FORMULA.match(text) and not _NUMBER.fullmatch(text.strip(" ")):
+        text = "'" + text
+    return '"' + text.replace('"', '""') + '"' if _NEEDS_QUOTES.search(text) else text

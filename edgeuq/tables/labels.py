@@ -1,0 +1,55 @@
+"""From labels as people write them to class indices and regression targets."""
+
+import unicodedata
+from collections.abc import Sequence
+
+import numpy as np
+
+from edgeuq.arrays import Array
+from edgeuq.errors import EdgeuqError
+from edgeuq.tables.numbers import NumberParser, is_number
+from edgeuq.tables.table import show, show_all
+
+
+def match_labels(written: Sequence[str], rows: Array, names: Sequence[str]) -> Array:
+    """Class indices [n] for labels written as names, in any letter case, or as indices.
+
+    Where the model's names are themselves numbers, such as 1 to 5, a number means the name.
+    """
+    by_key: dict[str | float, list[int]] = {}
+    for index, name in enumerate(names):
+        by_key.setdefault(_key(name), []).append(index)
+    takes_indices = not any(isinstance(key, float) for key in by_key)
+
+    indices: dict[str, int] = {}
+    for label in dict.fromkeys(written):
+        key = _key(label)
+        found = by_key.get(key, [])
+        found = [index for index in found if names[index] == label.strip()] or found
+        if takes_indices and isinstance(key, float) and key.is_integer() and 0 <= key < len(names):
+            found = [int(key)]
+        if len(found) != 1:
+            start = f"Row {rows[written.index(label)]}: the label {show(label)}"
+            if found:
+                rivals = show_all([names[index] for index in found])
+                raise EdgeuqError(f"{start} could be any of {rivals}. Write one of them exactly.")
+            also = f", or an index from 0 to {len(names) - 1}" if takes_indices else ""
+            raise EdgeuqError(f"{start} is unknown. Write one of {show_all(names)}{also}.")
+        indices[label] = found[0]
+    return np.array([indices[label] for label in written], np.int64)
+
+
+def parse_targets(written: Sequence[str], rows: Array) -> Array:
+    """Regression targets as float64 [n]."""
+    values, problems = NumberParser().parse([written])
+    if problems:
+        at = min(problems)
+        raise EdgeuqError(f"Row {rows[at]}, label column: {problems[at][1]}.")
+    return values[:, 0]
+
+
+def _key(label: str) -> str | float:
+    """What stays of a label when its case, its spacing and a number's spelling are set aside."""
+    text = " ".join(unicodedata.normalize("NFKC", label).casefold().replace("_", " ").split())
+    is_numeric = is_number(text) and any(map(str.isdigit, text))  # `nan` may be a class
+    return float(text.replace(",", ".").replace("\N{MINUS SIGN}", "-")) if is_numeric else text

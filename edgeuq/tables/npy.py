@@ -1,0 +1,83 @@
+"""NumPy files, a block at a time and without pickle."""
+
+import math
+import zipfile
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+from numpy.lib import format as npy_format
+
+from edgeuq.arrays import Array
+from edgeuq.errors import EdgeuqError, first_line
+from edgeuq.tables.numbers import check_row_size, fit_shape
+from edgeuq.tables.rows import RowSpec
+from edgeuq.tables.table import BLOCK_BYTES, BLOCK_ROWS, Block, Table, show_all
+
+
+@contextmanager
+def open_npy(path: Path, spec: RowSpec) -> Iterator[Table]:
+    """A table of one column, whose cells are the array's rows."""
+    with path.open("rb") as file:
+        is_archive = file.read(2) == b"PK"
+        file.seek(0)
+        if not is_archive:
+            yield Table(None, 1, _blocks(file, spec))
+            return
+        with _reading():
+            archive = zipfile.ZipFile(file)
+            if len(members := archive.namelist()) != 1:
+                names = [member.removesuffix(".npy") for member in members]
+                raise EdgeuqError(
+                    f"{path} holds {len(names)} arrays ({show_all(names)}). "
+                    "Save the inputs alone, with numpy.save."
+                )
+            member = archive.open(members[0])
+        yield Table(None, 1, _blocks(member, spec))
+
+
+def _blocks(stream: IO[bytes], spec: RowSpec) -> Iterator[Block]:
+    # Plain reads, because the pages of a memory map would count towards the process's memory.
+    with _reading():
+        if npy_format.read_magic(stream) == (1, 0):
+            shape, by_column, dtype = npy_format.read_array_header_1_0(stream)
+        else:
+            shape, by_column, dtype = npy_format.read_array_header_2_0(stream)
+        if dtype.kind not in "biuf":
+            raise EdgeuqError(f"The array holds {dtype}, not real numbers. Save it as float32.")
+        whole = _by_column(stream, shape, dtype) if by_column else None
+        if not shape or (len(shape) <= len(spec.shape) and fit_shape(shape[1:], spec) is None):
+            shape = (1, *shape)  # one row, saved without a batch axis
+            whole = None if whole is None else whole[None]
+        total, size = shape[0], math.prod(shape[1:])
+        check_row_size(size)
+        step = max(1, min(BLOCK_ROWS, BLOCK_BYTES // max(size * dtype.itemsize, 1)))
+        for done in range(0, total, step):
+            count = min(step, total - done)
+            if whole is None:
+                data = stream.read(count * size * dtype.itemsize)
+                rows = np.frombuffer(data, dtype, count * size).reshape(count, *shape[1:])
+            else:
+                rows = whole[done : done + count]
+            yield Block([rows], {}, (done + count) / total)
+
+
+def _by_column(stream: IO[bytes], shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+    """An array in Fortran order, whose rows are not stored together."""
+    if isinstance(stream, zipfile.ZipExtFile):
+        return np.frombuffer(stream.read(), dtype).reshape(shape, order="F")
+    return np.memmap(stream.name, dtype, "r", stream.tell(), shape, order="F")
+
+
+@contextmanager
+def _reading() -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+        raise EdgeuqError(
+            f"The data is not a whole NumPy file: {first_line(error)}. "
+            "Write it again with numpy.save."
+        ) from error

@@ -1,0 +1,185 @@
+"""Cells to arrays of numbers: all at once where they are clean, one by one to find what is not."""
+
+import math
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from itertools import chain
+from typing import Any
+
+import numpy as np
+
+from edgeuq import limits
+from edgeuq.arrays import Array
+from edgeuq.errors import EdgeuqError
+from edgeuq.tables.rows import RowSpec
+from edgeuq.tables.table import Cells, show, show_all
+
+_FLOAT32_MAX = float(np.finfo(np.float32).max)
+# `1,234` and `1.234` are a thousand in one country and about one in another.
+_MAYBE_THOUSANDS = re.compile(r"\s*[-+]?[1-9]\d{0,2}[.,]\d{3}\s*")
+
+Problems = dict[int, tuple[int, str]]  # a row's position: its first bad column, and what is wrong
+
+
+class NumberParser:
+    """Parses one file's numbers. A file has one decimal mark, which its first decimals show."""
+
+    def __init__(self, separator: str | None = None) -> None:
+        self._separator = separator
+        self._mark: str | None = None
+
+    def parse(self, columns: Sequence[Cells]) -> tuple[Array, Problems]:
+        """float64 [rows, columns], and the rows whose values must not be used."""
+        self._mark = self._mark or self._find_mark(columns)
+        values = np.empty((len(columns), len(columns[0])))
+        for at, cells in enumerate(columns):
+            try:
+                values[at] = self._parse_clean(cells)
+            except (ValueError, TypeError, OverflowError):
+                values[at] = [self._parse_cell(cell) for cell in cells]
+        values = np.ascontiguousarray(values.T)
+        problems: Problems = {}
+        for row, column in _first_unusable(values):
+            problems[row] = column, self._explain(columns[column][row])
+        return values, problems
+
+    def _find_mark(self, columns: Sequence[Cells]) -> str | None:
+        with suppress(TypeError):  # whole numbers leave the question open, and must stay fast
+            text = "".join(chain.from_iterable(columns))
+            if "," not in text and self._separator != ";":
+                return "." if "." in text else None
+        cells = [cell for cell in chain.from_iterable(columns) if isinstance(cell, str)]
+        marked = [cell for cell in cells if ("," in cell or "." in cell) and is_number(cell)]
+        telling = [cell for cell in marked if not _MAYBE_THOUSANDS.fullmatch(cell)]
+        if not telling and self._separator == ";" and any("," in cell for cell in marked):
+            return ","
+        if not telling:
+            return None
+        return "," if 2 * sum("," in cell for cell in telling) > len(telling) else "."
+
+    def _parse_clean(self, cells: Cells) -> Array:
+        if self._mark == ",":  # swapping the marks makes a point fail to parse
+            cells = "\0".join(cells).replace(".", "?").replace(",", ".").split("\0")
+        return np.fromiter(map(float, cells), np.float64, len(cells))
+
+    def _parse_cell(self, cell: Any) -> float:
+        if isinstance(cell, str):
+            cell = cell.replace("\N{MINUS SIGN}", "-")
+            if self._mark == ",":
+                cell = cell.replace(".", "?").replace(",", ".")
+        try:
+            return float(cell)
+        except (ValueError, TypeError, OverflowError):
+            return math.nan
+
+    def _explain(self, cell: Any) -> str:
+        if cell is None or not str(cell).strip():
+            return "the value is missing. Fill it in"
+        if math.isfinite(self._parse_cell(cell)):
+            return f"{show(cell)} is too large for float32. Scale or correct it"
+        if isinstance(cell, str) and re.fullmatch(r"\s*[-+]?\d+([.,\s]\d+)+\s*", cell):
+            mark = "comma" if self._mark == "," else "point"
+            return (
+                f"{show(cell)} is ambiguous. Write every number with a decimal {mark} "
+                "and no thousands separator"
+            )
+        return f"{show(cell)} is not a finite number. Correct it"
+
+
+def is_number(cell: str) -> bool:
+    """Whether a cell is a number, with either decimal mark."""
+    try:
+        float(cell.replace(",", ".").replace("\N{MINUS SIGN}", "-"))
+    except ValueError:
+        return False
+    return True
+
+
+def holds_arrays(cells: Cells) -> bool:
+    """Whether each cell of a column is a whole row, as in a NumPy file or a list in JSON."""
+    return isinstance(next((cell for cell in cells if cell is not None), None), list | np.ndarray)
+
+
+def parse_arrays(cells: Cells, shape: tuple[int, ...]) -> tuple[Array, Problems]:
+    """float64 [rows, *shape] from cells that are arrays, and the rows that must not be used."""
+    problems: Problems = {}
+    values = _as_floats(cells)
+    if values is None or values.shape[1:] != shape:
+        values = np.zeros((len(cells), *shape))
+        for at, cell in enumerate(cells):
+            row = _as_floats(cell)
+            if row is not None and row.shape == shape:
+                values[at] = row
+            else:
+                problems[at] = 0, f"{show(cell)} is not numbers of shape {list(shape)}. Correct it"
+    flat = values.reshape(len(cells), -1)
+    for at, item in _first_unusable(flat):
+        problems[at] = 0, f"item {item + 1} is {flat[at, item]}, not a finite float32. Correct it"
+    return values, problems
+
+
+def array_shape(cells: Cells, spec: RowSpec) -> tuple[int, ...]:
+    """The shape of the first cell that fits the model. Every other must have it too."""
+    shapes = (row.shape for row in map(_as_floats, cells) if row is not None and row.ndim)
+    first = None
+    for shape in shapes:
+        if fit_shape(shape, spec) is not None:
+            check_row_size(math.prod(shape))
+            return shape
+        first = first or shape
+    found = f"have shape {list(first)}" if first else "are not arrays of numbers"
+    raise EdgeuqError(f"The model takes {_wanted(spec)}, but the rows {found}. Reshape them.")
+
+
+def fit_shape(found: tuple[int, ...], spec: RowSpec) -> tuple[int, ...] | None:
+    """The model's shape for rows of shape `found`, if only folding or unit axes part them."""
+    wanted = spec.shape or ((len(spec.features),) if spec.features else ())
+    size = math.prod(found)
+    if len(found) == len(wanted) and all(
+        axis in (None, length) for axis, length in zip(wanted, found, strict=True)
+    ):
+        return found if size else None
+    rest = size // math.prod(axis or 1 for axis in wanted)
+    shape = tuple(axis or rest for axis in wanted)
+    if not size or wanted.count(None) > 1 or math.prod(shape) != size:
+        return None
+    # [32, 32, 3] has the size of [3, 32, 32], but reshaping it would scramble the picture.
+    long_found, long_shape = ([axis for axis in axes if axis > 1] for axes in (found, shape))
+    return shape if len(found) <= 1 or long_found == long_shape else None
+
+
+def wrong_width(names: Sequence[str], spec: RowSpec) -> EdgeuqError:
+    return EdgeuqError(
+        f"The model takes {_wanted(spec)}, but the data has {len(names)} input "
+        f"{'column' if len(names) == 1 else 'columns'}: {show_all(names) or 'none'}. "
+        "Add what is missing, or set others aside with --label-column or --keep."
+    )
+
+
+def check_row_size(count: int) -> None:
+    if count > limits.MAX_ROW_CHARACTERS:
+        raise EdgeuqError(
+            f"A row holds {count:,} numbers, more than the limit of "
+            f"{limits.MAX_ROW_CHARACTERS:,}. Check that the first axis counts the rows."
+        )
+
+
+def _wanted(spec: RowSpec) -> str:
+    if spec.features or (len(spec.shape) == 1 and spec.shape[0]):
+        return f"rows of {len(spec.features) or spec.shape[0]} numbers"
+    return f"rows of shape [{', '.join(str(axis or 'any') for axis in spec.shape)}]"
+
+
+def _as_floats(value: Any) -> Array | None:
+    try:
+        return np.array(value, np.float64, order="C")
+    except (ValueError, TypeError, OverflowError):
+        return None
+
+
+def _first_unusable(values: Array) -> list[tuple[int, int]]:
+    """(row, column) of each row's first value that float32 cannot hold, NaN included."""
+    unusable = ~(np.abs(values) <= _FLOAT32_MAX)
+    rows = np.flatnonzero(unusable.any(axis=1)) if unusable.any() else []
+    return [(int(row), int(unusable[row].argmax())) for row in rows]

@@ -1,0 +1,40 @@
+"""Parquet files, a batch at a time."""
+
+from collections.abc import Iterator
+from typing import BinaryIO
+
+from edgeuq.errors import EdgeuqError, first_line, needs_extra
+from edgeuq.tables.table import BLOCK_BYTES, BLOCK_ROWS, Block, Table
+
+
+def read_parquet(stream: BinaryIO) -> Table:
+    with needs_extra("parquet", "Reading Parquet"):
+        import pyarrow
+        import pyarrow.parquet
+
+    try:
+        file = pyarrow.parquet.ParquetFile(stream, buffer_size=BLOCK_BYTES, pre_buffer=False)
+    except (pyarrow.ArrowException, OSError) as error:
+        raise _damaged(error) from error
+    total = file.metadata.num_rows
+    size = sum(file.metadata.row_group(at).total_byte_size for at in range(file.num_row_groups))
+    batch_rows = max(1, min(BLOCK_ROWS, BLOCK_BYTES * total // max(size, 1)))
+
+    def blocks() -> Iterator[Block]:
+        done = 0
+        try:
+            for batch in file.iter_batches(batch_rows, use_threads=False):
+                done += batch.num_rows
+                yield Block([column.to_pylist() for column in batch.columns], {}, done / total)
+        except (pyarrow.ArrowException, OSError, ValueError) as error:
+            raise _damaged(error) from error
+
+    names = file.schema_arrow.names
+    return Table(names, len(names), blocks())
+
+
+def _damaged(error: Exception) -> EdgeuqError:
+    return EdgeuqError(
+        f"The data cannot be read as Parquet: {first_line(error)}. "
+        "Copy it again, or name its format with --input-format."
+    )

@@ -1,0 +1,40 @@
+"""What every file format is turned into: named columns, in blocks of bounded size."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from edgeuq.arrays import Array
+
+Cells = Sequence[Any] | Array
+
+BLOCK_ROWS = 4096
+BLOCK_BYTES = 1 << 20
+
+
+@dataclass(frozen=True)
+class Block:
+    """Consecutive rows, held by column. A row that could not be split has None in each."""
+
+    columns: Sequence[Cells]
+    broken: dict[int, str] = field(default_factory=dict)  # such a row's position, and why
+    fraction_read: float | None = None
+
+
+@dataclass(frozen=True)
+class Table:
+    names: Sequence[str] | None  # None where the columns are known only by position
+    width: int
+    blocks: Iterator[Block]
+    separator: str | None = None
+
+
+def show(value: object, limit: int = 40) -> str:
+    """A cell or a name, made short and printable for a message."""
+    text = str(value)
+    return repr(text if len(text) <= limit else text[: limit - 3] + "...")
+
+
+def show_all(values: Sequence[object], limit: int = 12) -> str:
+    shown = ", ".join(map(show, values[:limit]))
+    return shown if len(values) <= limit else f"{shown} and {len(values) - limit:,} more"
