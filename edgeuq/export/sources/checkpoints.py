@@ -40,7 +40,7 @@ def unwrapped(module: torch.nn.Module) -> torch.nn.Module:
     """The model inside DataParallel, DistributedDataParallel or torch.compile."""
     if isinstance(module, torch.nn.DataParallel | torch.nn.parallel.DistributedDataParallel):
         return unwrapped(module.module)
-    compiled = module._modules.get("_orig_mod")
+    compiled = getattr(module, "_orig_mod", None)
     return module if compiled is None else unwrapped(compiled)
 
 

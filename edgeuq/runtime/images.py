@@ -1,0 +1,118 @@
+"""From an image to a model's input, with Pillow alone."""
+
+from __future__ import annotations
+
+import warnings
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from edgeuq.arrays import Array
+from edgeuq.bundle import ImageSettings
+from edgeuq.errors import EdgeuqError, first_line, needs_extra
+from edgeuq.limits import MAX_IMAGE_PIXELS
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+# Pillow knows many more, and starts another program for some.
+_FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "BMP", "GIF", "TIFF", "PPM")
+
+
+def prepare_image(image: Path | str | Image | Array, settings: ImageSettings) -> Array:
+    """float32 `[channels, height, width]`.
+
+    An array holds raw pixels: uint8 or uint16, `[height, width]` or `[height, width, channels]`.
+    """
+    with needs_extra("images", "Reading images"):
+        import PIL.Image
+
+    name = str(image) if isinstance(image, Path | str) else "the image"
+    try:
+        # Pillow warns of damaged metadata, and of sizes that are refused here anyway.
+        with warnings.catch_warnings(action="ignore"):
+            if isinstance(image, Path | str):
+                with PIL.Image.open(image, formats=_FORMATS) as opened:
+                    fitted = _fitted(opened, settings, name)
+            else:
+                picture = _from_array(image) if isinstance(image, np.ndarray) else image
+                fitted = _fitted(picture, settings, name)
+    except PIL.Image.DecompressionBombError as error:
+        raise _too_large(name) from error
+    except PIL.UnidentifiedImageError as error:
+        raise EdgeuqError(f"{name} is not an image. Give one of: {', '.join(_FORMATS)}.") from error
+    except (OSError, SyntaxError, ValueError, EOFError) as error:
+        raise EdgeuqError(f"Cannot read {name}: {first_line(error)}. Replace it.") from error
+    # In Transformers' order and precision, so that the values are the same to the last bit.
+    pixels = (np.atleast_3d(np.asarray(fitted)) * float(settings.scale)).astype(np.float32)
+    mean, std = np.array(settings.mean, np.float32), np.array(settings.std, np.float32)
+    return np.ascontiguousarray(((pixels - mean) / std).transpose(2, 0, 1))
+
+
+def _from_array(pixels: Array) -> Image:
+    import PIL.Image
+
+    is_picture = pixels.ndim == 2 or (pixels.ndim == 3 and 1 <= pixels.shape[2] <= 4)
+    if not is_picture or pixels.dtype not in (np.uint8, np.uint16):
+        raise EdgeuqError(
+            "An image given as an array must be uint8 or uint16, [height, width] or "
+            f"[height, width, channels]. This one is {pixels.dtype} {list(pixels.shape)}."
+        )
+    pixels = np.atleast_3d(pixels if pixels.dtype == np.uint8 else _eight_bits(pixels))
+    return PIL.Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
+
+
+def _fitted(image: Image, settings: ImageSettings, name: str) -> Image:
+    """Upright, in the model's channels and at its size."""
+    import PIL.Image
+    import PIL.ImageOps
+
+    if image.width * image.height > MAX_IMAGE_PIXELS:
+        raise _too_large(name)
+    if not image.width * image.height:
+        raise ValueError("it has no pixels")
+    image = _opaque(PIL.ImageOps.exif_transpose(image))
+    image = image.convert("L" if settings.channels == 1 else "RGB")
+    height, width = _resized_shape(image, settings)
+    if height * width > MAX_IMAGE_PIXELS:
+        raise EdgeuqError(f"{name} is too long and thin to resize. Crop it first.")
+    image = image.resize((width, height), PIL.Image.Resampling[settings.resample.upper()])
+    top, left = (height - settings.size[0]) // 2, (width - settings.size[1]) // 2
+    return image.crop((left, top, left + settings.size[1], top + settings.size[0]))
+
+
+def _opaque(image: Image) -> Image:
+    """With 8 bits a channel, and on white where it was transparent."""
+    import PIL.Image
+
+    if image.mode == "F" or (image.mode == "I" and not _fits_16_bits(np.asarray(image))):
+        raise ValueError("its 32-bit pixels have no known range; 8 or 16 bits are needed")
+    if image.mode.startswith("I"):
+        # Pillow's own conversion clips at 255, which turns nearly every pixel white.
+        return PIL.Image.fromarray(_eight_bits(np.asarray(image)))
+    if not image.has_transparency_data:
+        return image
+    white = PIL.Image.new("RGBA", image.size, "white")
+    return PIL.Image.alpha_composite(white, image.convert("RGBA"))
+
+
+def _fits_16_bits(pixels: Array) -> bool:
+    return bool(pixels.min() >= 0 and pixels.max() < 2**16)
+
+
+def _eight_bits(pixels: Array) -> Array:
+    # The high byte, as Pillow takes from 16-bit colour files.
+    return (pixels >> 8).astype(np.uint8)
+
+
+def _resized_shape(image: Image, settings: ImageSettings) -> tuple[int, int]:
+    if settings.resize_shortest is None:
+        return settings.resize_to or settings.size
+    short = settings.resize_shortest
+    long = int(short * max(image.size) / min(image.size))
+    return (long, short) if image.width <= image.height else (short, long)
+
+
+def _too_large(name: str) -> EdgeuqError:
+    return EdgeuqError(f"{name} has more than {MAX_IMAGE_PIXELS:,} pixels. Scale it down first.")
