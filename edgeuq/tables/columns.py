@@ -76,7 +76,7 @@ def choose_columns(table: Table, spec: RowSpec, options: ReadOptions, labelled: 
         inputs = _text_columns(names, free if surely_named else [], spec, options)
     elif options.text_column or options.pair_column:
         raise EdgeuqError("This model takes numbers. Leave out --text-column and --pair-column.")
-    elif spec.features and table.names and (len(free) > 1 or table.separator):
+    elif spec.features and table.names and not _may_hold_lists(table, free, spec):
         inputs = _feature_columns(names, spec.features)
     elif len(free) == row_width(spec):
         inputs = free
@@ -120,12 +120,20 @@ def _text_columns(
     return [text] if pair is None else [text, pair]
 
 
+def _may_hold_lists(table: Table, free: list[int], spec: RowSpec) -> bool:
+    """Whether the features may all be in one column, as JSON and Parquet allow."""
+    is_named = _usual(table.names or (), set(map(fold, spec.features)))
+    return table.separator is None and len(free) == 1 < len(spec.features) and not is_named
+
+
 def _feature_columns(names: Sequence[str], features: Sequence[str]) -> list[int]:
     exact: dict[str, list[int]] = {}
     folded: dict[str, list[int]] = {}
+    wanted = set(features)
     for at, name in enumerate(names):
-        exact.setdefault(name, []).append(at)
-        if name not in features or names.count(name) > 1:  # `x` must not stand in for `X` too
+        if name in wanted:  # not folded as well: `x` must not also stand in for `X`
+            exact.setdefault(name, []).append(at)
+        else:
             folded.setdefault(fold(name), []).append(at)
     found = {name: exact.get(name) or folded.get(fold(name), []) for name in features}
     if missing := [name for name, places in found.items() if not places]:

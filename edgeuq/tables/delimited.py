@@ -31,7 +31,7 @@ def allow_long_cells() -> None:
 
 
 def _blocks(lines: Lines, layout: Layout) -> Iterator[Block]:
-    while ahead := lines.peek(BLOCK_ROWS):
+    while ahead := lines.peek():
         if columns := _split_at_once(ahead, layout):
             lines.take(len(ahead))
             yield Block(columns, {}, lines.fraction_read)
@@ -62,11 +62,12 @@ def _split_row_by_row(lines: Lines, layout: Layout) -> Block:
     broken: dict[int, str] = {}
     size = 0
     while lines.waiting and len(rows) < BLOCK_ROWS and size < BLOCK_BYTES:
+        line = lines.pop() or ""
         try:
-            cells = _next_cells(lines, layout)
+            cells = _cells(line, lines, layout)
             text = "".join(cells)
             size += len(text)
-            if text.strip():
+            if text.strip() or line == '""':  # how a lone column spells a missing value
                 rows.append(_fit(cells, layout, lines.number))
         except _BrokenRow as problem:
             broken[len(rows)] = str(problem)
@@ -74,8 +75,12 @@ def _split_row_by_row(lines: Lines, layout: Layout) -> Block:
     return Block(list(zip(*rows, strict=True)), broken, lines.fraction_read)
 
 
+def _is_ragged(cells: list[str], layout: Layout) -> bool:
+    return len(cells) < layout.width or bool("".join(cells[layout.width :]).strip())
+
+
 def _fit(cells: list[str], layout: Layout, line: int) -> list[str]:
-    if len(cells) < layout.width or "".join(cells[layout.width :]).strip():
+    if _is_ragged(cells, layout):
         raise _BrokenRow(
             f"line {line} has {len(cells)} {'cell' if len(cells) == 1 else 'cells'}, not "
             f"{layout.width}. Add what is missing, or quote any cell that holds "
@@ -84,8 +89,8 @@ def _fit(cells: list[str], layout: Layout, line: int) -> list[str]:
     return cells[: layout.width]
 
 
-def _next_cells(lines: Lines, layout: Layout) -> list[str]:
-    line = lines.pop() or ""
+def _cells(line: str, lines: Lines, layout: Layout) -> list[str]:
+    """The cells of the row that starts with `line`, taking more lines if its quotes ask."""
     if layout.separator == " ":
         return line.split()
     plain = line.split(layout.separator)
@@ -136,7 +141,7 @@ def _quoted_row(line: str, lines: Lines, layout: Layout) -> list[str]:
             raise _BrokenRow(f"line {start} has a stray quote. {_QUOTING_REMEDY}") from error
         raise _unclosed_quote(start, lines.number) from error
     if len(taken) > 1:
-        if len(cells) < layout.width or "".join(cells[layout.width :]).strip():
+        if _is_ragged(cells, layout):
             raise _unclosed_quote(start, lines.number)
         if _look_like_rows(taken, cells, layout):
             warnings.warn(

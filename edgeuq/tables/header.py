@@ -13,6 +13,9 @@ from edgeuq.tables.rows import ReadOptions, RowSpec
 SEARCHED_LINES = 30
 # The rarest inside a cell comes first: `1,5;2,5` is two numbers.
 _SEPARATORS = "\t;|,"
+# A first row of bad numbers is still a row, and must not vanish as a header.
+_BAD_NUMBER = re.compile(r"[-+($€£]?\d[\d.,\s]*[-)%]?")
+_MISSING = {"na", "n/a", "null", "none", "?"}
 
 
 @dataclass(frozen=True)
@@ -81,7 +84,9 @@ def _filled(cells: list[str]) -> int:
 
 
 def _is_data(cells: list[str]) -> bool:
-    return any(map(is_number, cells))
+    return any(
+        is_number(cell) or _BAD_NUMBER.fullmatch(cell) or cell.lower() in _MISSING for cell in cells
+    )
 
 
 def _is_header(cells: list[str], spec: RowSpec, options: ReadOptions) -> bool:
@@ -107,7 +112,9 @@ def _counts_up(cells: list[str], width: int) -> bool:
 def _is_title(above: list[str], separator: str, header: list[str]) -> bool:
     """Whether the lines above a header are set apart from it, and so cannot be rows."""
     filled = [_filled(_split(line, separator)) for line in above if not line.startswith("#")]
-    return not filled or not filled[-1] or max(filled) < _filled(header)
+    if not filled or max(filled) < _filled(header):
+        return True
+    return not filled[-1] and not _is_data(header)
 
 
 def _with_header(line: str, separator: str, at: int) -> Layout:
@@ -120,7 +127,7 @@ def _without_header(
     lines: list[str], splits: list[tuple[str, list[str]]], spec: RowSpec, options: ReadOptions
 ) -> Layout | None:
     """The layout if the last line is a row of numbers, with only comments above it."""
-    if any(line.strip() and not line.startswith("#") for line in lines[:-1]):
+    if any(line.strip(_SEPARATORS + " ") and not line.startswith("#") for line in lines[:-1]):
         return None
     width = row_width(spec)
     for separator, cells in splits:

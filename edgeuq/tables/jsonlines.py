@@ -9,7 +9,7 @@ from edgeuq.errors import EdgeuqError
 from edgeuq.tables.lines import Lines
 from edgeuq.tables.table import Block, Table
 
-_REMEDY = "JSON Lines holds one whole value on each line"
+_REMEDY = "Put one whole JSON value on each line"
 
 
 def read_text_lines(lines: Lines) -> Table:
@@ -25,9 +25,9 @@ def read_json_lines(lines: Lines) -> Table:
     values, broken = _parse(lines)
     first = next((value for value in values if value is not None), None)
     if 0 in broken and not isinstance(first, dict) and len(broken) * 2 > len(values):
-        raise EdgeuqError(f"Row 1: {broken[0]}. For another format, give --input-format.")
+        raise EdgeuqError(f"Row 1: {broken[0]}, or name another format with --input-format.")
     if isinstance(first, list) and any(isinstance(item, dict) for item in first):
-        raise EdgeuqError(f"The data is one JSON array. {_REMEDY}: jq -c '.[]' converts it.")
+        raise EdgeuqError(f"The data is one JSON array. {_REMEDY}, as jq -c '.[]' does.")
     keys = chain.from_iterable(value for value in values if isinstance(value, dict))
     names = list(dict.fromkeys(keys)) if isinstance(first, dict) else []
 
@@ -41,7 +41,7 @@ def read_json_lines(lines: Lines) -> Table:
     return Table(names or None, len(names) or 1, blocks(values, broken))
 
 
-def parse_json(line: str) -> Any:
+def _parse_line(line: str) -> Any:
     """The line's value, or None if it is not JSON."""
     try:
         return json.loads(line)
@@ -51,7 +51,7 @@ def parse_json(line: str) -> Any:
 
 def _parse(lines: Lines) -> tuple[list[Any], dict[int, str]]:
     batch = list(filter(str.strip, lines.take()))
-    values = list(map(parse_json, batch))
+    values = list(map(_parse_line, batch))
     problem = f"it is not valid JSON. {_REMEDY}"
     return values, {
         at: problem

@@ -33,7 +33,9 @@ def match_labels(written: Sequence[str], rows: Array, names: Sequence[str]) -> A
             if found:
                 rivals = show_all([names[index] for index in found])
                 raise EdgeuqError(f"{start} could be any of {rivals}. Write one of them exactly.")
-            also = f", or an index from 0 to {len(names) - 1}" if takes_indices else ""
+            also = f", or an index from 0 to {len(names) - 1}"
+            if not takes_indices:
+                also = "; as the model's labels are numbers, none is read as an index"
             raise EdgeuqError(f"{start} is unknown. Write one of {show_all(names)}{also}.")
         indices[label] = found[0]
     return np.array([indices[label] for label in written], np.int64)

@@ -7,8 +7,6 @@ import os
 import select
 import stat
 import zlib
-from collections import deque
-from itertools import islice
 
 from edgeuq import limits
 from edgeuq.errors import EdgeuqError, first_line
@@ -31,47 +29,51 @@ class Lines:
         start = stream.peek(2)
         self._gzip = gzip.GzipFile(fileobj=stream) if start.startswith(_GZIP_MAGIC) else None
         self._ended = not start
-        self._queue: deque[str] = deque()
+        self._queue: list[str] = []  # the lines of the last read
+        self._taken = 0  # of those
         self._unfinished = ""
         self._decoded = 0  # lines so far
-        self._last_read = (0, 0, 0)  # its first byte, its last byte, its lines
+        self._span = (0, 0)  # the last read, in bytes of the file
 
     @property
     def number(self) -> int:
         """The number of the line taken last, from 1."""
-        return self._decoded - len(self._queue)
+        return self._decoded - len(self._queue) + self._taken
 
     @property
     def waiting(self) -> bool:
         """Whether a line can be taken without reading."""
-        return bool(self._queue)
+        return self._taken < len(self._queue)
 
     @property
     def fraction_read(self) -> float | None:
         if not self._size:
             return None
-        start, end, count = self._last_read
-        return min(1.0, (end - (end - start) * len(self._queue) / max(count, 1)) / self._size)
+        start, end = self._span
+        share = self._taken / len(self._queue) if self._queue else 1.0
+        return min(1.0, (start + (end - start) * share) / self._size)
 
-    def peek(self, count: int) -> list[str]:
+    def peek(self, count: int = BLOCK_ROWS) -> list[str]:
         """Up to `count` lines, left in the queue. Empty only at the end of the input."""
-        while not self._queue and not self._ended:
+        while not self.waiting and not self._ended:
             self._fill()
-        return list(islice(self._queue, count))
+        return self._queue[self._taken : self._taken + count]
 
     def peek_without_waiting(self) -> list[str]:
         """The next line, unless it has yet to arrive through a pipe."""
-        return self.peek(1) if self._queue or self._size or self._is_ready(0) else []
+        return self.peek(1) if self.waiting or self._is_ready(0) else []
 
     def take(self, count: int = BLOCK_ROWS) -> list[str]:
-        return [self._queue.popleft() for _ in self.peek(count)]
+        lines = self.peek(count)
+        self._taken += len(lines)
+        return lines
 
     def pop(self) -> str | None:
-        return self._queue.popleft() if self._queue or self.peek(1) else None
+        return next(iter(self.take(1)), None)
 
     def skip_blank(self) -> None:
         while (ahead := self.peek(1)) and not ahead[0].strip():
-            self._queue.popleft()
+            self._taken += 1
 
     def _fill(self) -> None:
         data = self._read()
@@ -89,10 +91,10 @@ class Lines:
         self._unfinished = lines.pop()
         if self._ended and self._unfinished:
             lines.append(self._unfinished)
-        self._queue.extend(lines)
+        self._queue, self._taken = lines, 0
         self._decoded += len(lines)
         if self._size:
-            self._last_read = (self._last_read[1], self._stream.tell(), len(lines))
+            self._span = (self._span[1], self._stream.tell())
 
     def _read(self) -> bytes:
         """A block of bytes, or as much of one as has arrived."""

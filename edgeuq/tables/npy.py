@@ -49,8 +49,8 @@ def _blocks(stream: IO[bytes], spec: RowSpec) -> Iterator[Block]:
         if dtype.kind not in "biuf":
             raise EdgeuqError(f"The array holds {dtype}, not real numbers. Save it as float32.")
         whole = _by_column(stream, shape, dtype) if by_column else None
-        if not shape or (len(shape) <= len(spec.shape) and fit_shape(shape[1:], spec) is None):
-            shape = (1, *shape)  # one row, saved without a batch axis
+        if _is_one_row(shape, spec):
+            shape = (1, *shape)
             whole = None if whole is None else whole[None]
         total, size = shape[0], math.prod(shape[1:])
         check_row_size(size)
@@ -63,6 +63,13 @@ def _blocks(stream: IO[bytes], spec: RowSpec) -> Iterator[Block]:
             else:
                 rows = whole[done : done + count]
             yield Block([rows], {}, (done + count) / total)
+
+
+def _is_one_row(shape: tuple[int, ...], spec: RowSpec) -> bool:
+    """Whether an array was saved without its batch axis."""
+    if None in spec.shape and len(shape) == len(spec.shape) and fit_shape(shape, spec):
+        return True  # one sequence, not many of length 1
+    return not shape or (len(shape) <= len(spec.shape) and fit_shape(shape[1:], spec) is None)
 
 
 def _by_column(stream: IO[bytes], shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:

@@ -2,8 +2,8 @@
 
 import math
 import re
+import warnings
 from collections.abc import Sequence
-from contextlib import suppress
 from itertools import chain
 from typing import Any
 
@@ -11,7 +11,7 @@ import numpy as np
 
 from edgeuq import limits
 from edgeuq.arrays import Array
-from edgeuq.errors import EdgeuqError
+from edgeuq.errors import EdgeuqError, EdgeuqWarning
 from edgeuq.tables.rows import RowSpec
 from edgeuq.tables.table import Cells, show, show_all
 
@@ -31,36 +31,42 @@ class NumberParser:
 
     def parse(self, columns: Sequence[Cells]) -> tuple[Array, Problems]:
         """float64 [rows, columns], and the rows whose values must not be used."""
-        self._mark = self._mark or self._find_mark(columns)
-        values = np.empty((len(columns), len(columns[0])))
-        for at, cells in enumerate(columns):
-            try:
-                values[at] = self._parse_clean(cells)
-            except (ValueError, TypeError, OverflowError):
-                values[at] = [self._parse_cell(cell) for cell in cells]
-        values = np.ascontiguousarray(values.T)
+        cells = list(chain.from_iterable(columns))
+        self._mark = self._mark or self._find_mark(cells)
+        try:
+            values = self._parse_clean(cells)
+        except (ValueError, TypeError, OverflowError):
+            values = np.array([self._parse_cell(cell) for cell in cells])
+        values = np.ascontiguousarray(values.reshape(len(columns), -1).T)
         problems: Problems = {}
         for row, column in _first_unusable(values):
             problems[row] = column, self._explain(columns[column][row])
         return values, problems
 
-    def _find_mark(self, columns: Sequence[Cells]) -> str | None:
-        with suppress(TypeError):  # whole numbers leave the question open, and must stay fast
-            text = "".join(chain.from_iterable(columns))
-            if "," not in text and self._separator != ";":
-                return "." if "." in text else None
-        cells = [cell for cell in chain.from_iterable(columns) if isinstance(cell, str)]
-        marked = [cell for cell in cells if ("," in cell or "." in cell) and is_number(cell)]
-        telling = [cell for cell in marked if not _MAYBE_THOUSANDS.fullmatch(cell)]
-        if not telling and self._separator == ";" and any("," in cell for cell in marked):
-            return ","
-        if not telling:
+    def _find_mark(self, cells: list[Any]) -> str | None:
+        texts = [cell for cell in cells if isinstance(cell, str)]
+        joined = "".join(texts)
+        if "," not in joined and ("." not in joined or self._separator != ";"):
+            return "." if "." in joined else None
+        marked = [text for text in texts if ("," in text or "." in text) and is_number(text)]
+        telling = [text for text in marked if not _MAYBE_THOUSANDS.fullmatch(text)]
+        if telling:
+            return "," if 2 * sum("," in text for text in telling) > len(telling) else "."
+        if not marked or self._separator != ";":
             return None
-        return "," if 2 * sum("," in cell for cell in telling) > len(telling) else "."
+        if any("," in text for text in marked):
+            return ","
+        warnings.warn(
+            f"{show(marked[0])} is read with a decimal point. If points separate thousands in "
+            "this file, remove them.",
+            EdgeuqWarning,
+            stacklevel=2,
+        )
+        return "."
 
-    def _parse_clean(self, cells: Cells) -> Array:
+    def _parse_clean(self, cells: list[Any]) -> Array:
         if self._mark == ",":  # swapping the marks makes a point fail to parse
-            cells = "\0".join(cells).replace(".", "?").replace(",", ".").split("\0")
+            cells = [str.replace(cell, ".", "?").replace(",", ".") for cell in cells]
         return np.fromiter(map(float, cells), np.float64, len(cells))
 
     def _parse_cell(self, cell: Any) -> float:
@@ -181,5 +187,5 @@ def _as_floats(value: Any) -> Array | None:
 def _first_unusable(values: Array) -> list[tuple[int, int]]:
     """(row, column) of each row's first value that float32 cannot hold, NaN included."""
     unusable = ~(np.abs(values) <= _FLOAT32_MAX)
-    rows = np.flatnonzero(unusable.any(axis=1)) if unusable.any() else []
+    rows = np.flatnonzero(unusable.any(axis=1))
     return [(int(row), int(unusable[row].argmax())) for row in rows]

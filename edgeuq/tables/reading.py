@@ -1,6 +1,7 @@
 """Any supported data source, as chunks of a model's inputs."""
 
 import io
+import re
 import sys
 from collections.abc import Generator, Iterator
 from contextlib import closing, contextmanager
@@ -15,7 +16,7 @@ from edgeuq.tables.chunks import table_chunks
 from edgeuq.tables.delimited import allow_long_cells, read_delimited
 from edgeuq.tables.header import is_plainly_header
 from edgeuq.tables.images import IMAGE_SUFFIXES, list_images
-from edgeuq.tables.jsonlines import parse_json, read_json_lines, read_text_lines
+from edgeuq.tables.jsonlines import read_json_lines, read_text_lines
 from edgeuq.tables.lines import Lines
 from edgeuq.tables.npy import open_npy
 from edgeuq.tables.parquet import read_parquet
@@ -163,8 +164,7 @@ def _text_table(
 
 def _format_of_line(line: str, spec: RowSpec, options: ReadOptions) -> str:
     """The format that a first line shows, where neither a suffix nor a flag gives one."""
-    value = parse_json(line)
-    if isinstance(value, dict) or (isinstance(value, list) and spec.kind == "numbers"):
+    if re.match(r'\s*\{\s*"', line) or (spec.kind == "numbers" and line.lstrip().startswith("[")):
         return "jsonl"
     names_columns = options.text_column or options.pair_column or options.label_column
     if (

@@ -151,6 +151,9 @@ def _errors(chunk: Chunk) -> list[str]:
 
 def _texts(chunk: Chunk) -> list[str] | None:
     """The inputs to show in a table. Images are shown by their kept file names."""
-    if not isinstance(chunk.inputs, list) or "file" in chunk.kept:
+    if not isinstance(chunk.inputs, list):
         return None
-    return [" | ".join(item) if isinstance(item, tuple) else str(item) for item in chunk.inputs]
+    items: Sequence[Any] = chunk.inputs
+    if "file" in chunk.kept and all(isinstance(item, Path) for item in items):
+        return None
+    return [" | ".join(item) if isinstance(item, tuple) else str(item) for item in items]

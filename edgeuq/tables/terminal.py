@@ -24,12 +24,14 @@ class TerminalTable:
     def __init__(self, labels: Sequence[str], width: int) -> None:
         self._labels = labels
         self._width = width
+        self._shows_text = False
         self._columns: list[tuple[int, bool]] = []  # each one's width, and whether it is numeric
 
     def header(self, results: Results) -> list[str]:
         longest_label = max(map(_width, self._labels), default=0)
         names, numeric, widths = ["row"], [True], [5]
-        if results.texts is not None:
+        self._shows_text = results.texts is not None
+        if self._shows_text:
             names, numeric, widths = ["row", "text"], [True, False], [5, self._width]
         for name, cells in results.kept.items():
             names.append(name)
@@ -59,7 +61,7 @@ class TerminalTable:
 
     def scored(self, results: Results) -> list[str]:
         columns: list[Sequence[Any]] = [results.rows]
-        columns += [] if results.texts is None else [results.texts]
+        columns += [results.texts or []] if self._shows_text else []
         columns += results.kept.values()
         columns += [self._cells(name, values) for name, values in _shown(results).items()]
         return [self._line(cells) for cells in zip(*columns, strict=True)]

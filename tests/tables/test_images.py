@@ -1,0 +1,41 @@
+import pytest
+
+from edgeuq.errors import EdgeuqError, EdgeuqWarning
+from edgeuq.tables import RowSpec, read_all
+
+IMAGE = RowSpec("image")
+FILES = ["cat/a.png", "cat/old/b.JPG", "dog/c.jpeg"]
+
+
+@pytest.fixture
+def folder(tmp_path):
+    for name in [*FILES, "cat/.hidden.png"]:
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).touch()
+    return tmp_path
+
+
+def test_subfolders_are_labels(folder):
+    (folder / "dog/loop").symlink_to(folder)
+    chunk = read_all(folder, IMAGE)
+    assert chunk.inputs == [folder / name for name in FILES]
+    assert (chunk.labels, chunk.kept) == (["cat", "cat", "dog"], {"file": FILES})
+
+
+def test_flat_folder_and_single_file_have_no_labels(folder):
+    for source in (folder / "dog", folder / "dog/c.jpeg"):
+        chunk = read_all(source, IMAGE)
+        assert (chunk.inputs, chunk.labels) == ([folder / "dog/c.jpeg"], None)
+
+
+def test_other_files_are_named(folder):
+    (folder / "dog/d.heic").touch()
+    with pytest.warns(EdgeuqWarning, match="dog/d.heic"):
+        read_all(folder, IMAGE)
+
+
+def test_listed_paths_are_relative_to_the_list(folder, read):
+    chunk = read("Image Path,label\ndog/c.jpeg,1\n", IMAGE)
+    assert (chunk.inputs, chunk.kept) == ([folder / "dog/c.jpeg"], {"file": ["dog/c.jpeg"]})
+    with pytest.raises(EdgeuqError, match="Row 2: there is no file"):
+        read("dog/c.jpeg\ndog/absent.png\n", IMAGE, "list.txt")
