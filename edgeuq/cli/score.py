@@ -12,6 +12,8 @@ from edgeuq.cli.terminal import progress
 if TYPE_CHECKING:
     from edgeuq.tables import ReadOptions
 
+_LEVEL = click.FloatRange(0, 1, min_open=True, max_open=True)
+
 
 @click.command(cls=Command)
 @click.argument("source", metavar="[INPUT]", required=False, type=options.PATH)
@@ -23,6 +25,18 @@ if TYPE_CHECKING:
     metavar="NAME",
     help="What fills `uncertainty`: least-confidence (the default), entropy, or another that "
     "`edgeuq info` lists.",
+)
+@click.option("--raw", is_flag=True, help="Do not apply the stored calibration.")
+@click.option(
+    "--coverage",
+    type=_LEVEL,
+    help="Add `set`, which holds the true class for this share of rows, such as 0.95.",
+)
+@click.option("--keep-top", is_flag=True, help="Put the predicted class in every `set`.")
+@click.option(
+    "--max-error",
+    type=_LEVEL,
+    help="Add `defer`, so that at most this share of the other rows are wrong, such as 0.05.",
 )
 @click.option("-o", "--output", type=options.PATH, help="Write the results to this file.")
 @click.option(
@@ -50,6 +64,10 @@ def score(
     seed: int,
     dropout_rate: float | None,
     measure: str | None,
+    raw: bool,
+    coverage: float | None,
+    keep_top: bool,
+    max_error: float | None,
     output: Path | None,
     output_format: str | None,
     keep: tuple[str, ...],
@@ -80,7 +98,15 @@ def score(
     opened = open_bundle(bundle)
     refuse_to_overwrite(output, source, opened.folder)
     engine = open_engine(opened, device, threads, max_batch_tokens)
-    request = Request(engine, Sampling(method, k, seed, dropout_rate), measure)
+    request = Request(
+        engine,
+        Sampling(method, k, seed, dropout_rate),
+        measure,
+        raw=raw,
+        coverage=coverage,
+        max_error=max_error,
+        keep_top=keep_top,
+    )
     if texts and engine.spec.kind != "text":
         raise click.UsageError("This model does not take text. Give it INPUT, not --text.")
 

@@ -41,17 +41,45 @@ class Predictor:
         seed: int = 0,
         dropout_rate: float | None = None,
         measure: str | None = None,
+        raw: bool = False,
+        coverage: float | None = None,
+        max_error: float | None = None,
+        keep_top: bool = False,
     ) -> Scores:
-        """Score texts, pairs of texts, an array or data frame of numbers, or images."""
-        scores = self._request(method, k, seed, dropout_rate, measure).score(inputs)
+        """Score texts, pairs of texts, an array or data frame of numbers, or images.
+
+        A stored calibration applies unless `raw` is set. With one, `coverage` adds `set`, which
+        holds the true class for that share of rows (and with `keep_top`, always the predicted
+        one), and `max_error` adds `defer`, which leaves at most that error among the other rows.
+        """
+        scores = self._request(
+            method, k, seed, dropout_rate, measure, raw, coverage, max_error, keep_top
+        ).score(inputs)
         if scores.truncated:
             warn_of_truncation(self._engine, scores.truncated, len(scores))
         return scores
 
     def _make_request(
-        self, method: str, k: int, seed: int, dropout_rate: float | None, measure: str | None
+        self,
+        method: str,
+        k: int,
+        seed: int,
+        dropout_rate: float | None,
+        measure: str | None,
+        raw: bool,
+        coverage: float | None,
+        max_error: float | None,
+        keep_top: bool,
     ) -> Request:
-        return Request(self._engine, Sampling(method, k, seed, dropout_rate), measure)
+        return Request(
+            self._engine,
+            Sampling(method, k, seed, dropout_rate),
+            measure,
+            raw=raw,
+            coverage=coverage,
+            max_error=max_error,
+            keep_top=keep_top,
+        )
 
     def __repr__(self) -> str:
         return f"Predictor({self._engine.bundle.name!r}, device={self.device!r})"

@@ -13,9 +13,11 @@ def measures_of(head: Head) -> tuple[str, ...]:
     return OUTPUT_KINDS[head.output.kind].measures(head)
 
 
-def choose_measure(method: str, heads: dict[str, Head], measure: str | None) -> str | None:
+def choose_measure(
+    method: str, heads: dict[str, Head], measure: str | None, fitted: tuple[str, ...] = ()
+) -> str | None:
     """The field that fills `uncertainty`; None where the method has no measure at all."""
-    supported = measures_of(heads[method])
+    supported = (*measures_of(heads[method]), *fitted)
     if measure is None:
         return supported[0] if supported else None
     field = measure.replace("-", "_")
@@ -24,4 +26,6 @@ def choose_measure(method: str, heads: dict[str, Head], measure: str | None) -> 
     others = [name for name, head in heads.items() if field in measures_of(head)]
     choices = ", ".join(name.replace("_", "-") for name in supported) or "none"
     remedy = f" For {measure}, add --method {others[0]}." if others else ""
+    if field == "novelty" or (field == "hybrid" and measures_of(heads[method])):
+        remedy = " Add it with: edgeuq fit novelty TRAIN"
     raise EdgeuqError(f"The method {method} has no measure {measure!r}. It has: {choices}.{remedy}")

@@ -6,7 +6,8 @@ import numpy as np
 
 from edgeuq.arrays import Array
 from edgeuq.bundle import Head
-from edgeuq.uncertainty.summary import Summary
+from edgeuq.uncertainty.classes import Classes, entropy
+from edgeuq.uncertainty.curve import apply_curve, gaps_below_top, is_curve
 
 
 def softmax(logits: Array) -> Array:
@@ -18,17 +19,7 @@ def softmax(logits: Array) -> Array:
     return shifted
 
 
-def entropy(probabilities: Array) -> Array:
-    """In nats, over the last axis."""
-    terms = probabilities * np.log(np.maximum(probabilities, np.finfo(np.float64).tiny))
-    nats: Array = 0.0 - terms.sum(axis=-1)  # unlike negation, this never gives -0.0
-    return nats
-
-
-class Logits(Summary):
-    task = "classification"
-    answers = ("prediction", "confidence", "probabilities")
-
+class Logits(Classes):
     @staticmethod
     def measures(head: Head) -> tuple[str, ...]:
         spread = ("expected_entropy", "mutual_information", "dropout_entropy")
@@ -40,39 +31,20 @@ class Logits(Summary):
             *(() if head.output.normalised else ("energy",)),
         )
 
+    @staticmethod
+    def accepts(calibrator: Array) -> bool:
+        return is_curve(calibrator)
+
     @cached_property
     def sample_probabilities(self) -> Array:
-        return softmax(self.draws.samples)
+        logits = self.draws.samples
+        return softmax(logits if self.calibrator is None else apply_curve(logits, self.calibrator))
 
     @cached_property
     def probabilities(self) -> Array:
         samples = self.sample_probabilities
         mean: Array = np.add.reduce(samples, axis=1) / samples.shape[1]
         return mean
-
-    @cached_property
-    def predicted_class(self) -> Array:
-        return self.probabilities.argmax(axis=1)
-
-    @cached_property
-    def prediction(self) -> Array:
-        return self.labels.take(self.predicted_class)
-
-    @cached_property
-    def confidence(self) -> Array:
-        return self.probabilities.max(axis=1)
-
-    @cached_property
-    def least_confidence(self) -> Array:
-        # The sum of the other classes: 1 - max would round to 0 for every confident row.
-        ascending = self.probabilities.copy()
-        ascending.sort(axis=1)
-        others: Array = np.add.reduce(ascending[:, :-1], axis=1)
-        return others
-
-    @cached_property
-    def entropy(self) -> Array:
-        return entropy(self.probabilities)
 
     @cached_property
     def expected_entropy(self) -> Array:
@@ -95,7 +67,6 @@ class Logits(Summary):
 
     @cached_property
     def energy(self) -> Array:
-        # log-sum-exp is the top logit less the log of its probability, which is already known.
-        top = self.draws.samples.max(axis=2)
-        energies: Array = np.log(self.sample_probabilities.max(axis=2)) - top
+        logits = self.draws.samples
+        energies: Array = -logits.max(axis=2) - np.log(np.exp(-gaps_below_top(logits)).sum(axis=2))
         return energies.mean(axis=1)

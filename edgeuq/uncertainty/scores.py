@@ -1,5 +1,8 @@
 """The result of scoring some rows."""
 
+from collections.abc import Mapping
+from types import MappingProxyType
+
 from edgeuq.arrays import Array
 from edgeuq.uncertainty.summary import Summary
 
@@ -9,15 +12,26 @@ class Scores:
 
     Every result has `prediction` and `samples`. A classifier's has `confidence`,
     `probabilities` ([rows, labels]) and `uncertainty`, and the measures that its method
-    supports, such as `entropy`. `fields()` gives all that this one has.
+    supports, such as `entropy`. Stored fits add `novelty`, `hybrid`, `set` (bool [rows, labels])
+    and `defer`. `fields()` gives all that this one has, and `calibrated` says whether a stored
+    calibration was applied.
     """
 
-    __slots__ = ("_measure", "_measures", "_summary")
+    __slots__ = ("_added", "_measure", "_measures", "_summary", "calibrated")
 
-    def __init__(self, summary: Summary, measures: tuple[str, ...], measure: str | None) -> None:
+    def __init__(
+        self,
+        summary: Summary,
+        measures: tuple[str, ...],
+        measure: str | None,
+        added: Mapping[str, Array] = MappingProxyType({}),
+        calibrated: bool = False,
+    ) -> None:
         self._summary = summary
         self._measures = measures
         self._measure = measure
+        self._added = added
+        self.calibrated = calibrated
 
     @property
     def labels(self) -> tuple[str, ...]:
@@ -40,14 +54,16 @@ class Scores:
 
     def _names(self) -> tuple[str, ...]:
         chosen = ("uncertainty",) if self._measure else ()
-        return (*self._summary.answers, *chosen, *self._measures)
+        return (*self._summary.answers, *chosen, *self._measures, *self._added)
 
     def __getattr__(self, name: str) -> Array:
         if name.startswith("_"):
             raise AttributeError(name)
         if name == "uncertainty" and self._measure:
             name = self._measure
-        elif name not in self._summary.answers and name not in self._measures:
+        if name in self._added:
+            return self._added[name]
+        if name not in self._summary.answers and name not in self._measures:
             raise AttributeError(f"These scores have no {name!r}, only {', '.join(self._names())}.")
         values: Array = getattr(self._summary, name)
         return values

@@ -25,12 +25,34 @@ class Summary:
     task: ClassVar[Literal["classification", "regression"]]
     answers: ClassVar[tuple[str, ...]]  # the fields that come before `uncertainty`
 
-    def __init__(self, draws: Draws, output: Output, labels: Array) -> None:
+    def __init__(
+        self, draws: Draws, output: Output, labels: Array, calibrator: Array | None = None
+    ) -> None:
         self.draws = draws
         self.output = output
         self.labels = labels
+        self.calibrator = calibrator
 
     @staticmethod
     def measures(head: Head) -> tuple[str, ...]:
         """The measures that such a head supports, by field name; the default comes first."""
         return ()
+
+    # A kind that defines the rest can be calibrated. `truth` holds class indices or targets.
+
+    @staticmethod
+    def accepts(calibrator: Array) -> bool:
+        """Whether a stored array is a calibrator for this kind."""
+        return False
+
+    def mistakes(self, truth: Array) -> Array:
+        """Which predictions are wrong: bool [rows]."""
+        raise NotImplementedError
+
+    def nonconformity(self, truth: Array, rule: str) -> Array:
+        """How badly each row's truth fits its prediction: [rows]."""
+        raise NotImplementedError
+
+    def covering(self, limits: Array | float, rule: str, keep_top: bool) -> dict[str, Array]:
+        """The result fields that hold every answer whose nonconformity is within the limits."""
+        raise NotImplementedError

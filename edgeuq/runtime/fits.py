@@ -1,0 +1,103 @@
+"""Finding the stored fits that apply to a request."""
+
+import shlex
+from typing import Any
+
+import numpy as np
+
+from edgeuq.bundle import Bundle, Part
+from edgeuq.runtime.parts import ROW_HASHES, damaged, read_arrays, read_part, row_hashes
+from edgeuq.tables import Inputs
+from edgeuq.uncertainty.calibration import Calibration
+from edgeuq.uncertainty.kinds import OUTPUT_KINDS
+from edgeuq.uncertainty.novelty import Novelty
+from edgeuq.uncertainty.samplers import SAMPLERS, Sampling
+
+CALIBRATION = "calibration"
+NOVELTY = "novelty"
+
+
+def parts_of(bundle: Bundle, kind: str) -> list[Part]:
+    return [part for part in bundle.manifest.parts if part.kind == kind]
+
+
+def calibration_key(bundle: Bundle, sampling: Sampling) -> dict[str, Any]:
+    """All that decides a method's draws. A calibration applies only where all of it is the same."""
+    method = _method_name(sampling)
+    head = bundle.manifest.heads[method]
+    graphs = [bundle.manifest.files[graph.file].sha256[:16] for graph in head.graphs]
+    key: dict[str, Any] = {"weights": bundle.weights_id, "head": graphs, "method": method}
+    if SAMPLERS[head.sampler].random:
+        key |= {"k": int(sampling.k), "seed": int(sampling.seed)}
+    trained_rates = {noise.rate for graph in head.graphs for noise in graph.noise}
+    if sampling.dropout_rate is not None and trained_rates != {sampling.dropout_rate}:
+        key["dropout_rate"] = float(sampling.dropout_rate)
+    return key
+
+
+def novelty_key(bundle: Bundle) -> dict[str, Any]:
+    return {"weights": bundle.weights_id}
+
+
+def sampling_flags(key: dict[str, Any]) -> str:
+    """The options that select the calibration with this key."""
+    names = [name for name in ("method", "k", "seed", "dropout_rate") if name in key]
+    return " ".join(f"--{name.replace('_', '-')} {key[name]}" for name in names)
+
+
+def calibrate_command(bundle: Bundle, sampling: Sampling) -> str:
+    flags = sampling_flags(calibration_key(bundle, sampling))
+    return f"edgeuq calibrate DATA -b {shlex.quote(str(bundle.folder))} {flags}"
+
+
+def is_calibrated(bundle: Bundle, sampling: Sampling) -> bool:
+    return _calibration_part(bundle, sampling) is not None
+
+
+def read_calibration(bundle: Bundle, sampling: Sampling) -> Calibration | None:
+    if (part := _calibration_part(bundle, sampling)) is None:
+        return None
+    fit = read_part(bundle, part, Calibration)
+    kind = bundle.manifest.heads[_method_name(sampling)].output.kind
+    if fit.calibrator.size and not OUTPUT_KINDS[kind].accepts(fit.calibrator):
+        raise damaged(bundle, part, f"its calibrator is not one for {kind}")
+    return fit
+
+
+def novelty_part(bundle: Bundle) -> Part | None:
+    return _find(bundle, NOVELTY, novelty_key(bundle))
+
+
+def novelty_file(bundle: Bundle) -> str:
+    return part.file if (part := novelty_part(bundle)) else ""
+
+
+def read_novelty(bundle: Bundle) -> Novelty | None:
+    if (part := novelty_part(bundle)) is None:
+        return None
+    fit = read_part(bundle, part, Novelty)
+    if not fit.mean.keys() <= bundle.manifest.encoders[0].views.keys():
+        raise damaged(bundle, part, "it reads a view that the encoder does not offer")
+    return fit
+
+
+def rows_seen_in_fitting(bundle: Bundle, inputs: Inputs, kind: str | None = None) -> int:
+    """How many of these rows were used for a stored fit: any, or one of that kind."""
+    parts = parts_of(bundle, kind) if kind else bundle.manifest.parts
+    stored = [read_arrays(bundle, part) for part in parts if part.file.endswith(".npz")]
+    seen = [arrays[ROW_HASHES] for arrays in stored if ROW_HASHES in arrays]
+    return int(np.isin(row_hashes(inputs), np.concatenate(seen)).sum()) if seen else 0
+
+
+def _method_name(sampling: Sampling) -> str:
+    return "softmax" if sampling.method == "plain" else sampling.method
+
+
+def _calibration_part(bundle: Bundle, sampling: Sampling) -> Part | None:
+    if _method_name(sampling) not in bundle.manifest.heads:
+        return None
+    return _find(bundle, CALIBRATION, calibration_key(bundle, sampling))
+
+
+def _find(bundle: Bundle, kind: str, key: dict[str, Any]) -> Part | None:
+    return next((part for part in parts_of(bundle, kind) if part.fitted_to == key), None)

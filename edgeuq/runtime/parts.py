@@ -1,0 +1,100 @@
+"""Fitted parts as .npz files: a dataclass of arrays, beside the hashes of the rows that it saw."""
+
+import dataclasses
+import hashlib
+import io
+import zipfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+
+from edgeuq.arrays import Array
+from edgeuq.bundle import Bundle, Manifest, Part, content_name, update_bundle
+from edgeuq.errors import EdgeuqError, first_line
+from edgeuq.tables import Inputs
+
+T = TypeVar("T")
+
+ROW_HASHES = "row_hashes"
+
+
+def row_hashes(inputs: Inputs) -> Array:
+    """A uint64 for each row, which is the same in whatever file the row appears."""
+    digests = (hashlib.blake2b(_row_bytes(row), digest_size=8).digest() for row in inputs)
+    return np.frombuffer(b"".join(digests), "<u8")
+
+
+def pack_part(kind: str, fitted_to: dict[str, Any], fit: Any, hashes: Array) -> tuple[Part, bytes]:
+    """A field that is a dict of arrays is stored as `field/key`."""
+    arrays: dict[str, Any] = {ROW_HASHES: np.unique(hashes)}
+    for field in dataclasses.fields(fit):
+        value = getattr(fit, field.name)
+        if isinstance(value, dict):
+            arrays |= {f"{field.name}/{key}": item for key, item in value.items()}
+        else:
+            arrays[field.name] = value
+    stream = io.BytesIO()
+    np.savez(stream, **arrays)
+    content = stream.getvalue()
+    return Part(kind=kind, file=content_name(kind, content, ".npz"), fitted_to=fitted_to), content
+
+
+def store_parts(
+    bundle: Bundle, packed: list[tuple[Part, bytes]], output: Path | None, force: bool
+) -> Bundle:
+    """Add parts in one swap. Each replaces any of its kind that was fitted to the same thing."""
+    new = tuple(part for part, _ in packed)
+    replaced = [(part.kind, part.fitted_to) for part in new]
+
+    def change(manifest: Manifest) -> Manifest:
+        kept = [part for part in manifest.parts if (part.kind, part.fitted_to) not in replaced]
+        return dataclasses.replace(manifest, parts=(*kept, *new))
+
+    files = {part.file: content for part, content in packed}
+    return update_bundle(bundle, files, change, output=output, force=force)
+
+
+def read_part(bundle: Bundle, part: Part, fit_class: type[T]) -> T:
+    """The class checks its arrays, and raises ValueError where they do not fit together."""
+    fields: dict[str, Any] = {}
+    try:
+        for name, array in read_arrays(bundle, part).items():
+            field, slash, key = name.partition("/")
+            if slash:
+                fields.setdefault(field, {})[key] = array
+            elif name != ROW_HASHES:
+                fields[field] = array if array.ndim else array.item()
+        return fit_class(**fields)
+    except (ValueError, TypeError, KeyError, AttributeError) as error:
+        raise damaged(bundle, part, first_line(error)) from error
+
+
+def read_arrays(bundle: Bundle, part: Part) -> Mapping[str, Array]:
+    try:
+        content = bundle.path(part.file).read_bytes()
+        if hashlib.sha256(content).hexdigest() != bundle.manifest.files[part.file].sha256:
+            raise ValueError("it does not match its checksum")
+        with np.lib.npyio.NpzFile(io.BytesIO(content), allow_pickle=False) as stored:
+            arrays = {name: np.asarray(stored[name]) for name in stored.files}
+        if not all(np.isfinite(a).all() for a in arrays.values() if a.dtype.kind == "f"):
+            raise ValueError("it holds a number that is not finite")
+    except (OSError, ValueError, EOFError, zipfile.BadZipFile) as error:
+        raise damaged(bundle, part, first_line(error)) from error
+    return arrays
+
+
+def damaged(bundle: Bundle, part: Part, reason: str) -> EdgeuqError:
+    return EdgeuqError(
+        f"Cannot use {bundle.folder / part.file}: {reason}. "
+        f"Copy the bundle again, or fit its {part.kind} again."
+    )
+
+
+def _row_bytes(row: str | tuple[str, str] | Path | Array) -> bytes:
+    if isinstance(row, Path):
+        return row.read_bytes()
+    if isinstance(row, str | tuple):
+        return ("\0".join(row) if isinstance(row, tuple) else row).encode("utf-8", "surrogatepass")
+    return np.asarray(row, "<f4").tobytes()

@@ -1,0 +1,47 @@
+"""A stored calibration, and the thresholds that it gives for any level."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from edgeuq.arrays import Array
+from edgeuq.uncertainty.conformal import SET_RULES, class_limits, conformal_limit
+from edgeuq.uncertainty.deferral import Outcomes, deferral_threshold
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Calibration:
+    """One method's fit; docs/calibration.md describes it.
+
+    Its first rows tuned the calibrator. The rest, the threshold rows, took no part in that.
+    """
+
+    calibrator: Array  # as the head's output kind reads it; empty if there is none
+    sets: str
+    per_class: bool
+    nonconformity: Array  # [threshold rows]
+    truth: Array  # [threshold rows]
+    mistakes: Array  # [rows], bool
+    measures: dict[str, Array] = field(default_factory=dict)  # each [rows]
+    novelty_file: str = ""  # the fit behind `novelty` and `hybrid`, if they are among the measures
+
+    def __post_init__(self) -> None:
+        (rows,), (threshold_rows,) = self.mistakes.shape, self.nonconformity.shape
+        lengths_agree = self.truth.shape == (threshold_rows,) and threshold_rows <= rows
+        if not lengths_agree or any(values.shape != (rows,) for values in self.measures.values()):
+            raise ValueError("its arrays differ in length")
+        if self.sets not in SET_RULES or self.mistakes.dtype != np.bool:
+            raise ValueError("its set rule or its mistakes are unknown")
+
+    def conformal_limits(self, coverage: float, classes: int) -> Array | float:
+        if self.per_class:
+            return class_limits(self.nonconformity, self.truth, classes, coverage)
+        return conformal_limit(self.nonconformity, coverage)
+
+    def deferral_threshold(self, measure: str, max_error: float) -> float:
+        values, tuning = self.measures[measure], len(self.mistakes) - len(self.truth)
+        return deferral_threshold(
+            Outcomes(values[:tuning], self.mistakes[:tuning]),
+            Outcomes(values[tuning:], self.mistakes[tuning:]),
+            max_error,
+        )

@@ -1,0 +1,62 @@
+"""What follows from class probabilities, whichever output kind gives them."""
+
+from functools import cached_property
+
+import numpy as np
+
+from edgeuq.arrays import Array
+from edgeuq.uncertainty.conformal import SET_RULES
+from edgeuq.uncertainty.summary import Summary
+
+
+def entropy(probabilities: Array) -> Array:
+    """In nats, over the last axis."""
+    terms = probabilities * np.log(np.maximum(probabilities, np.finfo(np.float64).tiny))
+    nats: Array = 0.0 - terms.sum(axis=-1)  # unlike negation, this never gives -0.0
+    return nats
+
+
+class Classes(Summary):
+    task = "classification"
+    answers = ("prediction", "confidence", "probabilities")
+
+    @cached_property
+    def probabilities(self) -> Array:
+        raise NotImplementedError
+
+    @cached_property
+    def predicted_class(self) -> Array:
+        return self.probabilities.argmax(axis=1)
+
+    @cached_property
+    def prediction(self) -> Array:
+        return self.labels.take(self.predicted_class)
+
+    @cached_property
+    def confidence(self) -> Array:
+        return self.probabilities.max(axis=1)
+
+    @cached_property
+    def least_confidence(self) -> Array:
+        # The sum of the other classes: 1 - max would round to 0 for every confident row.
+        ascending = self.probabilities.copy()
+        ascending.sort(axis=1)
+        others: Array = np.add.reduce(ascending[:, :-1], axis=1)
+        return others
+
+    @cached_property
+    def entropy(self) -> Array:
+        return entropy(self.probabilities)
+
+    def mistakes(self, truth: Array) -> Array:
+        wrong: Array = self.predicted_class != truth
+        return wrong
+
+    def nonconformity(self, truth: Array, rule: str) -> Array:
+        return SET_RULES[rule](self.probabilities)[np.arange(len(truth)), truth]
+
+    def covering(self, limits: Array | float, rule: str, keep_top: bool) -> dict[str, Array]:
+        members = SET_RULES[rule](self.probabilities) <= limits
+        if keep_top:
+            members[np.arange(len(members)), self.predicted_class] = True
+        return {"set": members}
