@@ -13,7 +13,7 @@ from torch.utils import _pytree as pytree
 from edgeuq.errors import EdgeuqError
 from edgeuq.export.sources.fx_nodes import arguments, operator_name, set_argument
 
-_SAME_SHAPE = ("aten::to.", "aten::contiguous", "aten::detach")
+_SAME_SHAPE = ("aten::to", "aten::contiguous", "aten::detach")
 
 
 def free_batch_size(module: GraphModule, example: Sequence[torch.Tensor], name: str) -> None:
@@ -46,7 +46,7 @@ def _recurrent_states(module: GraphModule) -> set[Node]:
     for node in module.graph.nodes:
         if "num_layers" in arguments(node):
             for state in pytree.tree_leaves(arguments(node).get("hx", [])):
-                while operator_name(state).startswith(_SAME_SHAPE):
+                while operator_name(state) in _SAME_SHAPE:
                     state = state.args[0]
                 states.add(state)
     return states

@@ -46,7 +46,6 @@ def unwrapped(module: torch.nn.Module) -> torch.nn.Module:
 
 def _model_in(contents: object, path: Path) -> torch.nn.Module | Weights:
     found = _candidates(contents)
-    modules = [value for value in found.values() if isinstance(value, torch.nn.Module)]
     usual = [key for key in _USUAL_KEYS if key in found]
     if len(found) > 1 and not usual:
         raise EdgeuqError(
@@ -58,10 +57,9 @@ def _model_in(contents: object, path: Path) -> torch.nn.Module | Weights:
             f"{path} holds a {type(contents).__name__} with no model or weights in it. "
             "Save the model with torch.save(model.state_dict(), FILE)."
         )
-    chosen = found[(usual or list(found))[0]]
-    if isinstance(chosen, Mapping) and (skeleton := found.get("model")) in modules:
+    chosen, skeleton = found[(usual or list(found))[0]], found.get("model")
+    if isinstance(chosen, Mapping) and isinstance(skeleton, torch.nn.Module):
         # A model saved beside a state_dict is there for its architecture.
-        assert isinstance(skeleton, torch.nn.Module)
         load_weights(skeleton, chosen, str(path))
         return skeleton
     return chosen

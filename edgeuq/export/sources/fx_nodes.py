@@ -7,7 +7,8 @@ from torch.fx import Node
 
 
 def operator_name(node: Node) -> str:
-    return node.target.name() if isinstance(node.target, torch._ops.OpOverload) else ""
+    """Such as `aten::view`; empty for any other node."""
+    return node.target._schema.name if isinstance(node.target, torch._ops.OpOverload) else ""
 
 
 def _argument_names(node: Node) -> list[str]:

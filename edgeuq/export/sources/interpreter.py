@@ -7,7 +7,7 @@ with the original names, so it traces like any other model: shape checks and loo
 
 import inspect
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Self
 
 import torch
 
@@ -63,6 +63,9 @@ class _Interpreter:
     def __init__(self, script: Any, functions: Mapping[str, Any]) -> None:
         self.script = script
         self.functions = functions
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self  # graphs cannot be copied, and are only read
 
     def call(self, function: Any, args: Sequence[Any]) -> Any:
         (result,) = self._run(function.graph, args, {})

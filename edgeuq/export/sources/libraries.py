@@ -16,7 +16,10 @@ def explained(failure: str, remedy: str) -> Iterator[None]:
     except EdgeuqError:
         raise
     except Exception as error:
-        raise EdgeuqError(f"{failure}: {first_line(error)}. {remedy}") from error
+        reason = first_line(error)
+        if isinstance(error, ImportError):
+            reason, remedy = reason.partition(". ")[0], "Install the missing package."
+        raise EdgeuqError(f"{failure}: {reason}. {remedy}") from error
 
 
 @contextmanager

@@ -2,7 +2,7 @@
 
 import json
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -63,7 +63,7 @@ def build_classifier(architecture: str, weights: Weights, name: str) -> torch.nn
         misshapen=report["mismatched_keys"],
     )
     module.config.name_or_path = architecture
-    return module
+    return cast(torch.nn.Module, module)
 
 
 def load_config(location: str) -> Any:

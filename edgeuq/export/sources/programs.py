@@ -2,8 +2,10 @@
 
 import io
 import json
+import re
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch.export.passes import move_to_device_pass
@@ -38,6 +40,7 @@ def load_program(path: Path, *, trust_pickle: bool) -> Source:
     )
     if example:
         free_batch_size(module, example, str(path))
+    _name_dropouts(module)
     return Source(description=path.name, form="pt2", module=module, example=example or None)
 
 
@@ -98,4 +101,28 @@ def _set_for_inference(module: GraphModule, name: str) -> None:
                 set_argument(node, argument, INFERENCE_ARGUMENTS[argument])
             if argument == "training" and value and "batch_norm" in operator_name(node):
                 raise batch_statistics_error(name)
+    module.recompile()
+
+
+class _Dropout(torch.nn.Module):
+    def __init__(self, operator: Any) -> None:
+        super().__init__()
+        self.operator = operator
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self.operator(*args, **kwargs)
+
+
+def _name_dropouts(module: GraphModule) -> None:
+    """Call each dropout from a module at its first path, which is how a new trace learns it."""
+    for node in module.graph.nodes:
+        if "dropout" not in operator_name(node):
+            continue
+        path, _ = [("", ""), *node.meta.get("nn_module_stack", {}).values()][-1]
+        path = re.sub(r"@\d+", "", path)  # marks a module's later calls
+        taken = dict(module.named_modules()).get(path)
+        if taken is not None and getattr(taken, "operator", None) != node.target:
+            path = f"{path}.{node.name}".lstrip(".")
+        module.add_submodule(path, _Dropout(node.target))
+        node.op, node.target = "call_module", path
     module.recompile()

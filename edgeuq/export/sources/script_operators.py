@@ -13,12 +13,17 @@ import torch
 
 from edgeuq.errors import EdgeuqError
 
-_NUMBERS = (int, float, torch.SymInt, torch.SymFloat)
+_NUMBERS: tuple[type[Any], ...] = (int, float, torch.SymInt, torch.SymFloat)
 
 
 def _append(items: list[Any], item: Any) -> list[Any]:
     items.append(item)
     return items
+
+
+def _add_in_place(left: Any, right: Any, alpha: Any = 1) -> Any:
+    left += right * alpha
+    return left
 
 
 def _divide(left: Any, right: Any, rounding: str | None = None) -> Any:
@@ -53,6 +58,8 @@ _ALWAYS: dict[str, Callable[..., Any]] = {
     "aten::append": _append,
     "aten::dim": lambda tensor: tensor.dim(),
     "aten::format": lambda text, *items: text.format(*items),
+    # Keeps Transformer layers off their fused path, which has no dropout in it.
+    "aten::is_grad_enabled": lambda: True,
     "aten::len": lambda items: items.shape[0] if torch.is_tensor(items) else len(items),
     "aten::list": list,
     "aten::numel": lambda tensor: tensor.numel(),
@@ -63,7 +70,7 @@ _WITHOUT_TENSORS: dict[str, Callable[..., Any]] = {
     **{f"aten::{name}": getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")},
     "aten::__contains__": operator.contains,
     "aten::add": lambda left, right, alpha=1: left + right * alpha,
-    "aten::add_": lambda left, right, alpha=1: operator.iadd(left, right * alpha),
+    "aten::add_": _add_in_place,
     "aten::div": _divide,
     "aten::floor_divide": operator.floordiv,
     "aten::floordiv": operator.floordiv,

@@ -13,16 +13,10 @@ from edgeuq.export.sources.source import Source
 
 
 def load_torchscript(archive: bytes, name: str) -> Source:
-    # torch.jit.load in two steps, to keep the compilation unit: it holds the functions called.
-    unit: Any = torch._C.CompilationUnit()
     with explained(f"Cannot read the TorchScript in {name}", "Export its state_dict instead."):
-        loaded = torch._C.import_ir_module_from_buffer(
-            unit, archive, torch.device("cpu"), {}, False
-        )
-    script = torch.jit._recursive.wrap_cpp_module(loaded).float().eval()
-    if not loaded._has_method("forward"):
+        script, functions = _read(archive)
+    if not script._c._has_method("forward"):
         raise EdgeuqError(f"{name} has no forward method. Script or trace the whole model.")
-    functions = {function.qualified_name: function for function in unit.get_functions()}
     for function in functions.values():
         _set_for_inference(function.graph, name)
     return Source(
@@ -31,6 +25,17 @@ def load_torchscript(archive: bytes, name: str) -> Source:
         module=eager_module(script, functions),
         original=script,
     )
+
+
+def _read(archive: bytes) -> tuple[Any, dict[str, Any]]:
+    """torch.jit.load, but keeping the functions that the module calls, by qualified name."""
+    internals: Any = torch  # the stubs of these private functions are out of date
+    unit = internals._C.CompilationUnit()
+    loaded = internals._C.import_ir_module_from_buffer(
+        unit, archive, torch.device("cpu"), {}, False
+    )
+    script = internals.jit._recursive.wrap_cpp_module(loaded).float().eval()
+    return script, {function.qualified_name: function for function in unit.get_functions()}
 
 
 def _set_for_inference(graph: Any, name: str) -> None:

@@ -1,5 +1,6 @@
 """TorchScript and .pt2 sources are traced again, and compared with the model they came from."""
 
+import copy
 import fractions
 import io
 import zipfile
@@ -143,9 +144,9 @@ def test_saved_graph_keeps_its_dropout_and_takes_any_batch(kind, form, tmp_path)
 @pytest.mark.parametrize("form", ["scripted", "traced", "static"])
 def test_dropout_keeps_its_module_path(form, tmp_path):
     source = load_source(save(form, Cnn().eval(), images(2), tmp_path / "model.pt2"))
-    nodes = dropouts(retrace(source.module, images(2)))
+    nodes = dropouts(retrace(nn.Sequential(copy.deepcopy(source.module)), images(2)))
     paths = [[*node.meta["nn_module_stack"].values()][-1][0] for node in nodes]
-    assert paths[:3] == ["features.3", "drop", "drop"]
+    assert paths[:3] == ["0.features.3", "0.drop", "0.drop"]
 
 
 @pytest.mark.parametrize("form", ["scripted", "traced", "static"])
@@ -161,6 +162,15 @@ def test_dropout_saved_in_training_mode_is_turned_off(form, tmp_path):
 def test_batch_statistics_are_refused(form, tmp_path):
     with pytest.raises(EdgeuqError, match=r"BatchNorm in training mode.*model\.eval\(\)"):
         load_source(save(form, Cnn().train(), images(2), tmp_path / "model.pt2"))
+
+
+def test_scripted_transformer_layer_keeps_its_dropout_without_gradients():
+    layer = nn.TransformerEncoderLayer(8, 2, 8, dropout=0.2, batch_first=True).eval()
+    source, batch = load_source(torch.jit.script(layer)), torch.randn(3, 5, 8)
+    with torch.no_grad(), DropoutRates() as eager:
+        found = source.module(batch)
+    assert eager.rates == [0.2] * 3
+    torch.testing.assert_close(found, layer(batch))
 
 
 def test_live_script_module_is_left_in_training_mode():
