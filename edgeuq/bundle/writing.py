@@ -23,7 +23,7 @@ def staged_bundle(target: Path, *, force: bool = False) -> Iterator[Path]:
     target = target.resolve()
     try:
         with _lock(target):
-            _check_replaceable(target, force)
+            check_replaceable(target, force)
             # Whoever made these held the lock, so was killed.
             for abandoned in target.parent.glob(f".{glob.escape(target.name)}.*.partial"):
                 shutil.rmtree(abandoned, ignore_errors=True)
@@ -90,7 +90,7 @@ def _apply(
 ) -> None:
     stored = dict(old.files)
     for name, content in files.items():
-        if name not in stored:
+        if name not in stored or describe_file(folder / name) != stored[name]:  # new, or damaged
             with atomic_file(folder / name) as stream:
                 stream.write(content)
             stored[name] = StoredFile(size=len(content), sha256=hashlib.sha256(content).hexdigest())
@@ -109,7 +109,7 @@ def _write_manifest(folder: Path, manifest: Manifest) -> None:
         stream.write(json.dumps(dataclasses.asdict(manifest), indent=1, allow_nan=False).encode())
 
 
-def _check_replaceable(target: Path, force: bool) -> None:
+def check_replaceable(target: Path, force: bool) -> None:
     if not target.exists() or (target.is_dir() and not any(target.iterdir())):
         return
     manifest = target / MANIFEST_FILE

@@ -2,8 +2,10 @@
 
 import click
 
+from edgeuq.cli.calibrate import calibrate
 from edgeuq.cli.devices import devices
 from edgeuq.cli.export import export
+from edgeuq.cli.fit import fit
 from edgeuq.cli.info import info
 from edgeuq.cli.score import score
 from edgeuq.version import VERSION
@@ -19,5 +21,5 @@ def main(debug: bool) -> None:
     """
 
 
-for command in (export, score, info, devices):
+for command in (export, score, calibrate, fit, info, devices):
     main.add_command(command)

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from edgeuq.bundle import Bundle, ImageSettings, Manifest, Site, TextSettings
 from edgeuq.bundle.consistency import row_width
 from edgeuq.cli.terminal import print_table, size_text
+from edgeuq.runtime.fits import CALIBRATION, NOVELTY, sampling_flags
 from edgeuq.uncertainty.kinds import measures_of
 
 _NAMES_SHOWN = 8
@@ -26,6 +27,11 @@ def _facts(manifest: Manifest) -> Iterator[tuple[str, str]]:
     for name, head in manifest.heads.items():
         measures = ", ".join(measure.replace("_", "-") for measure in measures_of(head))
         yield f"--method {name}", measures or "a prediction alone"
+    for part in manifest.parts:
+        if part.kind == CALIBRATION:
+            yield "calibrated for", sampling_flags(part.fitted_to)
+        elif part.kind == NOVELTY:
+            yield "fitted measures", "novelty, hybrid" if manifest.labels else "novelty"
     graphs = [stage for encoder in manifest.encoders for stage in encoder.stages]
     graphs += [graph for head in manifest.heads.values() for graph in head.graphs]
     for file in dict.fromkeys(graph.file for graph in graphs):

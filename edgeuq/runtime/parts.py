@@ -11,7 +11,8 @@ from typing import Any, TypeVar
 import numpy as np
 
 from edgeuq.arrays import Array
-from edgeuq.bundle import Bundle, Manifest, Part, content_name, update_bundle
+from edgeuq.bundle import Bundle, BundlePath, Manifest, Part, content_name, update_bundle
+from edgeuq.bundle.writing import check_replaceable
 from edgeuq.errors import EdgeuqError, first_line
 from edgeuq.tables import Inputs
 
@@ -39,6 +40,14 @@ def pack_part(kind: str, fitted_to: dict[str, Any], fit: Any, hashes: Array) -> 
     np.savez(stream, **arrays)
     content = stream.getvalue()
     return Part(kind=kind, file=content_name(kind, content, ".npz"), fitted_to=fitted_to), content
+
+
+def check_output(bundle: Bundle, output: BundlePath, force: bool) -> Path | None:
+    """Refuse an output that is in the way, before the work and not after it."""
+    if output is None or Path(output).resolve() == bundle.folder.resolve():
+        return None
+    check_replaceable(Path(output), force)
+    return Path(output)
 
 
 def store_parts(

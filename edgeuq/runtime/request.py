@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from edgeuq.arrays import Array
 from edgeuq.bundle import TextSettings
 from edgeuq.errors import EdgeuqError, EdgeuqWarning
 from edgeuq.runtime import fits
@@ -16,7 +15,7 @@ from edgeuq.uncertainty.calibration import Calibration
 from edgeuq.uncertainty.kinds import OUTPUT_KINDS, choose_measure, measures_of
 from edgeuq.uncertainty.samplers import Sampling
 from edgeuq.uncertainty.scores import Scores
-from edgeuq.uncertainty.summary import Draws, Summary
+from edgeuq.uncertainty.summary import Draws
 
 
 class Request:
@@ -69,11 +68,9 @@ class Request:
 
     def summarise(self, draws: Draws) -> Scores:
         summary = self._kind(draws, self.method.head.output, self._labels, self._calibrator)
-        added: dict[str, Array] = {}
-        if self._novelty:
-            added["novelty"] = novelty = self._novelty.novelty(draws.views)
-            if "hybrid" in self.measures:
-                added["hybrid"] = self._novelty.hybrid(novelty, self._name, self._raw(summary))
+        added = (
+            self._novelty.fields(self._name, summary, self._own_measures) if self._novelty else {}
+        )
         if self._sets:
             added |= summary.covering(*self._sets)
         if self._deferral:
@@ -81,13 +78,6 @@ class Request:
             uncertainty = added[measure] if measure in added else getattr(summary, measure)
             added["defer"] = uncertainty > threshold
         return Scores(summary, self._own_measures, self.measure, added, self.calibrated)
-
-    def _raw(self, summary: Summary) -> Array:
-        """The default measure before calibration, as the novelty fit ranked it."""
-        if self._calibrator is not None:
-            summary = self._kind(summary.draws, summary.output, self._labels)
-        values: Array = getattr(summary, self._own_measures[0])
-        return values
 
     def _find_calibration(self, required: bool) -> Calibration | None:
         bundle, sampling = self.engine.bundle, self.method.sampling

@@ -29,6 +29,11 @@ def uniform(keys: Array, step: int) -> Array:
     return bits.view(np.int64) * 2.0**-53
 
 
+def shuffled(count: int, name: str) -> Array:
+    """The positions up to `count`, in a random order that the name fixes."""
+    return np.argsort(unit_keys(0, name, (count,)))
+
+
 def _mix(bits: Array) -> Array:
     bits ^= bits >> np.uint64(30)
     bits *= np.uint64(0xBF58476D1CE4E5B9)

@@ -7,6 +7,7 @@ import numpy as np
 
 from edgeuq.arrays import Array
 from edgeuq.uncertainty.ranks import is_rank_table, rank
+from edgeuq.uncertainty.summary import Summary
 
 _NOVELTY_SHARE = 0.5  # of `hybrid`
 
@@ -41,9 +42,14 @@ class Novelty:
         }
         return rank(combine(distances, self.usual), self.ranks)
 
-    def hybrid(self, novelty: Array, method: str, raw_measure: Array) -> Array:
-        doubt = rank(raw_measure, self.measure_ranks[method])
-        return _NOVELTY_SHARE * novelty + (1 - _NOVELTY_SHARE) * doubt
+    def fields(self, method: str, summary: Summary, measures: tuple[str, ...]) -> dict[str, Array]:
+        """`novelty`, and `hybrid` where the method's default measure, the first, was ranked."""
+        novelty = self.novelty(summary.draws.views)
+        if method not in self.measure_ranks:
+            return {"novelty": novelty}
+        # The raw measure, so that calibrating later leaves the stored ranks true.
+        doubt = rank(getattr(summary.uncalibrated(), measures[0]), self.measure_ranks[method])
+        return {"novelty": novelty, "hybrid": doubt + _NOVELTY_SHARE * (novelty - doubt)}
 
 
 def log_distance(centred: Array, whitening: Array, centres: Array) -> Array:

@@ -33,6 +33,9 @@ class Summary:
         self.labels = labels
         self.calibrator = calibrator
 
+    def uncalibrated(self) -> "Summary":
+        return self if self.calibrator is None else type(self)(self.draws, self.output, self.labels)
+
     @staticmethod
     def measures(head: Head) -> tuple[str, ...]:
         """The measures that such a head supports, by field name; the default comes first."""

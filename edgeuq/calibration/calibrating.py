@@ -1,0 +1,120 @@
+"""From a labelled file to stored calibrations, with one pass through the encoder."""
+
+import os
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+
+from edgeuq.bundle import Bundle, BundlePath, open_bundle
+from edgeuq.calibration.method import MIN_ROWS_TO_TUNE, TUNERS, CalibratedMethod, calibrate_method
+from edgeuq.errors import EdgeuqError, EdgeuqWarning
+from edgeuq.runtime import fits
+from edgeuq.runtime.engine import Engine, Method
+from edgeuq.runtime.opening import open_engine
+from edgeuq.runtime.parts import check_output, pack_part, row_hashes, store_parts
+from edgeuq.runtime.whole_file import ShowStep, draw_all, read_truth
+from edgeuq.tables import Chunk, ReadOptions, read_all
+from edgeuq.uncertainty.conformal import SET_RULES
+from edgeuq.uncertainty.novelty import Novelty
+from edgeuq.uncertainty.samplers import Sampling
+
+_CHANCE_OVERLAP = 0.05  # files drawn apart still share a few common rows
+
+
+def calibrate(
+    data: str | os.PathLike[str],
+    bundle: BundlePath = None,
+    *,
+    method: str | Sequence[str] = (),
+    k: int | Sequence[int] = 20,
+    seed: int = 0,
+    dropout_rate: float | None = None,
+    sets: str = "lac",
+    per_class: bool = False,
+    output: BundlePath = None,
+    force: bool = False,
+    reading: ReadOptions | None = None,
+    device: str = "auto",
+    threads: int | None = None,
+    max_batch_tokens: int | None = None,
+    on_progress: ShowStep = lambda step, fraction: None,
+) -> list[CalibratedMethod]:
+    """Calibrate the methods named, or all, on labelled rows that the model was not trained on.
+
+    The fits go into the bundle, or into a copy at `output`. Each replaces an earlier one for the
+    same sampling options.
+    """
+    if sets not in SET_RULES:
+        raise EdgeuqError(f"sets must be one of {', '.join(SET_RULES)}, not {sets!r}.")
+    opened = open_bundle(bundle)
+    target = check_output(opened, output, force)
+    engine = open_engine(opened, device, threads, max_batch_tokens)
+    names = [method] if isinstance(method, str) else method or tuple(opened.manifest.heads)
+    methods = _methods(engine, names, k if isinstance(k, Sequence) else [k], seed, dropout_rate)
+    rows = read_all(Path(data), engine.spec, reading or ReadOptions())
+    if (truth := read_truth(rows, opened)) is None:
+        raise EdgeuqError(f"Found no labels in {data}. Name their column with --label-column.")
+    if len(truth) < MIN_ROWS_TO_TUNE:
+        warnings.warn(
+            f"{len(truth)} rows are too few to tune a calibrator, so probabilities stay as they "
+            f"are. Give at least {MIN_ROWS_TO_TUNE}, and better several hundred.",
+            EdgeuqWarning,
+            stacklevel=2,
+        )
+    novelty = _novelty_new_to(rows, opened)
+    drawn = draw_all(engine, rows, methods, tuple(novelty.mean) if novelty else (), on_progress)
+
+    hashes = row_hashes(rows.inputs)
+    parts, reports = [], []
+    for chosen, draws in zip(methods, drawn, strict=True):
+        on_progress(f"Calibrating {chosen.sampling.method}", None)
+        fit, report = calibrate_method(
+            chosen.sampling,
+            chosen.head,
+            draws,
+            truth,
+            opened.manifest.labels,
+            sets=sets,
+            per_class=per_class,
+            novelty=novelty,
+            novelty_file=fits.novelty_file(opened) if novelty else "",
+        )
+        key = fits.calibration_key(opened, chosen.sampling)
+        parts.append(pack_part(fits.CALIBRATION, key, fit, hashes))
+        reports.append(report)
+    store_parts(opened, parts, target, force)
+    return reports
+
+
+def _methods(
+    engine: Engine, names: Sequence[str], ks: Sequence[int], seed: int, dropout_rate: float | None
+) -> tuple[Method, ...]:
+    """One for each distinct way of sampling. A dropout rate goes to the methods that take one."""
+    heads = engine.bundle.manifest.heads
+    with_dropout = [name for name in names if name in heads and heads[name].sampler == "dropout"]
+    distinct = {}
+    for name in names:
+        rate = dropout_rate if name in with_dropout or not with_dropout else None
+        for k in ks:
+            method = engine.method(Sampling(name, k, seed, rate))
+            if method.head.output.kind not in TUNERS:
+                raise EdgeuqError(
+                    f"The method {name} gives a {method.head.output.kind}, and only these can be "
+                    f"calibrated: {', '.join(TUNERS)}. Score it without calibrating."
+                )
+            distinct[repr(fits.calibration_key(engine.bundle, method.sampling))] = method
+    return tuple(distinct.values())
+
+
+def _novelty_new_to(rows: Chunk, bundle: Bundle) -> Novelty | None:
+    """The novelty fit, unless it saw these rows, which then cannot set thresholds on it."""
+    seen = fits.rows_seen_in_fitting(bundle, rows.inputs, fits.NOVELTY)
+    if seen <= _CHANCE_OVERLAP * len(rows.rows):
+        return fits.read_novelty(bundle)
+    warnings.warn(
+        f"`fit novelty` used {seen:,} of these rows, so --max-error will not take novelty or "
+        "hybrid. If the model was trained on them too, no guarantee holds: calibrate on new rows.",
+        EdgeuqWarning,
+        stacklevel=3,
+    )
+    return None

@@ -1,0 +1,127 @@
+"""Fitting a temperature or a richer curve to logits, and choosing one by cross-validation.
+
+Logits are [rows, K, classes] throughout. The loss is the NLL of the mean of the K softmaxes.
+"""
+
+import warnings
+
+import numpy as np
+
+from edgeuq.arrays import Array
+from edgeuq.errors import EdgeuqWarning
+from edgeuq.uncertainty.curve import apply_curve, gaps_below_top, piece_lengths
+
+MAX_TEMPERATURE = 20.0  # and its inverse is the least
+_PIECES = (1, 2, 3, 4)
+_FOLDS = 5
+_ROWS_TO_BEND = 100  # for each piece
+# Bounds on the logits that one fit reads. A larger K is represented by its first samples.
+_FIT_VALUES, _FOLD_VALUES = 2**22, 2**18
+
+
+def tune_curve(logits: Array, labels: Array) -> tuple[Array, str]:
+    """The curve with the least cross-validated NLL, and its name. Rows must be in random order."""
+    candidates = [n for n in _PIECES if n == 1 or n * _ROWS_TO_BEND <= len(labels)]
+    few = _first_samples(logits, _FOLD_VALUES)
+    pieces = min(candidates, key=lambda pieces: _cross_validated_loss(few, labels, pieces))
+    curve = fit_curve(_first_samples(logits, _FIT_VALUES), labels, pieces)
+    if curve.shape[1] > 1:
+        return curve, f"curve of {curve.shape[1]} pieces"
+    temperature = 1 / curve[1, 0]
+    if np.isclose(max(temperature, 1 / temperature), MAX_TEMPERATURE):
+        cause = "nearly all right" if temperature < 1 else "predicted no better than by chance"
+        warnings.warn(
+            f"The temperature stopped at its bound of {temperature:g}, as happens when the rows "
+            f"are {cause}. Check the labels, and calibrate on more rows that the model never saw.",
+            EdgeuqWarning,
+            stacklevel=2,
+        )
+    return curve, f"temperature {temperature:.3g}"
+
+
+def fit_curve(logits: Array, labels: Array, pieces: int) -> Array:
+    """With one piece, a temperature. More pieces start at quantiles of the runner-up's gap."""
+    gaps = gaps_below_top(logits)
+    slope = _descend(gaps[None], labels, np.ones(1), stiffness=0)
+    # Where every row is right the loss has no minimum, and flattens before the bound.
+    if _loss(gaps * -MAX_TEMPERATURE, labels).sum() <= _loss(gaps * -slope, labels).sum():
+        slope = np.array([MAX_TEMPERATURE])
+    margins = np.partition(gaps, 1, axis=2)[:, :, 1]
+    starts = np.unique(np.append(0, np.quantile(margins, np.arange(1, pieces) / pieces)))
+    if len(starts) == 1:
+        return np.array([starts, slope])
+    # A piece in which no row is wrong would grow ever steeper, but for a pull toward 1 / T.
+    stiffness = _STIFFNESS / slope[0] ** 2
+    slopes = _descend(piece_lengths(gaps, starts), labels, slope.repeat(len(starts)), stiffness)
+    return np.array([starts, slopes])
+
+
+_STIFFNESS = 0.1
+
+
+def _cross_validated_loss(logits: Array, labels: Array, pieces: int) -> float:
+    total = 0.0
+    for fold in range(_FOLDS):
+        out = np.arange(len(labels)) % _FOLDS == fold
+        curve = fit_curve(logits[~out], labels[~out], pieces)
+        total += _loss(apply_curve(logits[out], curve), labels[out]).sum()
+    return total
+
+
+def _descend(lengths: Array, labels: Array, start: Array, stiffness: float) -> Array:
+    """Newton's method within the bounds. It takes only steps that lower the penalised loss."""
+
+    def objective(slopes: Array) -> float:
+        loss = _loss(np.einsum("p,prkc->rkc", -slopes, lengths), labels).sum()
+        return float(loss + stiffness / 2 * np.square(slopes - start).sum())
+
+    slopes, least = start, objective(start)
+    for _ in range(100):
+        gradient, curvature = _derivatives(lengths, labels, slopes)
+        gradient += stiffness * (slopes - start)
+        curvature += (stiffness + 1e-9) * np.eye(len(slopes))
+        free = np.where(gradient > 0, slopes > 1 / MAX_TEMPERATURE, slopes < MAX_TEMPERATURE)
+        step = np.zeros_like(slopes)
+        step[free] = np.linalg.solve(curvature[free][:, free], gradient[free])
+        if step @ gradient < 1e-6:
+            break
+        step /= max(1, np.abs(step).max() / MAX_TEMPERATURE)
+        for halvings in range(30):
+            trial = np.clip(slopes - step / 2**halvings, 1 / MAX_TEMPERATURE, MAX_TEMPERATURE)
+            if (value := objective(trial)) < least:
+                break
+        else:
+            break
+        slopes, least = trial, value
+    return slopes
+
+
+def _derivatives(lengths: Array, labels: Array, slopes: Array) -> tuple[Array, Array]:
+    """The loss's gradient, and its Hessian with each sample's share of the likelihood held."""
+    logits = np.einsum("p,prkc->rkc", -slopes, lengths)
+    probabilities = np.exp(logits)
+    totals = probabilities.sum(axis=2)
+    probabilities /= totals[:, :, None]
+    of_label = _of_label(logits, labels) - np.log(totals)
+    shares = np.exp(of_label - np.logaddexp.reduce(of_label, axis=1, keepdims=True))
+    means = np.vecdot(lengths, probabilities)
+    gradient = np.einsum("rk,prk->p", shares, _of_label(lengths, labels) - means)
+    products = np.array([np.vecdot(piece * probabilities, lengths) for piece in lengths])
+    return gradient, np.einsum("rk,pqrk->pq", shares, products - means * means[:, None])
+
+
+def _loss(logits: Array, labels: Array) -> Array:
+    """Each row's NLL, from logits of which the largest is 0."""
+    of_label = _of_label(logits, labels) - np.log(np.exp(logits).sum(axis=2))
+    losses: Array = np.log(logits.shape[1]) - np.logaddexp.reduce(of_label, axis=1)
+    return losses
+
+
+def _of_label(values: Array, labels: Array) -> Array:
+    """From [..., rows, K, classes] to [..., rows, K]."""
+    index = labels.reshape(*(1,) * (values.ndim - 3), -1, 1, 1)
+    return np.take_along_axis(values, index, axis=-1)[..., 0]
+
+
+def _first_samples(logits: Array, values: int) -> Array:
+    return logits[:, : max(1, values // logits[:, 0].size)]

@@ -1,0 +1,129 @@
+"""From a file of known rows to a stored novelty fit."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from edgeuq.arrays import Array
+from edgeuq.bundle import BundlePath, open_bundle
+from edgeuq.errors import EdgeuqError
+from edgeuq.fit.mahalanobis import fit_distances
+from edgeuq.runtime import fits
+from edgeuq.runtime.engine import Engine, Method
+from edgeuq.runtime.opening import open_engine
+from edgeuq.runtime.parts import check_output, pack_part, row_hashes, store_parts
+from edgeuq.runtime.whole_file import ShowStep, draw_all, read_truth
+from edgeuq.tables import Chunk, ReadOptions, read_all
+from edgeuq.uncertainty.keyed import shuffled
+from edgeuq.uncertainty.kinds import OUTPUT_KINDS, measures_of
+from edgeuq.uncertainty.samplers import Sampling
+from edgeuq.uncertainty.summary import Draws
+
+_MIN_ROWS = 10  # on each side of the split
+_HELD_OUT_SHARE, _MOST_HELD_OUT = 0.2, 1000
+
+
+@dataclass(frozen=True, kw_only=True)
+class FittedNovelty:
+    """What `fit_novelty` did."""
+
+    rows: int
+    held_out_rows: int
+    classes: int
+    labelled: bool  # if not, the classes are the model's own predictions
+    views: dict[str, int]  # each one's width
+
+
+def fit_novelty(
+    data: str | os.PathLike[str],
+    bundle: BundlePath = None,
+    *,
+    holdout: str | os.PathLike[str] | None = None,
+    output: BundlePath = None,
+    force: bool = False,
+    reading: ReadOptions | None = None,
+    device: str = "auto",
+    threads: int | None = None,
+    max_batch_tokens: int | None = None,
+    on_progress: ShowStep = lambda step, fraction: None,
+) -> FittedNovelty:
+    """Add the `novelty` and `hybrid` measures, from rows like those that the model knows.
+
+    Labels are optional. `novelty` is a rank among the rows of `holdout`, else among a part of
+    `data` that is set aside. The fit goes into the bundle, or into a copy at `output`.
+    """
+    opened = open_bundle(bundle)
+    target = check_output(opened, output, force)
+    if not (views := tuple(opened.manifest.encoders[0].views)):
+        raise EdgeuqError(
+            f"{opened.name} offers no features to measure novelty on. Export a model that ends "
+            "in a linear layer."
+        )
+    engine = open_engine(opened, device, threads, max_batch_tokens)
+    known, held_out = _read(engine, data, holdout, reading or ReadOptions())
+    classes = read_truth(known, opened) if opened.manifest.labels else np.zeros(len(known.rows))
+
+    (draws,) = draw_all(engine, known, (engine.method(Sampling()),), views, on_progress)
+    if classes is None:
+        classes = draws.noise_free.argmax(axis=1)
+    measured = [name for name, head in opened.manifest.heads.items() if measures_of(head)]
+    methods = tuple(engine.method(Sampling(name)) for name in measured or ["softmax"])
+    drawn = draw_all(engine, held_out, methods, views, on_progress)
+    measures = {
+        name: _default_measure(method, its_draws, opened.manifest.labels)
+        for name, method, its_draws in zip(measured, methods, drawn, strict=False)
+    }
+
+    on_progress("Fitting distances", None)
+    fit = fit_distances(draws.views, classes, drawn[0].views, measures)
+    hashes = np.concatenate([row_hashes(rows.inputs) for rows in (known, held_out)])
+    part = pack_part(fits.NOVELTY, fits.novelty_key(opened), fit, hashes)
+    store_parts(opened, [part], target, force)
+    return FittedNovelty(
+        rows=len(known.rows),
+        held_out_rows=len(held_out.rows),
+        classes=len(np.unique(classes)),
+        labelled=known.labels is not None,
+        views={view: len(mean) for view, mean in fit.mean.items()},
+    )
+
+
+def _read(
+    engine: Engine,
+    data: str | os.PathLike[str],
+    holdout: str | os.PathLike[str] | None,
+    reading: ReadOptions,
+) -> tuple[Chunk, Chunk]:
+    """The rows that shape the distances, and the rows that those are ranked among."""
+    known = read_all(Path(data), engine.spec, reading)
+    if holdout is not None:
+        held_out = read_all(Path(holdout), engine.spec, reading, labelled=False)
+    else:
+        order = shuffled(len(known.rows), "novelty")
+        count = int(np.clip(_HELD_OUT_SHARE * len(order), _MIN_ROWS, _MOST_HELD_OUT))
+        known, held_out = _take(known, order[count:]), _take(known, order[:count])
+    if min(len(known.rows), len(held_out.rows)) < _MIN_ROWS:
+        raise EdgeuqError(
+            f"Novelty needs {_MIN_ROWS} rows to fit and {_MIN_ROWS} to hold out, and there are "
+            f"{len(known.rows):,} and {len(held_out.rows):,}. Give more, and better thousands."
+        )
+    return known, held_out
+
+
+def _take(rows: Chunk, positions: Array) -> Chunk:
+    positions = np.sort(positions)
+    inputs = rows.inputs
+    return Chunk(
+        rows.rows[positions],
+        inputs[positions] if isinstance(inputs, np.ndarray) else [inputs[at] for at in positions],
+        rows.labels and [rows.labels[at] for at in positions],
+    )
+
+
+def _default_measure(method: Method, draws: Draws, labels: tuple[str, ...]) -> Array:
+    output = method.head.output
+    summary = OUTPUT_KINDS[output.kind](draws, output, np.array(labels, np.str_))
+    values: Array = getattr(summary, measures_of(method.head)[0])
+    return values
