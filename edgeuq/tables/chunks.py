@@ -12,45 +12,34 @@ from edgeuq import limits
 from edgeuq.arrays import Array
 from edgeuq.errors import EdgeuqError
 from edgeuq.tables import numbers
-from edgeuq.tables.columns import choose_columns
+from edgeuq.tables.columns import Columns, choose_columns
 from edgeuq.tables.numbers import Problems
 from edgeuq.tables.rows import Chunk, ReadOptions, RowSpec
-from edgeuq.tables.table import Cells, Table, show
+from edgeuq.tables.shapes import fit_shape, wrong_width
+from edgeuq.tables.table import Block, Cells, PlainLines, Table, show
 
-Converter = Callable[[Sequence[Cells]], tuple[list[Any] | Array, Problems]]
+Converter = Callable[[Block], tuple[list[Any] | Array, Problems]]
 
 
 def table_chunks(
     table: Table, spec: RowSpec, options: ReadOptions, labelled: bool, image_folder: Path
 ) -> Iterator[Chunk]:
     columns = choose_columns(table, spec, options, labelled)
-    input_names = [columns.names[at] for at in columns.inputs]
     kept = {"file": columns.inputs[0]} if spec.kind == "image" else {}
     kept |= columns.kept
     convert: Converter | None = None
     first_row = 1
     for block in table.blocks:
-        count = len(block.columns[0]) if block.columns else 0
+        count = block.row_count
         if not count:
             continue
-        cells = [block.columns[at] for at in columns.inputs]
-        convert = convert or _converter(cells, input_names, table.separator, spec, image_folder)
-        inputs, problems = convert(cells)
-
-        errors: dict[int, str] = {}
+        convert = convert or _converter(block, columns, table.separator, spec, image_folder)
+        inputs, problems = convert(block)
         labels = None
         if columns.label is not None:
             labels = [_label_text(cell) for cell in block.columns[columns.label]]
-            where = f", column {show(columns.names[columns.label])}"
-            for at in (at for at, label in enumerate(labels) if not label):
-                errors[at] = f"{where}: the label is missing. Fill it in"
-        for at, (column, problem) in problems.items():
-            where = (
-                f", column {show(input_names[column])}" if table.names or table.width > 1 else ""
-            )
-            errors[at] = f"{where}: {problem}"
-        errors |= {at: f": {problem}" for at, problem in block.broken.items()}
-        errors = {first_row + at: f"Row {first_row + at}{errors[at]}" for at in sorted(errors)}
+        reasons = _reasons(table, block, columns, problems, labels)
+        errors = {first_row + at: f"Row {first_row + at}{reasons[at]}" for at in sorted(reasons)}
 
         rows = np.arange(first_row, first_row + count)
         if errors and options.on_error == "stop":
@@ -71,26 +60,56 @@ def table_chunks(
         first_row += count
 
 
+def _reasons(
+    table: Table, block: Block, columns: Columns, problems: Problems, labels: list[str] | None
+) -> dict[int, str]:
+    """For each bad row's position, what follows "Row N" in its message."""
+
+    def reason(column: int, problem: str) -> str:
+        has_columns = table.names or table.width > 1
+        return (
+            f", column {show(columns.names[column])}: {problem}" if has_columns else f": {problem}"
+        )
+
+    reasons: dict[int, str] = {}
+    if columns.label is not None and labels:
+        missing = reason(columns.label, "the label is missing. Fill it in")
+        reasons = {at: missing for at, label in enumerate(labels) if not label}
+    reasons |= {at: reason(columns.inputs[nth], why) for at, (nth, why) in problems.items()}
+    return reasons | {at: f": {why}" for at, why in block.broken.items()}
+
+
 def _converter(
-    first: Sequence[Cells], names: list[str], separator: str | None, spec: RowSpec, folder: Path
+    first: Block, columns: Columns, separator: str | None, spec: RowSpec, folder: Path
 ) -> Converter:
     """How to convert a file's input columns, judged by its first block."""
-    if spec.kind == "text":
-        return _texts
-    if spec.kind == "image":
-        return lambda columns: _paths(columns[0], folder)
 
-    is_array = len(first) == 1 and numbers.holds_arrays(first[0])
-    found = numbers.array_shape(first[0], spec) if is_array else (len(first),)
-    shape = numbers.fit_shape(found, spec)
+    def cells(block: Block) -> list[Cells]:
+        return [block.columns[at] for at in columns.inputs]
+
+    if spec.kind == "text":
+        return lambda block: _texts(cells(block))
+    if spec.kind == "image":
+        return lambda block: _paths(cells(block)[0], folder)
+
+    is_array = len(columns.inputs) == 1 and numbers.holds_arrays(cells(first)[0])
+    found = numbers.array_shape(cells(first)[0], spec) if is_array else (len(columns.inputs),)
+    shape = fit_shape(found, spec)
     if shape is None:
-        raise numbers.wrong_width(names, spec)
+        raise wrong_width([columns.names[at] for at in columns.inputs], spec)
     parser = numbers.NumberParser(separator)
 
-    def convert(columns: Sequence[Cells]) -> tuple[Array, Problems]:
-        values, problems = (
-            numbers.parse_arrays(columns[0], found) if is_array else parser.parse(columns)
-        )
+    def parse(block: Block) -> tuple[Array, Problems]:
+        if is_array:
+            return numbers.parse_arrays(cells(block)[0], found)
+        if isinstance(block.columns, PlainLines):
+            values = parser.parse_plain(block.columns, columns.inputs)
+            if values is not None:
+                return values, {}
+        return parser.parse(cells(block))
+
+    def convert(block: Block) -> tuple[Array, Problems]:
+        values, problems = parse(block)
         return values.reshape(-1, *shape), problems
 
     return convert

@@ -1,6 +1,5 @@
 """Which of a table's columns hold the input, the label and the values to keep."""
 
-import math
 import re
 import unicodedata
 from collections.abc import Collection, Sequence
@@ -8,6 +7,7 @@ from dataclasses import dataclass
 
 from edgeuq.errors import EdgeuqError
 from edgeuq.tables.rows import ReadOptions, RowSpec
+from edgeuq.tables.shapes import row_width
 from edgeuq.tables.table import Table, show, show_all
 
 # Spelled as `fold` leaves them.
@@ -52,13 +52,6 @@ def input_names(spec: RowSpec, options: ReadOptions) -> set[str]:
     if options.text_column:
         return {fold(options.text_column)}
     return IMAGE_NAMES if spec.kind == "image" else {*TEXT_NAMES, *PAIR_NAMES}
-
-
-def row_width(spec: RowSpec) -> int | None:
-    """How many numbers make a row, unless an axis may have any length."""
-    if spec.features:
-        return len(spec.features)
-    return None if None in spec.shape else math.prod(size or 0 for size in spec.shape)
 
 
 def choose_columns(table: Table, spec: RowSpec, options: ReadOptions, labelled: bool) -> Columns:

@@ -10,7 +10,7 @@ from edgeuq.errors import EdgeuqError, EdgeuqWarning
 from edgeuq.tables.header import SEARCHED_LINES, Layout, find_layout
 from edgeuq.tables.lines import Lines, row_too_long
 from edgeuq.tables.rows import ReadOptions, RowSpec
-from edgeuq.tables.table import BLOCK_BYTES, BLOCK_ROWS, Block, Table
+from edgeuq.tables.table import BLOCK_BYTES, BLOCK_ROWS, Block, PlainLines, Table
 
 _QUOTING_REMEDY = 'Put the whole cell in quotes, and double each quote inside it ("")'
 
@@ -32,29 +32,26 @@ def allow_long_cells() -> None:
 
 def _blocks(lines: Lines, layout: Layout) -> Iterator[Block]:
     while ahead := lines.peek():
-        if columns := _split_at_once(ahead, layout):
+        if plain := _as_plain(ahead, layout):
             lines.take(len(ahead))
-            yield Block(columns, {}, lines.fraction_read)
+            yield Block(plain, {}, lines.fraction_read)
         else:
             yield _split_row_by_row(lines, layout)
 
 
-def _split_at_once(batch: list[str], layout: Layout) -> list[list[str]] | None:
-    """The columns of lines that are all whole rows without quotes: the fast, common case."""
+def _as_plain(batch: list[str], layout: Layout) -> PlainLines | None:
+    """The fast, common case: every line is a whole row, and none has a quote."""
     separator = layout.separator
     if separator == " ":
         batch = [" ".join(line.split()) for line in batch]
-    text = separator.join(batch)
     if (
-        '"' in text
+        '"' in "".join(batch)
+        or layout.spaced
         or set(map(str.count, batch, repeat(separator))) != {layout.width - 1}
         or not all(map(str.strip, batch, repeat(separator + " \t")))
     ):
         return None
-    cells = text.split(separator)
-    if layout.spaced:
-        cells = [cell.lstrip(" ") for cell in cells]
-    return [cells[at :: layout.width] for at in range(layout.width)]
+    return PlainLines(batch, separator, layout.width)
 
 
 def _split_row_by_row(lines: Lines, layout: Layout) -> Block:

@@ -6,9 +6,10 @@ import warnings
 from dataclasses import dataclass
 
 from edgeuq.errors import EdgeuqWarning
-from edgeuq.tables.columns import LABEL_NAMES, PAIR_NAMES, fold, input_names, row_width
+from edgeuq.tables.columns import LABEL_NAMES, PAIR_NAMES, fold, input_names
 from edgeuq.tables.numbers import is_number
 from edgeuq.tables.rows import ReadOptions, RowSpec
+from edgeuq.tables.shapes import row_width
 
 SEARCHED_LINES = 30
 # The rarest inside a cell comes first: `1,5;2,5` is two numbers.

@@ -13,8 +13,8 @@ from numpy.lib import format as npy_format
 
 from edgeuq.arrays import Array
 from edgeuq.errors import EdgeuqError, first_line
-from edgeuq.tables.numbers import check_row_size, fit_shape
 from edgeuq.tables.rows import RowSpec
+from edgeuq.tables.shapes import check_row_size, fit_shape
 from edgeuq.tables.table import BLOCK_BYTES, BLOCK_ROWS, Block, Table, show_all
 
 

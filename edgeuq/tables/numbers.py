@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from edgeuq import limits
 from edgeuq.arrays import Array
 from edgeuq.errors import EdgeuqError, EdgeuqWarning
 from edgeuq.tables.rows import RowSpec
-from edgeuq.tables.table import Cells, show, show_all
+from edgeuq.tables.shapes import check_row_size, describe_row, fit_shape
+from edgeuq.tables.table import Cells, PlainLines, show
 
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
 # `1,234` and `1.234` are a thousand in one country and about one in another.
@@ -42,6 +42,21 @@ class NumberParser:
         for row, column in _first_unusable(values):
             problems[row] = column, self._explain(columns[column][row])
         return values, problems
+
+    def parse_plain(self, rows: PlainLines, columns: list[int]) -> Array | None:
+        """float64 [rows, columns] at NumPy's speed, or None where `parse` has work to do."""
+        if self._mark == "," or (self._mark is None and rows.separator == ";"):
+            return None
+        try:
+            values: Array = np.loadtxt(
+                rows.lines, delimiter=rows.separator, usecols=columns, comments=None, ndmin=2
+            )
+        except ValueError:
+            return None
+        if self._mark is None and (values != values.round()).any():
+            self._mark = "."
+        is_whole = len(values) == len(rows.lines)  # NumPy passes over what it takes for blank
+        return values if is_whole and not _first_unusable(values) else None
 
     def _find_mark(self, cells: list[Any]) -> str | None:
         texts = [cell for cell in cells if isinstance(cell, str)]
@@ -135,46 +150,7 @@ def array_shape(cells: Cells, spec: RowSpec) -> tuple[int, ...]:
             return shape
         first = first or shape
     found = f"have shape {list(first)}" if first else "are not arrays of numbers"
-    raise EdgeuqError(f"The model takes {_wanted(spec)}, but the rows {found}. Reshape them.")
-
-
-def fit_shape(found: tuple[int, ...], spec: RowSpec) -> tuple[int, ...] | None:
-    """The model's shape for rows of shape `found`, if only folding or unit axes part them."""
-    wanted = spec.shape or ((len(spec.features),) if spec.features else ())
-    size = math.prod(found)
-    if len(found) == len(wanted) and all(
-        axis in (None, length) for axis, length in zip(wanted, found, strict=True)
-    ):
-        return found if size else None
-    rest = size // math.prod(axis or 1 for axis in wanted)
-    shape = tuple(axis or rest for axis in wanted)
-    if not size or wanted.count(None) > 1 or math.prod(shape) != size:
-        return None
-    # [32, 32, 3] has the size of [3, 32, 32], but reshaping it would scramble the picture.
-    long_found, long_shape = ([axis for axis in axes if axis > 1] for axes in (found, shape))
-    return shape if len(found) <= 1 or long_found == long_shape else None
-
-
-def wrong_width(names: Sequence[str], spec: RowSpec) -> EdgeuqError:
-    return EdgeuqError(
-        f"The model takes {_wanted(spec)}, but the data has {len(names)} input "
-        f"{'column' if len(names) == 1 else 'columns'}: {show_all(names) or 'none'}. "
-        "Add what is missing, or set others aside with --label-column or --keep."
-    )
-
-
-def check_row_size(count: int) -> None:
-    if count > limits.MAX_ROW_CHARACTERS:
-        raise EdgeuqError(
-            f"A row holds {count:,} numbers, more than the limit of "
-            f"{limits.MAX_ROW_CHARACTERS:,}. Check that the first axis counts the rows."
-        )
-
-
-def _wanted(spec: RowSpec) -> str:
-    if spec.features or (len(spec.shape) == 1 and spec.shape[0]):
-        return f"rows of {len(spec.features) or spec.shape[0]} numbers"
-    return f"rows of shape [{', '.join(str(axis or 'any') for axis in spec.shape)}]"
+    raise EdgeuqError(f"The model takes {describe_row(spec)}, but the rows {found}. Reshape them.")
 
 
 def _as_floats(value: Any) -> Array | None:

@@ -16,7 +16,7 @@ from edgeuq.tables.chunks import table_chunks
 from edgeuq.tables.delimited import allow_long_cells, read_delimited
 from edgeuq.tables.header import is_plainly_header
 from edgeuq.tables.images import IMAGE_SUFFIXES, list_images
-from edgeuq.tables.jsonlines import read_json_lines, read_text_lines
+from edgeuq.tables.line_formats import read_json_lines, read_text_lines
 from edgeuq.tables.lines import Lines
 from edgeuq.tables.npy import open_npy
 from edgeuq.tables.parquet import read_parquet

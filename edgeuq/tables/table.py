@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from edgeuq.arrays import Array
@@ -13,12 +14,34 @@ BLOCK_BYTES = 1 << 20
 
 
 @dataclass(frozen=True)
+class PlainLines:
+    """Whole rows without quotes. They are split only on demand, as NumPy parses them faster."""
+
+    lines: list[str]
+    separator: str
+    width: int
+
+    @cached_property
+    def _cells(self) -> list[str]:
+        return self.separator.join(self.lines).split(self.separator)
+
+    def __getitem__(self, column: int) -> list[str]:
+        return self._cells[column :: self.width]
+
+
+@dataclass(frozen=True)
 class Block:
     """Consecutive rows, held by column. A row that could not be split has None in each."""
 
-    columns: Sequence[Cells]
+    columns: Sequence[Cells] | PlainLines
     broken: dict[int, str] = field(default_factory=dict)  # such a row's position, and why
     fraction_read: float | None = None
+
+    @property
+    def row_count(self) -> int:
+        if isinstance(self.columns, PlainLines):
+            return len(self.columns.lines)
+        return len(self.columns[0]) if self.columns else 0
 
 
 @dataclass(frozen=True)

@@ -149,3 +149,8 @@ def test_parquet(read):
     assert read(content, RowSpec("text"), "a.parquet").inputs == ["a", "b", "c"]
     with pytest.raises(EdgeuqError, match="cannot be read as Parquet"):
         read(content[:-5], NAMED, "a.parquet")
+
+
+def test_decimal_mark_holds_across_chunks(read):
+    with pytest.raises(EdgeuqError, match="Row 5001, column '1': '1,5' is ambiguous"):
+        read("0.5\t1\n" * 5000 + "1,5\t2\n", TWO, "a.tsv")
