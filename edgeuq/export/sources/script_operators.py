@@ -33,6 +33,10 @@ def _divide(left: Any, right: Any, rounding: str | None = None) -> Any:
     return left // right if is_floor else math.trunc(left / right)
 
 
+def _padded_convolution(tensor: Any, weight: Any, *args: Any) -> Any:
+    return getattr(torch.ops.aten, f"conv{weight.dim() - 2}d").padding(tensor, weight, *args)
+
+
 _ALWAYS: dict[str, Callable[..., Any]] = {
     "prim::DictConstruct": lambda *items: dict(zip(items[::2], items[1::2], strict=True)),
     "prim::ListConstruct": lambda *items: list(items),
@@ -54,6 +58,9 @@ _ALWAYS: dict[str, Callable[..., Any]] = {
     "aten::__is__": operator.is_,
     "aten::__isnot__": operator.is_not,
     "aten::__not__": operator.not_,
+    # Tracing records these two private operators, which have no translation to ONNX.
+    "aten::_convolution": lambda *args: torch.ops.aten.convolution.default(*args[:9]),
+    "aten::_convolution_mode": _padded_convolution,
     "aten::_set_item": lambda items, key, item: operator.setitem(items, key, item) or items,
     "aten::append": _append,
     "aten::dim": lambda tensor: tensor.dim(),

@@ -173,6 +173,14 @@ def test_scripted_transformer_layer_keeps_its_dropout_without_gradients():
     torch.testing.assert_close(found, layer(batch))
 
 
+@pytest.mark.parametrize("padding", [1, "same"])
+def test_traced_convolution_translates_to_onnx(padding):
+    model, batch = nn.Conv2d(1, 2, 3, padding=padding), images(3)
+    source = load_source(torch.jit.trace(model, images(2)))
+    translated = torch.onnx.export(retrace(source.module, images(2)), verbose=False)
+    torch.testing.assert_close(translated.call_reference(*batch)[0], model(*batch))
+
+
 def test_live_script_module_is_left_in_training_mode():
     model = Cnn()
     script = torch.jit.script(model)
