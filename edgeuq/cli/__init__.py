@@ -2,11 +2,13 @@
 
 import click
 
+from edgeuq.cli.bench import bench
 from edgeuq.cli.calibrate import calibrate
 from edgeuq.cli.devices import devices
 from edgeuq.cli.export import export
 from edgeuq.cli.fit import fit
 from edgeuq.cli.info import info
+from edgeuq.cli.report import report
 from edgeuq.cli.score import score
 from edgeuq.version import VERSION
 
@@ -21,5 +23,5 @@ def main(debug: bool) -> None:
     """
 
 
-for command in (export, score, calibrate, fit, info, devices):
+for command in (export, score, bench, report, calibrate, fit, info, devices):
     main.add_command(command)

@@ -5,28 +5,46 @@ by the same fraction, which is the expectation over every order that the file co
 """
 
 import math
+from dataclasses import dataclass
 
 import numpy as np
 
 from edgeuq.arrays import Array
 
 
+@dataclass(frozen=True)
+class Tally:
+    """The flagged rows and the other rows at each level of uncertainty, most certain first."""
+
+    flagged: Array
+    others: Array
+
+    def auroc(self) -> float:
+        pairs = self.flagged.sum() * self.others.sum()
+        wins = (self.flagged * (self.others.cumsum() - self.others / 2)).sum()
+        return float(wins / pairs) if pairs else math.nan
+
+    def risks(self) -> Array:
+        corners = np.zeros((2, len(self.flagged) + 1))
+        corners[:, 1:] = (self.flagged + self.others).cumsum(), self.flagged.cumsum()
+        kept = np.arange(1, corners[0, -1] + 1)
+        risks: Array = np.interp(kept, corners[0], corners[1]) / kept
+        return risks
+
+
 def tie_levels(uncertainty: Array) -> Array:
-    """Each row's place among the distinct values, from 0 for the most certain."""
+    """Each row's place among the distinct values. A resample can reuse it without sorting."""
     return np.unique(uncertainty, return_inverse=True)[1]
+
+
+def tally(levels: Array, flagged: Array) -> Tally:
+    counts = np.bincount(levels, flagged)
+    return Tally(counts, np.bincount(levels) - counts)
 
 
 def auroc(uncertainty: Array, flagged: Array) -> float:
     """The chance that a flagged row is less certain than another; NaN without both kinds."""
-    return auroc_of_levels(tie_levels(uncertainty), flagged)
-
-
-def auroc_of_levels(levels: Array, flagged: Array) -> float:
-    """The same from `tie_levels`, which a resample of the rows can reuse without sorting."""
-    positives, negatives = _tally(levels, flagged)
-    pairs = positives.sum() * negatives.sum()
-    wins = (positives * (np.cumsum(negatives) - negatives / 2)).sum()
-    return float(wins / pairs) if pairs else math.nan
+    return tally(tie_levels(uncertainty), flagged).auroc()
 
 
 def fpr_at_95_tpr(uncertainty: Array, flagged: Array) -> float:
@@ -40,11 +58,7 @@ def fpr_at_95_tpr(uncertainty: Array, flagged: Array) -> float:
 
 def risk_coverage(uncertainty: Array, wrong: Array) -> Array:
     """[rows]: the error rate among the 1, 2, ... most certain rows."""
-    errors, others = _tally(tie_levels(uncertainty), wrong)
-    kept = np.arange(1, len(wrong) + 1)
-    corners = np.cumsum(np.r_[0, errors + others]), np.cumsum(np.r_[0, errors])
-    risks: Array = np.interp(kept, *corners) / kept
-    return risks
+    return tally(tie_levels(uncertainty), wrong).risks()
 
 
 def area_under_risk_coverage(uncertainty: Array, wrong: Array) -> float:
@@ -61,9 +75,3 @@ def holdout_weights(uncertainty: Array, percent: int) -> Array:
     inside, tied = uncertainty < last, uncertainty == last
     weights: Array = inside + tied * ((kept - inside.sum()) / tied.sum())
     return weights
-
-
-def _tally(levels: Array, flagged: Array) -> tuple[Array, Array]:
-    """The flagged rows and the other rows at each level."""
-    positives = np.bincount(levels, flagged)
-    return positives, np.bincount(levels) - positives

@@ -1,0 +1,173 @@
+"""Charts as inline SVG. Their legends are left to the page, where long names can wrap."""
+
+import io
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+import matplotlib
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import PercentFormatter
+
+from edgeuq.bench.results import Estimate, MethodResult, Point, Quality
+from edgeuq.bench.sheets import Runs, default_quality, named_qualities, qualities
+from edgeuq.bench.wording import METRICS
+
+# Okabe and Ito's colours, which stay apart for colour-blind readers, and then three more.
+_COLOURS = (
+    *("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9"),
+    *("#222222", "#8c6d31", "#6a3d9a", "#999999"),
+)
+_MARKERS = {
+    "o": "\N{BLACK CIRCLE}",
+    "s": "\N{BLACK SQUARE}",
+    "^": "\N{BLACK UP-POINTING TRIANGLE}",
+    "D": "\N{BLACK DIAMOND}",
+    "v": "\N{BLACK DOWN-POINTING TRIANGLE}",
+}
+_LINE = "\N{BOX DRAWINGS HEAVY HORIZONTAL}"
+_INK, _FAINT = "#57606a", "#e6e9ec"
+_TRADE_OFFS = ("accuracy", "nll", "ece", "rmse")
+
+
+@dataclass(frozen=True)
+class Key:
+    colour: str
+    symbol: str
+    name: str
+
+
+@dataclass(frozen=True)
+class Chart:
+    title: str
+    svg: str
+    legend: Sequence[Key]
+
+
+def reliability_charts(runs: Runs) -> Iterator[Chart]:
+    for title, run in runs.items():
+        for method in run.methods:
+            curves = {
+                f"{name}: ECE {quality.metrics['ece'].value:.3f}": points
+                for name, quality in qualities(method).items()
+                if (points := quality.curves.get("reliability")) and "ece" in quality.metrics
+            }
+            if curves:
+                yield _reliability(f"{title}: {method.name}", curves)
+
+
+def risk_coverage_charts(runs: Runs) -> Iterator[Chart]:
+    judged = list(named_qualities(runs, default_quality))
+    measures = list(dict.fromkeys(name for _, quality in judged for name in quality.measures))
+    for title, quality in judged:
+        if any("risk_coverage" in measure.curves for measure in quality.measures.values()):
+            yield _risk_coverage(title, quality, measures)
+
+
+def latency_chart(runs: Runs) -> Chart:
+    """A bar for each method's p50, with a line out to its p95."""
+    bars = [(at, method) for at, run in enumerate(runs.values()) for method in run.methods]
+    axes = _axes("milliseconds for one row: p50, and a line to p95", "", 0.8 + 0.3 * len(bars))
+    for position, (at, method) in enumerate(bars):
+        latency = method.latency
+        axes.barh(position, latency.p50_ms, 0.6, color=_colour(at))
+        axes.plot([latency.p50_ms, latency.p95_ms], [position] * 2, color=_INK, linewidth=1)
+    axes.set_yticks(range(len(bars)), [method.name for _, method in bars], parse_math=False)
+    axes.invert_yaxis()
+    axes.grid(False, axis="y")
+    legend = [Key(_colour(at), _MARKERS["s"], title) for at, title in enumerate(runs)]
+    return Chart("Latency per device", _svg(axes), legend)
+
+
+def trade_off_charts(runs: Runs) -> Iterator[Chart]:
+    """Each method as `edgeuq score` runs it: a colour for its run, and a shape for its name."""
+    names = list(dict.fromkeys(method.name for run in runs.values() for method in run.methods))
+    shapes = {name: list(_MARKERS)[at % len(_MARKERS)] for at, name in enumerate(names)}
+    legend = [Key(_colour(at), _LINE, title) for at, title in enumerate(runs)]
+    legend += [Key(_INK, _MARKERS[shape], name) for name, shape in shapes.items()]
+    for metric in _TRADE_OFFS:
+        points = [
+            (_colour(at), method, quality.metrics[metric])
+            for at, run in enumerate(runs.values())
+            for method in run.methods
+            for quality in default_quality(method).values()
+            if metric in quality.metrics
+        ]
+        if points:
+            svg = _trade_off(METRICS[metric], points, shapes)
+            yield Chart(f"{METRICS[metric][0].upper()}{METRICS[metric][1:]}", svg, legend)
+
+
+def _reliability(title: str, curves: Mapping[str, Sequence[Point]]) -> Chart:
+    axes = _axes("confidence", "accuracy")
+    start = min(0.5, *(point.x for points in curves.values() for point in points)) - 0.02
+    axes.plot([0, 1], [0, 1], color=_INK, linewidth=0.8, linestyle="--")
+    legend = []
+    for at, (name, points) in enumerate(curves.items()):
+        colour = _colour(len(curves) - 1 - at)
+        x, y = [point.x for point in points], [point.y for point in points]
+        total = sum(point.rows for point in points)
+        areas = [6 + 300 * point.rows / max(total, 1) for point in points]
+        axes.plot(x, y, color=colour, linewidth=1, alpha=0.5)
+        axes.scatter(x, y, areas, color=colour, alpha=0.8, linewidths=0, clip_on=False)
+        legend.append(Key(colour, _MARKERS["o"], name))
+    axes.set(xlim=(start, 1.02), ylim=(-0.02, 1.04))
+    return Chart(title, _svg(axes), legend)
+
+
+def _risk_coverage(title: str, quality: Quality, measures: Sequence[str]) -> Chart:
+    axes = _axes("rows kept, most certain first", "errors among them")
+    legend = []
+    for at, (name, measure) in enumerate(quality.measures.items()):
+        colour, points = _colour(measures.index(name)), measure.curves.get("risk_coverage", ())
+        x, y = [point.x for point in points], [point.y for point in points]
+        axes.plot(x, y, color=colour, linewidth=1.1 if at else 2.2, zorder=2 if at else 3)
+        legend.append(Key(colour, _LINE, name.replace("_", "-")))
+    axes.set(xlim=(0, 1), ylim=(0, None))
+    axes.xaxis.set_major_formatter(PercentFormatter(1))
+    axes.yaxis.set_major_formatter(PercentFormatter(1))
+    return Chart(title, _svg(axes), legend)
+
+
+def _trade_off(
+    metric: str, points: Sequence[tuple[str, MethodResult, Estimate]], shapes: Mapping[str, str]
+) -> str:
+    axes = _axes("mean milliseconds for one row", metric)
+    for colour, method, figure in points:
+        time = method.latency.mean_ms
+        axes.plot([time] * 2, [figure.low, figure.high], color=colour, linewidth=1, alpha=0.5)
+        axes.plot(time, figure.value, shapes[method.name], color=colour, mec="white", ms=8)
+    times = [method.latency.mean_ms for _, method, _ in points]
+    if max(times) > 30 * min(times) > 0:
+        axes.set_xscale("log")
+    else:
+        axes.set_xlim(0, 1.15 * max(times))
+    return _svg(axes)
+
+
+def _colour(position: int) -> str:
+    return _COLOURS[position % len(_COLOURS)]
+
+
+def _axes(x: str, y: str, height: float = 3.1) -> Axes:
+    """As wide as a phone, so that the text is never scaled down far."""
+    axes = Figure((4, height), layout="constrained").add_subplot(axisbelow=True)
+    axes.set_xlabel(x, color=_INK)
+    axes.set_ylabel(y, color=_INK)
+    axes.tick_params(colors=_INK, length=0, labelsize=9)
+    axes.grid(color=_FAINT)
+    axes.spines[:].set_visible(False)
+    return axes
+
+
+def _svg(axes: Axes) -> str:
+    stream = io.StringIO()
+    figure = axes.figure
+    assert isinstance(figure, Figure)
+    unsigned = dict.fromkeys(("Creator", "Date", "Format", "Type"))
+    with matplotlib.rc_context({"svg.fonttype": "none"}):
+        figure.savefig(stream, format="svg", transparent=True, metadata=unsigned)
+    svg = stream.getvalue()
+    # Every chart names its groups alike, and on one page the names would repeat.
+    return re.sub(r'<g id="[^"]*"', "<g", svg[svg.index("<svg") :])

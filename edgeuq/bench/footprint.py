@@ -1,0 +1,76 @@
+"""Load time and peak memory, each method's from a new process.
+
+A process's peak never falls, so in the bench's own it would be that of the largest bundle so
+far, plus the bench's tables.
+"""
+
+import json
+import os
+import pickle
+import subprocess
+import sys
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from edgeuq.bench.datasets import Dataset
+from edgeuq.bench.latency import answer
+from edgeuq.bench.machine import proc_field
+from edgeuq.bench.results import Footprint, Settings
+from edgeuq.bundle import open_bundle
+from edgeuq.errors import EdgeuqError
+from edgeuq.runtime.opening import open_engine
+from edgeuq.runtime.request import Request
+from edgeuq.uncertainty.samplers import Sampling
+
+
+@dataclass(frozen=True)
+class Job:
+    bundle: Path
+    device: str
+    settings: Settings
+    sampling: Sampling
+    rows: Dataset
+
+
+def measure_footprint(job: Job) -> Footprint:
+    done = subprocess.run(
+        [sys.executable, "-P", "-c", f"from {__name__} import serve; serve()"],
+        input=pickle.dumps(job),
+        capture_output=True,
+        env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
+    )
+    if done.returncode:
+        said = done.stderr.decode(errors="replace").strip().splitlines()
+        cause = said[-1].rstrip(".") if said else f"it ended with status {done.returncode}"
+        raise EdgeuqError(
+            f"The process that measures the memory of {job.bundle.name} failed: {cause}. "
+            "If memory ran out, lower --max-batch-tokens or --k."
+        )
+    load_ms, peak = json.loads(done.stdout.splitlines()[-1])
+    return Footprint(load_ms=load_ms, peak_memory_bytes=peak)
+
+
+def serve() -> None:
+    """The new process's side. Its job comes from its parent, and from nowhere else."""
+    job: Job = pickle.load(sys.stdin.buffer)
+    start = time.perf_counter()
+    bundle = open_bundle(job.bundle)
+    engine = open_engine(bundle, job.device, job.settings.threads, job.settings.max_batch_tokens)
+    request = Request(engine, job.sampling)
+    answer(request, job.rows.take(np.arange(1)))
+    load_ms = 1000 * (time.perf_counter() - start)
+    answer(request, job.rows)
+    print(json.dumps([load_ms, _peak_memory()]))
+
+
+def _peak_memory() -> int | None:
+    if sys.platform == "darwin":
+        import resource
+
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    # Linux's ru_maxrss starts from the parent's peak; this one starts from nothing.
+    peak = proc_field("self/status", "VmHWM")
+    return int(peak.split()[0]) * 1024 if peak else None

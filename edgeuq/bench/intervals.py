@@ -1,0 +1,100 @@
+"""95% intervals, and the paired test that tells choices apart."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from statistics import NormalDist
+
+import numpy as np
+
+from edgeuq.arrays import Array
+from edgeuq.bench.results import Estimate
+
+LEVEL = 0.95
+_Z = NormalDist().inv_cdf((1 + LEVEL) / 2)
+_MOST_RESAMPLES, _FEWEST_RESAMPLES = 1000, 200
+_RESAMPLED_ROWS = 4_000_000  # a large file has narrow intervals, and needs fewer resamples
+
+
+@dataclass(frozen=True)
+class Resampled:
+    """A statistic of the rows, and of each bootstrap resample of them."""
+
+    value: float
+    replicates: Array
+
+    def estimate(self) -> Estimate:
+        """The percentile interval, widened where it would leave out the value itself."""
+        defined = np.append(self.replicates[~np.isnan(self.replicates)], self.value)
+        low, high = np.quantile(defined, [(1 - LEVEL) / 2, (1 + LEVEL) / 2]).tolist()
+        return Estimate(self.value, min(low, self.value), max(high, self.value))
+
+
+def bootstrap(statistics: Callable[[Array], dict[str, float]], *sizes: int) -> dict[str, Resampled]:
+    """Resample each of some consecutive groups of rows. `statistics` takes the rows' positions.
+
+    Equal sizes always get the same resamples, so any two results are paired. A statistic that
+    is NaN on the rows themselves is left out.
+    """
+    random = np.random.default_rng(0)
+    groups = list(zip(np.cumsum(sizes).tolist(), sizes, strict=True))
+    count = np.clip(_RESAMPLED_ROWS // sum(sizes), _FEWEST_RESAMPLES, _MOST_RESAMPLES)
+    replicates = [
+        statistics(np.concatenate([random.integers(end - size, end, size) for end, size in groups]))
+        for _ in range(count)
+    ]
+    return {
+        name: Resampled(float(value), np.array([each[name] for each in replicates]))
+        for name, value in statistics(np.arange(sum(sizes))).items()
+        if not math.isnan(value)
+    }
+
+
+def share(happened: Array) -> Estimate:
+    """Wilson's interval, which unlike a bootstrap keeps its width at a share of 0 or 1."""
+    value, weight = float(happened.mean()), _Z**2 / len(happened)
+    centre = (value + weight / 2) / (1 + weight)
+    radius = math.sqrt(weight * value * (1 - value) + weight**2 / 4) / (1 + weight)
+    return Estimate(value, max(min(centre - radius, value), 0), min(max(centre + radius, value), 1))
+
+
+def median(values: Array) -> Estimate:
+    """The interval between two order statistics, which assumes nothing about the distribution."""
+    ordered = np.sort(values)
+    outside = max(math.floor((len(values) - _Z * math.sqrt(len(values)) - 1) / 2), 0)
+    return Estimate(float(np.median(values)), float(ordered[outside]), float(ordered[-1 - outside]))
+
+
+def calibration_error(bin_of_row: Array, gaps: Array) -> Estimate:
+    """ECE, give or take the summed error of its bins, which bounds its own error.
+
+    Noise only ever adds to ECE, so a percentile interval would miss a calibrated model's 0.
+    """
+    bins = int(bin_of_row.max()) + 1
+    observed = np.bincount(bin_of_row, gaps) / len(gaps)
+
+    def error(rows: Array) -> dict[str, float]:
+        resampled = np.bincount(bin_of_row[rows], gaps[rows], bins) / len(gaps)
+        return {"error": np.abs(resampled - observed).sum()}
+
+    radius = float(np.quantile(bootstrap(error, len(gaps))["error"].replicates, LEVEL))
+    value = float(np.abs(observed).sum())
+    return Estimate(value, max(value - radius, 0.0), min(value + radius, 1.0))
+
+
+def could_be_best(losses: Sequence[Resampled], margin: float) -> list[bool]:
+    """For each loss, whether no other is shown to be lower by more than `margin`.
+
+    This is multiple comparison with the best (Hsu 1984), by the paired bootstrap. Each loss is
+    tested against its most convincing rival, with the critical value of that maximum, so the
+    true best is kept 95% of the time however many rivals there are.
+    """
+    values = np.array([loss.value for loss in losses])
+    noise = np.array([loss.replicates - loss.replicates.mean() for loss in losses])
+    kept = []
+    for value, own_noise in zip(values, noise, strict=True):
+        differences = own_noise - noise
+        spread = np.maximum(differences.std(axis=1), 1e-12)
+        critical = np.quantile((differences / spread[:, None]).max(axis=0), LEVEL)
+        kept.append(bool(((value - values - margin) / spread).max() <= critical))
+    return kept

@@ -1,0 +1,127 @@
+"""Timing methods against each other. They take turns, so that a machine's drift cancels."""
+
+import time
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from edgeuq.arrays import Array
+from edgeuq.bench.datasets import Dataset
+from edgeuq.bench.intervals import median
+from edgeuq.bench.results import Latency
+from edgeuq.bench.variants import rows_at_once
+from edgeuq.runtime.request import Request
+
+_WARM_UP_ROUNDS = 5
+# Rounds of one row each: a 99th percentile needs a hundred, unless the model is too slow.
+_FEWEST_ROUNDS, _ENOUGH_ROUNDS, _MOST_ROUNDS = 5, 100, 1000
+_SECONDS, _MOST_SECONDS = 2.0, 15.0  # for each method
+_MOST_BATCH_ROWS, _MOST_BATCH_ROUNDS = 4096, 15
+
+Clock = Callable[[], float]
+
+
+def timing_sample(dataset: Dataset) -> Dataset:
+    """Rows in a seeded random order, so that any first few are typical of the file."""
+    return dataset.take(np.random.default_rng(0).permutation(len(dataset))[:_MOST_BATCH_ROWS])
+
+
+def answer(request: Request, rows: Dataset) -> None:
+    """The work that is timed: from raw rows to their predictions and uncertainty."""
+    for piece in rows.pieces(rows_at_once([request])):
+        with piece.naming_bad_rows():
+            _answer(request, piece.inputs)
+
+
+def measure_latency(
+    requests: Sequence[Request], sample: Dataset, clock: Clock = time.perf_counter
+) -> list[Latency]:
+    """Each request's latency. They share one engine, and the first is the baseline."""
+    whole, parts = _time_single_rows(requests, sample, clock)
+    count = int(np.clip(_SECONDS / whole.mean(axis=0).max(), 2, None))
+    batch = sample.take(np.arange(min(count, len(sample))))
+    batch_seconds = _time_batches(requests, batch, clock)
+    preprocess, encoder, *heads = (1000 * np.median(parts, axis=0)).tolist()
+    return [
+        Latency(
+            timings=len(seconds),
+            p50_ms=1000 * float(np.percentile(seconds, 50)),
+            p95_ms=1000 * float(np.percentile(seconds, 95)),
+            p99_ms=1000 * float(np.percentile(seconds, 99)),
+            mean_ms=1000 * float(seconds.mean()),
+            relative_cost=median(seconds / whole[:, 0]),
+            preprocess_ms=preprocess,
+            encoder_ms=encoder,
+            head_ms=head,
+            batch_rows=len(batch),
+            rows_per_second=len(batch) / float(np.median(batched)),
+        )
+        for seconds, head, batched in zip(whole.T, heads, batch_seconds.T, strict=True)
+    ]
+
+
+def take_turns(
+    tasks: Sequence[Callable[[], object]], random: np.random.Generator, clock: Clock
+) -> Array:
+    """Each task's seconds. The order is random, since whichever runs later finds warmer caches."""
+    seconds = np.empty(len(tasks))
+    for turn in random.permutation(len(tasks)).tolist():
+        start = clock()
+        tasks[turn]()
+        seconds[turn] = clock() - start
+    return seconds
+
+
+def _answer(request: Request, inputs: Any) -> object:
+    scores = request.score(inputs)
+    return scores.prediction, request.measure and scores.uncertainty  # computed when read
+
+
+def _time_single_rows(
+    requests: Sequence[Request], sample: Dataset, clock: Clock
+) -> tuple[Array, Array]:
+    """Seconds for the whole call [rounds, requests], and for its parts [rounds, 2 + requests]."""
+    random = np.random.default_rng(0)
+    whole, parts = [], []
+    spent = 0.0
+    for number in range(_WARM_UP_ROUNDS + _MOST_ROUNDS):
+        row = sample.take(np.array([number % len(sample)]))
+        with row.naming_bad_rows():
+            parts.append(_time_parts(requests, row.inputs, random, clock))
+            tasks = [partial(_answer, request, row.inputs) for request in requests]
+            whole.append(take_turns(tasks, random, clock))
+        spent += whole[-1].mean()
+        rounds = len(whole) - _WARM_UP_ROUNDS
+        if (rounds >= _ENOUGH_ROUNDS and spent > _SECONDS) or (
+            rounds >= _FEWEST_ROUNDS and spent > _MOST_SECONDS
+        ):
+            break
+    return np.array(whole[_WARM_UP_ROUNDS:]), np.array(parts[_WARM_UP_ROUNDS:])
+
+
+def _time_parts(
+    requests: Sequence[Request], row: Any, random: np.random.Generator, clock: Clock
+) -> list[float]:
+    engine = requests[0].engine
+    start = clock()
+    prepared = engine.prepare(row)
+    ((positions, tokens),) = engine.batches(prepared, ())
+    feed = prepared.feed(positions)
+    fed = clock()
+    values = engine.encode(feed)
+    encoded = clock()
+    heads = [partial(engine.sample, values, request.method, tokens, 1) for request in requests]
+    return [fed - start, encoded - fed, *take_turns(heads, random, clock)]
+
+
+def _time_batches(requests: Sequence[Request], batch: Dataset, clock: Clock) -> Array:
+    """Seconds [rounds, requests]."""
+    random = np.random.default_rng(0)
+    tasks = [partial(answer, request, batch) for request in requests]
+    tasks[0]()  # the first large batch grows ONNX Runtime's arena
+    rounds = [take_turns(tasks, random, clock) for _ in range(2)]
+    while len(rounds) < _MOST_BATCH_ROUNDS and np.mean(rounds) * len(rounds) < _SECONDS:
+        rounds.append(take_turns(tasks, random, clock))
+    return np.array(rounds)

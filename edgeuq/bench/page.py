@@ -1,0 +1,101 @@
+"""The report: results from any devices and machines, as one page that opens offline."""
+
+import os
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass
+from importlib import resources
+from pathlib import Path
+from typing import Any
+
+from edgeuq.atomic import atomic_file, refuse_to_overwrite
+from edgeuq.bench import sheets, wording
+from edgeuq.bench.results import Results, Run
+from edgeuq.bench.storage import FilePath, read_results
+from edgeuq.errors import EdgeuqError, EdgeuqWarning, needs_extra
+from edgeuq.version import VERSION
+
+
+@dataclass(frozen=True)
+class _Source:
+    """One bench's results, and what is added to a device's name to tell them from another's."""
+
+    results: Results
+    mark: str
+
+    def runs(self) -> dict[str, Run]:
+        return {f"{run.bundle} on {run.device}{self.mark}": run for run in self.results.runs}
+
+
+def report(results: Results | FilePath | Sequence[Results | FilePath], output: FilePath) -> None:
+    """Write results, or results files, as an HTML page. Each data set gets its own section."""
+    given = [results] if isinstance(results, Results | str | os.PathLike) else list(results)
+    if not given:
+        raise EdgeuqError("There are no results to report. Make some with `edgeuq bench -o`.")
+    refuse_to_overwrite(Path(output), *(Path(r) for r in given if not isinstance(r, Results)))
+    distinct: list[Results] = []
+    for each in given:
+        if (read := each if isinstance(each, Results) else read_results(each)) not in distinct:
+            distinct.append(read)
+    by_data: dict[object, list[_Source]] = {}
+    for number, read in enumerate(distinct, 1):
+        key = (read.data and read.data.id, read.ood and read.ood.id)
+        by_data.setdefault(key, []).append(_Source(read, f" [{number}]" * (len(distinct) > 1)))
+    if len(by_data) > 1:
+        warnings.warn(
+            f"These results come from {len(by_data)} different sets of rows. Each has its own "
+            "section, and figures from different sections cannot be compared.",
+            EdgeuqWarning,
+            stacklevel=2,
+        )
+
+    with needs_extra("report", "Drawing a report"):
+        import jinja2
+
+        sections = [_section(sources) for sources in by_data.values()]
+    environment = jinja2.Environment(
+        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
+    )
+    environment.filters |= {"figure": sheets.figure_text, "machine": wording.machine_text}
+    template = resources.files(__package__).joinpath("report.html.jinja").read_text("utf-8")
+    page = environment.from_string(template).render(sections=sections, version=VERSION)
+    with atomic_file(Path(output)) as stream:
+        stream.write(page.encode(errors="replace"))  # a file's name need not be valid Unicode
+
+
+def _section(sources: Sequence[_Source]) -> dict[str, Any]:
+    from edgeuq.bench import charts
+
+    benches = [source.results for source in sources]
+    runs = {title: run for source in sources for title, run in source.runs().items()}
+    judged = sheets.distinct_in_quality(runs)
+    by_levels: dict[tuple[float, float], dict[str, Run]] = {}
+    advice: dict[str, list[wording.Advice]] = {}
+    for source in sources:
+        settings = source.results.settings
+        by_levels.setdefault((settings.coverage, settings.max_error), {}).update(source.runs())
+        for each in source.results.recommendations:
+            place = f"{each.device}{source.mark}: {source.results.machine.processor}"
+            advice.setdefault(place, []).append(wording.advise(source.results, each))
+    return {
+        "bundles": list(dict.fromkeys(run.bundle for run in runs.values())),
+        "data": wording.data_text(benches[0]),
+        "sources": sources,
+        "cautions": list(dict.fromkeys(text for b in benches for text in wording.cautions(b))),
+        "advice": advice,
+        "steps": list(dict.fromkeys(text for b in benches for text in wording.next_steps(b))),
+        "quality": sheets.quality_sheet(judged, wide=True),
+        "reliability": list(charts.reliability_charts(judged)),
+        "risk_coverage": list(charts.risk_coverage_charts(judged)),
+        "measures": sheets.measure_sheet(judged),
+        "holdout": sheets.holdout_sheet(judged),
+        "decisions": [
+            sheets.decision_sheet(sheets.distinct_in_quality(alike), *levels)
+            for levels, alike in by_levels.items()
+        ],
+        "labels": sheets.label_sheet(judged),
+        "latency": sheets.latency_sheet(runs),
+        "cost": sheets.cost_sheet(runs),
+        "latency_chart": charts.latency_chart(runs),
+        "trade_offs": list(charts.trade_off_charts(runs)),
+    }

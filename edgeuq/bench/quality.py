@@ -1,0 +1,85 @@
+"""The quality of some requests on one engine, whatever their task."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from edgeuq.arrays import Array
+from edgeuq.bench import classification, regression
+from edgeuq.bench.datasets import Dataset
+from edgeuq.bench.intervals import Resampled, bootstrap
+from edgeuq.bench.judgement import Judgement
+from edgeuq.bench.outcomes import Outcomes, Reduce, gather_outcomes
+from edgeuq.bench.results import MeasureQuality, Quality
+from edgeuq.bundle import Manifest
+from edgeuq.runtime.request import Request
+from edgeuq.uncertainty import ranking
+from edgeuq.uncertainty.kinds import OUTPUT_KINDS
+
+OnProgress = Callable[[str, float | None], None]  # a step, and the share of it that is done
+
+
+@dataclass(frozen=True)
+class Task:
+    reduce: Reduce
+    judge: Callable[[Outcomes, Array, Sequence[str]], Judgement]  # with the truth and the labels
+
+
+TASKS = {
+    "classification": Task(classification.reduce, classification.judge),
+    "regression": Task(regression.reduce, regression.judge),
+}
+
+
+def task_of(manifest: Manifest) -> str:
+    return OUTPUT_KINDS[manifest.heads["softmax"].output.kind].task
+
+
+def measure_quality(
+    requests: Sequence[Request], data: Dataset, ood: Dataset | None, on_progress: OnProgress
+) -> list[Judgement]:
+    manifest = requests[0].engine.bundle.manifest
+    task = TASKS[task_of(manifest)]
+    done, total = 0, len(data) + len(ood or ())
+
+    def advance(rows: int) -> None:
+        nonlocal done
+        done += rows
+        on_progress("scoring", done / total)
+
+    known = gather_outcomes(requests, data, task.reduce, advance)
+    novel = gather_outcomes(requests, ood, task.reduce, advance) if ood else None
+    judgements = []
+    for at, outcomes in enumerate(known):
+        on_progress("resampling", at / len(known))
+        judgement = Judgement(Quality())
+        if data.truth is not None:
+            judgement = task.judge(outcomes, data.truth, manifest.labels)
+        judgements.append(_with_ood(judgement, outcomes, novel[at]) if novel else judgement)
+    return judgements
+
+
+def _with_ood(judgement: Judgement, known: Outcomes, novel: Outcomes) -> Judgement:
+    measures, resampled = dict(judgement.quality.measures), dict(judgement.resampled)
+    for name, uncertainty in known.measures.items():
+        found = _finding_novel_rows(uncertainty, novel.measures[name])
+        resampled |= {(metric, name): each for metric, each in found.items()}
+        before = measures.get(name, MeasureQuality())
+        figures = before.metrics | {metric: each.estimate() for metric, each in found.items()}
+        measures[name] = dataclasses.replace(before, metrics=figures)
+    return Judgement(dataclasses.replace(judgement.quality, measures=measures), resampled)
+
+
+def _finding_novel_rows(known: Array, novel: Array) -> dict[str, Resampled]:
+    levels = ranking.tie_levels(np.concatenate([known, novel]))
+    is_novel = np.arange(len(levels)) >= len(known)
+    return bootstrap(
+        lambda rows: {
+            "ood_auroc": ranking.tally(levels[rows], is_novel[rows]).auroc(),
+            "ood_fpr95": ranking.fpr_at_95_tpr(levels[rows], is_novel[rows]),
+        },
+        len(known),
+        len(novel),
+    )

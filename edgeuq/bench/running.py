@@ -1,0 +1,168 @@
+"""The bench: every bundle on every device, and then the recommendation."""
+
+import warnings
+from collections.abc import Sequence
+from datetime import UTC, datetime
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from edgeuq.atomic import refuse_to_overwrite
+from edgeuq.bench.datasets import generate_dataset, read_dataset
+from edgeuq.bench.machine import describe_machine
+from edgeuq.bench.quality import OnProgress, task_of
+from edgeuq.bench.recommendation import Candidate, recommend
+from edgeuq.bench.results import Results, Run, Settings
+from edgeuq.bench.storage import FilePath, write_results
+from edgeuq.bench.trial import Entrant, run_trial
+from edgeuq.bench.variants import BASELINE
+from edgeuq.bench.wording import cautions
+from edgeuq.bundle import Bundle, open_bundle
+from edgeuq.errors import EdgeuqError, EdgeuqWarning
+from edgeuq.runtime.devices import find_device
+from edgeuq.tables import ReadOptions
+from edgeuq.uncertainty.samplers import Sampling
+
+
+def bench(
+    data: FilePath | None = None,
+    *,
+    ood: FilePath | None = None,
+    output: FilePath | None = None,
+    bundles: FilePath | Sequence[FilePath] = (),
+    devices: str | Sequence[str] = "auto",
+    methods: str | Sequence[str] = (),
+    k: int | Sequence[int] = 20,
+    seed: int = 0,
+    dropout_rate: float | None = None,
+    coverage: float = 0.95,
+    max_error: float = 0.05,
+    threads: int | None = None,
+    max_batch_tokens: int | None = None,
+    reading: ReadOptions | None = None,
+    on_progress: OnProgress = lambda step, fraction: None,
+) -> Results:
+    """Measure each bundle, device and method, and write the results to `output` if it is given.
+
+    Without labels in `data`, or without `data`, only latency is measured. Without `methods`,
+    all of each bundle's are; softmax always is, as the baseline.
+    """
+    data_path, ood_path, target = (None if p is None else Path(p) for p in (data, ood, output))
+    if ood_path and not data_path:
+        raise EdgeuqError("--ood needs ordinary rows to compare with. Give DATA too.")
+    for flag, level in (("--coverage", coverage), ("--max-error", max_error)):
+        if not 0 < level < 1:
+            raise EdgeuqError(f"{flag} must lie above 0 and below 1, not {level!r}.")
+    opened = open_bundles(_several(bundles))
+    refuse_to_overwrite(target, data_path, ood_path, *(each.folder for each in opened.values()))
+    if target and (target.is_dir() or not target.absolute().parent.is_dir()):
+        raise EdgeuqError(f"Cannot write {target}. Name a file in a folder that exists.")
+    device_names = _distinct_devices(_several(devices))
+    samplings = _samplings(opened, _several(methods), _several(k), seed, dropout_rate)
+    entrants = _entrants(opened, samplings, data_path, ood_path, reading or ReadOptions())
+    settings = Settings(
+        threads=threads, max_batch_tokens=max_batch_tokens, coverage=coverage, max_error=max_error
+    )
+
+    runs: list[Run] = []
+    candidates: list[Candidate] = []
+    for entrant in entrants:
+        for device in device_names:
+            show = partial(_show_step, on_progress, entrant.name)
+            run, found = run_trial(entrant, device, settings, show)
+            runs.append(run)
+            candidates += found
+    on_progress("", None)
+    results = Results(
+        created=datetime.now(UTC).isoformat(timespec="seconds"),
+        machine=describe_machine(),
+        settings=settings,
+        data=entrants[0].data.describe() if data_path else None,
+        ood=entrants[0].ood.describe() if entrants[0].ood else None,
+        runs=tuple(runs),
+        recommendations=tuple(recommend(candidates)),
+    )
+    if target:
+        write_results(results, target)
+    for caution in cautions(results):
+        warnings.warn(caution, EdgeuqWarning, stacklevel=2)
+    return results
+
+
+def open_bundles(paths: Sequence[FilePath]) -> dict[str, Bundle]:
+    """Each bundle once, under a name that is its own and is not a path."""
+    bundles = [open_bundle(path) for path in paths] or [open_bundle()]
+    named: dict[str, Bundle] = {}
+    for bundle in {each.folder.resolve(): each for each in bundles}.values():
+        named[f"{bundle.name} ({len(named) + 1})" if bundle.name in named else bundle.name] = bundle
+    return named
+
+
+def _several(given: Any) -> list[Any]:
+    is_one = isinstance(given, str) or not isinstance(given, Sequence)
+    return [given] if is_one else list(given)
+
+
+def _show_step(on_progress: OnProgress, bundle: str, step: str, fraction: float | None) -> None:
+    on_progress(f"{bundle}: {step}", fraction)
+
+
+def _distinct_devices(names: Sequence[str]) -> list[str]:
+    """A device that is not installed is an error now, not after the others have run."""
+    distinct = list(dict.fromkeys(n if n == "auto" else str(find_device(n)) for n in names))
+    if "auto" in distinct and len(distinct) > 1:
+        raise EdgeuqError("--device auto may be one of the other devices. Name each, such as cpu.")
+    return distinct or ["auto"]
+
+
+def _samplings(
+    bundles: dict[str, Bundle],
+    methods: Sequence[str],
+    ks: Sequence[int],
+    seed: int,
+    dropout_rate: float | None,
+) -> dict[str, list[Sampling]]:
+    asked = [BASELINE if method == "plain" else method for method in methods]
+    offered = {method for bundle in bundles.values() for method in bundle.manifest.heads}
+    samplings: dict[str, list[Sampling]] = {name: [] for name in bundles}
+    for name, bundle in bundles.items():
+        heads = bundle.manifest.heads
+        for method in asked or heads:
+            if method in offered and method not in heads:
+                warnings.warn(f"{name} has no method {method}: left out.", EdgeuqWarning, 3)
+                continue
+            # A method that no bundle has stays in, for the engine to refuse with its remedy.
+            rate = dropout_rate if method in heads and heads[method].sampler == "dropout" else None
+            samplings[name] += [Sampling(method, k, seed, rate) for k in ks]
+    rates = {sampling.dropout_rate for each in samplings.values() for sampling in each}
+    if dropout_rate is not None and dropout_rate not in rates:
+        raise EdgeuqError("None of these methods samples dropout. Leave out --dropout-rate.")
+    return samplings
+
+
+def _entrants(
+    bundles: dict[str, Bundle],
+    samplings: dict[str, list[Sampling]],
+    data: Path | None,
+    ood: Path | None,
+    reading: ReadOptions,
+) -> list[Entrant]:
+    manifests = [bundle.manifest for bundle in bundles.values()]
+    if data and len({(task_of(each), each.preprocess.kind) for each in manifests}) > 1:
+        raise EdgeuqError(
+            "These bundles differ in their task or their kind of input, so one data file cannot "
+            "compare them. Bench each by itself."
+        )
+    entrants = [
+        Entrant(
+            name,
+            bundle,
+            samplings[name],
+            read_dataset(data, manifest, reading) if data else generate_dataset(manifest),
+            read_dataset(ood, manifest, reading, labelled=False) if ood else None,
+        )
+        for (name, bundle), manifest in zip(bundles.items(), manifests, strict=True)
+    ]
+    if data and len({(len(e.data), e.data.truth is None, len(e.ood or ())) for e in entrants}) > 1:
+        raise EdgeuqError(f"These bundles read different rows from {data}. Bench each by itself.")
+    return entrants

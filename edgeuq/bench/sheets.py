@@ -1,0 +1,185 @@
+"""Results as tables, which the terminal and the page each lay out in their own way."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from edgeuq.bench.results import Estimate, MethodResult, Quality, Run
+from edgeuq.bench.wording import METRICS, milliseconds
+
+Cell = str | Estimate
+Row = Sequence[Cell]
+Runs = Mapping[str, Run]  # by the heading that tells each from the others
+
+_MISSING = "-"
+
+
+@dataclass(frozen=True)
+class Sheet:
+    title: str
+    note: str
+    header: Sequence[str]
+    groups: Mapping[str, Sequence[Row]]  # under their headings
+
+
+def figure_text(value: float) -> str:
+    return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.3f}"
+
+
+def qualities(method: MethodResult) -> dict[str, Quality]:
+    """By name; the last is what `edgeuq score` gives."""
+    if method.raw and method.calibrated:
+        return {f"{method.name}, raw": method.raw, f"{method.name}, calibrated": method.calibrated}
+    only = method.raw or method.calibrated
+    return {method.name: only} if only else {}
+
+
+def default_quality(method: MethodResult) -> dict[str, Quality]:
+    return dict(list(qualities(method).items())[-1:])
+
+
+def quality_sheet(runs: Runs, *, wide: bool = False) -> Sheet | None:
+    both = ("ece", "ece_equal_mass") if wide else ("ece",)
+    return _metric_sheet(
+        "Predictions",
+        "Lower is better, but for accuracy and macro-F1.",
+        ("accuracy", "macro_f1", *both, "nll", "brier", "rmse"),
+        _by_method(runs),
+    )
+
+
+def decision_sheet(runs: Runs, coverage: float, max_error: float) -> Sheet | None:
+    return _metric_sheet(
+        "Sets and deferral",
+        f"With --coverage {coverage:g} and --max-error {max_error:g}, by the default measure.",
+        ("coverage", "set_size", "accepted", "accepted_error"),
+        _by_method(runs),
+    )
+
+
+def measure_sheet(runs: Runs) -> Sheet | None:
+    return _metric_sheet(
+        "Measures of uncertainty",
+        "Higher is better for AUROC, where 0.5 is chance; lower is better for the others.",
+        ("error_auroc", "aurc", "ood_auroc", "ood_fpr95"),
+        {
+            heading: {n.replace("_", "-"): each.metrics for n, each in quality.measures.items()}
+            for heading, quality in named_qualities(runs, qualities)
+        },
+    )
+
+
+def holdout_sheet(runs: Runs) -> Sheet | None:
+    groups: dict[str, list[Row]] = {}
+    header: list[str] = []
+    for heading, quality in named_qualities(runs, default_quality):
+        for name, measure in quality.measures.items():
+            accuracy, f1 = (
+                measure.curves.get(f"holdout_{n}", ()) for n in ("accuracy", "macro_f1")
+            )
+            if cells := [f"{a.y:.3f}/{f.y:.3f}" for a, f in zip(accuracy, f1, strict=False)]:
+                header = [f"{point.x:.0%} out" for point in accuracy]
+                groups.setdefault(heading, []).append([name.replace("_", "-"), *cells])
+    note = "Accuracy/macro-F1 on the rows that remain when the least certain are held out."
+    return Sheet("Holdout", note, ["", *header], groups) if groups else None
+
+
+def label_sheet(runs: Runs) -> Sheet | None:
+    groups = {
+        heading: [
+            [name, f"{label.rows:,}", f"{label.accuracy:.3f}", f"{label.confidence:.3f}"]
+            for name, label in sorted(quality.labels.items(), key=lambda item: item[1].accuracy)
+        ]
+        for title, run in runs.items()
+        for name, quality in default_quality(run.methods[0]).items()
+        if (heading := _heading(runs, title, name)) and quality.labels
+    }
+    header = ["", "rows", "accuracy", "mean confidence"]
+    return Sheet("By label", "The hardest labels come first.", header, groups) if groups else None
+
+
+def latency_sheet(runs: Runs) -> Sheet:
+    def row(method: MethodResult) -> Row:
+        latency = method.latency
+        times = map(milliseconds, (latency.p50_ms, latency.p95_ms, latency.p99_ms))
+        rate = f"{latency.rows_per_second:,.{0 if latency.rows_per_second >= 100 else 1}f}"
+        return [method.name, *times, latency.relative_cost, rate]
+
+    fewest = min(method.latency.timings for run in runs.values() for method in run.methods)
+    return Sheet(
+        "Latency",
+        f"One row at a time, from at least {fewest:,} timings each; rows/s is in batches.",
+        ["", "p50 ms", "p95 ms", "p99 ms", "x softmax", "rows/s"],
+        {title: [row(method) for method in run.methods] for title, run in runs.items()},
+    )
+
+
+def cost_sheet(runs: Runs) -> Sheet:
+    def row(method: MethodResult) -> Row:
+        latency, peak = method.latency, method.footprint.peak_memory_bytes
+        parts = (latency.preprocess_ms, latency.encoder_ms, latency.head_ms)
+        times = map(milliseconds, (*parts, method.footprint.load_ms))
+        return [method.name, *times, f"{peak / 2**20:,.0f}" if peak else _MISSING]
+
+    return Sheet(
+        "Time and memory",
+        "Medians for one row. Load time and peak host memory are those of a new process.",
+        ["", "preprocess ms", "encoder ms", "head ms", "load ms", "peak MiB"],
+        {title: [row(method) for method in run.methods] for title, run in runs.items()},
+    )
+
+
+def named_qualities(
+    runs: Runs, select: Callable[[MethodResult], dict[str, Quality]]
+) -> Iterator[tuple[str, Quality]]:
+    for title, run in runs.items():
+        for method in run.methods:
+            for name, quality in select(method).items():
+                yield _heading(runs, title, name), quality
+
+
+def distinct_in_quality(runs: Runs) -> Runs:
+    """Without the runs that repeat a bundle's figures, as they should on another device."""
+    firsts: dict[object, str] = {}
+    for title, run in runs.items():
+        figures = [
+            (name, metric, round(estimate.value, 3))
+            for name, quality in named_qualities({title: run}, qualities)
+            for metrics in (quality.metrics, *(m.metrics for m in quality.measures.values()))
+            for metric, estimate in metrics.items()
+        ]
+        if figures:
+            firsts.setdefault((run.bundle, run.weights_id, *figures), title)
+    names = [runs[title].bundle for title in firsts.values()]
+    return {
+        name if names.count(name) == 1 else title: runs[title]
+        for name, title in zip(names, firsts.values(), strict=True)
+    }
+
+
+def _heading(runs: Runs, title: str, name: str) -> str:
+    return f"{title}: {name}" if len(runs) > 1 else name
+
+
+def _by_method(runs: Runs) -> dict[str, dict[str, dict[str, Estimate]]]:
+    return {
+        title: {name: each.metrics for name, each in named_qualities({title: run}, qualities)}
+        for title, run in runs.items()
+    }
+
+
+def _metric_sheet(
+    title: str,
+    note: str,
+    wanted: Sequence[str],
+    groups: Mapping[str, Mapping[str, Mapping[str, Estimate]]],
+) -> Sheet | None:
+    """The wanted metrics that were measured, and the rows that have any of them."""
+    measured = {name for rows in groups.values() for figures in rows.values() for name in figures}
+    shown = [name for name in wanted if name in measured]
+    filled: dict[str, list[Row]] = {}
+    for heading, rows in groups.items():
+        for name, figures in rows.items():
+            if figures.keys() & shown:
+                cells: list[Cell] = [figures.get(metric, _MISSING) for metric in shown]
+                filled.setdefault(heading, []).append([name, *cells])
+    return Sheet(title, note, ["", *(METRICS[name] for name in shown)], filled) if shown else None

@@ -1,0 +1,136 @@
+"""The sentences that the terminal and the page share."""
+
+import shlex
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from edgeuq.bench.results import Choice, Machine, Recommendation, Results, Run
+
+METRICS = {
+    "accuracy": "accuracy",
+    "macro_f1": "macro-F1",
+    "ece": "ECE",
+    "ece_equal_mass": "equal-mass ECE",
+    "nll": "NLL",
+    "brier": "Brier",
+    "rmse": "RMSE",
+    "error_auroc": "error AUROC",
+    "aurc": "AURC",
+    "ood_auroc": "OOD AUROC",
+    "ood_fpr95": "FPR95",
+    "coverage": "coverage",
+    "set_size": "set size",
+    "accepted": "accepted",
+    "accepted_error": "their error",
+}
+_PURPOSES = {
+    "probabilities": "Probabilities",
+    "errors": "Finding errors",
+    "novel_input": "Finding novel input",
+}
+
+
+@dataclass(frozen=True)
+class Advice:
+    purpose: str
+    verdict: str
+    reason: str
+    command: str
+
+
+def advise(results: Results, recommendation: Recommendation, path: str | None = None) -> Advice:
+    """A recommendation in words. `path` locates the chosen bundle, where the caller knows it."""
+    chosen, best = recommendation.chosen, recommendation.best
+    name = _choice_name(results, chosen)
+    metric = METRICS.get(recommendation.metric, recommendation.metric)
+    reason = f"{metric} {chosen.figure.value:.3f} at {milliseconds(chosen.mean_ms)} ms a row"
+    verdict = f"Softmax is enough: use {name}." if recommendation.softmax_is_enough else None
+    if recommendation.compared == 1:
+        verdict, reason = None, f"{reason}. There was no other choice to compare it with."
+    elif chosen.figure.value == best.figure.value:
+        reason += f", the best of {recommendation.compared} choices."
+    else:
+        reason += (
+            f". A paired test cannot tell it from the best of {recommendation.compared} choices, "
+            f"{best.figure.value:.3f} for {_choice_name(results, best)}."
+        )
+    words = ["-b", path or chosen.bundle, *chosen.options, "--device", recommendation.device]
+    return Advice(
+        _PURPOSES.get(recommendation.purpose, recommendation.purpose),
+        verdict or f"Use {name}.",
+        reason,
+        f"edgeuq score INPUT {shlex.join(words)}",
+    )
+
+
+def _choice_name(results: Results, choice: Choice) -> str:
+    name = f"calibrated {choice.name}" if choice.calibrated else choice.name
+    name = f"raw {name}" if "--raw" in choice.options else name
+    if choice.measure:
+        name += f" with {choice.measure.replace('_', '-')}"
+    several = len({run.bundle for run in results.runs}) > 1
+    return f"{name} from {choice.bundle}" if several else name
+
+
+def next_steps(results: Results) -> Iterator[str]:
+    """What was not compared, and how to add it."""
+    classifiers = [run for run in results.runs if run.task == "classification"]
+    methods = [method for run in classifiers for method in run.methods]
+    if not (results.data and results.data.labelled):
+        yield "To measure the quality of the predictions, give a data file with labels."
+    elif methods and not any(method.calibrated for method in methods):
+        yield (
+            "Nothing here is calibrated. For better probabilities, sets and deferral, run "
+            "`edgeuq calibrate` on other labelled rows."
+        )
+    if results.ood and not any(m.raw and "novelty" in m.raw.measures for m in methods):
+        yield "`edgeuq fit novelty` adds a measure that is made for finding novel input."
+    elif results.recommendations and not results.ood:
+        yield "To compare ways of finding novel input, add `--ood FILE`."
+
+
+def cautions(results: Results) -> list[str]:
+    """What changes how the figures should be read."""
+    return list(dict.fromkeys(text for run in results.runs for text in _cautions(results, run)))
+
+
+def _cautions(results: Results, run: Run) -> Iterator[str]:
+    if run.rows_seen_in_fitting and results.data:
+        yield (
+            f"{run.rows_seen_in_fitting:,} of the {results.data.rows:,} rows of "
+            f"{results.data.name} were used to calibrate or fit {run.bundle}, so its figures are "
+            "too good. Bench on rows that it has not seen."
+        )
+    for data, count in ((results.data, run.truncated), (results.ood, run.ood_truncated)):
+        if data and count:
+            yield (
+                f"{count:,} of the {data.rows:,} texts of {data.name} were cut to the token "
+                f"limit of {run.bundle}."
+            )
+    if run.heavy_nodes_on_cpu:
+        nodes = ", ".join(f"{count} {name}" for name, count in run.heavy_nodes_on_cpu.items())
+        yield (
+            f"On {run.device}, heavy nodes of {run.bundle} ran on the CPU ({nodes}), so its "
+            "timings are partly the CPU's. Try another --precision at export, or another device."
+        )
+
+
+def data_text(results: Results) -> str:
+    if results.data is None:
+        return "generated inputs"
+    labelled = "labelled" if results.data.labelled else "unlabelled"
+    text = f"{results.data.name}, {results.data.rows:,} {labelled} rows"
+    if results.ood:
+        text += f", against {results.ood.rows:,} out-of-distribution rows from {results.ood.name}"
+    return text
+
+
+def machine_text(machine: Machine) -> str:
+    cores = f"{machine.cores} {'core' if machine.cores == 1 else 'cores'}"
+    memory = [f"{machine.memory_bytes / 2**30:.1f} GiB"] if machine.memory_bytes else []
+    return ", ".join([machine.processor, cores, *memory, *machine.gpus, machine.system])
+
+
+def milliseconds(value: float) -> str:
+    """About three significant digits, and never an exponent."""
+    return f"{value:,.{0 if value >= 100 else 1 if value >= 10 else 2 if value >= 1 else 3}f}"
