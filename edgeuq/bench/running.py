@@ -26,12 +26,12 @@ from edgeuq.uncertainty.samplers import Sampling
 
 def bench(
     data: FilePath | None = None,
+    bundle: FilePath | Sequence[FilePath] = (),
     *,
     ood: FilePath | None = None,
     output: FilePath | None = None,
-    bundles: FilePath | Sequence[FilePath] = (),
-    devices: str | Sequence[str] = "auto",
-    methods: str | Sequence[str] = (),
+    device: str | Sequence[str] = "auto",
+    method: str | Sequence[str] = (),
     k: int | Sequence[int] = 20,
     seed: int = 0,
     dropout_rate: float | None = None,
@@ -44,7 +44,7 @@ def bench(
 ) -> Results:
     """Measure each bundle, device and method, and write the results to `output` if it is given.
 
-    Without labels in `data`, or without `data`, only latency is measured. Without `methods`,
+    Without labels in `data`, or without `data`, only latency is measured. Without `method`,
     all of each bundle's are; softmax always is, as the baseline.
     """
     data_path, ood_path, target = (None if p is None else Path(p) for p in (data, ood, output))
@@ -53,12 +53,12 @@ def bench(
     for flag, level in (("--coverage", coverage), ("--max-error", max_error)):
         if not 0 < level < 1:
             raise EdgeuqError(f"{flag} must lie above 0 and below 1, not {level!r}.")
-    opened = open_bundles(_several(bundles))
+    opened = open_bundles(_several(bundle))
     refuse_to_overwrite(target, data_path, ood_path, *(each.folder for each in opened.values()))
     if target and (target.is_dir() or not target.absolute().parent.is_dir()):
         raise EdgeuqError(f"Cannot write {target}. Name a file in a folder that exists.")
-    device_names = _distinct_devices(_several(devices))
-    samplings = _samplings(opened, _several(methods), _several(k), seed, dropout_rate)
+    device_names = _distinct_devices(_several(device))
+    samplings = _samplings(opened, _several(method), _several(k), seed, dropout_rate)
     entrants = _entrants(opened, samplings, data_path, ood_path, reading or ReadOptions())
     settings = Settings(
         threads=threads, max_batch_tokens=max_batch_tokens, coverage=coverage, max_error=max_error
@@ -67,9 +67,9 @@ def bench(
     runs: list[Run] = []
     candidates: list[Candidate] = []
     for entrant in entrants:
-        for device in device_names:
+        for name in device_names:
             show = partial(_show_step, on_progress, entrant.name)
-            run, found = run_trial(entrant, device, settings, show)
+            run, found = run_trial(entrant, name, settings, show)
             runs.append(run)
             candidates += found
     on_progress("", None)

@@ -55,11 +55,11 @@ def bench(
     with progress() as show:
         results = running.bench(
             data,
+            bundle,
             ood=ood,
             output=output,
-            bundles=bundle,
-            devices=device,
-            methods=method,
+            device=device,
+            method=method,
             k=k,
             seed=seed,
             dropout_rate=dropout_rate,
