@@ -62,7 +62,7 @@ def calibrate(
             stacklevel=2,
         )
     novelty = _novelty_new_to(rows, opened)
-    drawn = draw_all(engine, rows, methods, tuple(novelty.mean) if novelty else (), on_progress)
+    drawn = draw_all(engine, rows, methods, tuple(novelty.views) if novelty else (), on_progress)
 
     hashes = row_hashes(rows.inputs)
     parts, reports = [], []

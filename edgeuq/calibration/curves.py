@@ -12,9 +12,10 @@ from edgeuq.errors import EdgeuqWarning
 from edgeuq.uncertainty.curve import apply_curve, gaps_below_top, piece_lengths
 
 MAX_TEMPERATURE = 20.0  # and its inverse is the least
-_PIECES = (1, 2, 3, 4)
+_PIECES = (1, 3, 6)
 _FOLDS = 5
-_ROWS_TO_BEND = 100  # for each piece
+_ROWS_TO_BEND = 50  # for each piece
+_STIFFNESS = 0.5  # the precision of a Gaussian prior on each slope, in units of 1 / T
 # Bounds on the logits that one fit reads. A larger K is represented by its first samples.
 _FIT_VALUES, _FOLD_VALUES = 2**22, 2**18
 
@@ -54,9 +55,6 @@ def fit_curve(logits: Array, labels: Array, pieces: int) -> Array:
     stiffness = _STIFFNESS / slope[0] ** 2
     slopes = _descend(piece_lengths(gaps, starts), labels, slope.repeat(len(starts)), stiffness)
     return np.array([starts, slopes])
-
-
-_STIFFNESS = 0.1
 
 
 def _cross_validated_loss(logits: Array, labels: Array, pieces: int) -> float:

@@ -5,8 +5,10 @@ from collections.abc import Mapping
 import numpy as np
 
 from edgeuq.arrays import Array
-from edgeuq.uncertainty.novelty import Novelty, combine, log_distance
+from edgeuq.uncertainty.novelty import Clusters, Novelty, combine
 from edgeuq.uncertainty.ranks import rank_table
+
+_LEAST_SPREAD = 1e-3  # so that a view in which nothing varies does not magnify rounding errors
 
 
 def fit_distances(
@@ -15,19 +17,14 @@ def fit_distances(
     held_out: Mapping[str, Array],
     measures: Mapping[str, Array],
 ) -> Novelty:
-    """Views are [rows, width]. `measures` has each method's default measure on the held-out rows."""
-    mean, whitening, centres, usual, distances = {}, {}, {}, {}, {}
-    for view, features in known.items():
-        mean[view], whitening[view], centres[view] = _fit_view(features, classes)
-        logs = log_distance(held_out[view] - mean[view], whitening[view], centres[view])
-        distances[view] = logs
-        usual[view] = np.array([logs.mean(), logs.std() or 1.0])
+    """Views are [rows, width]. `measures` has each method's default measure on held-out rows."""
+    views = {name: fit_clusters(features, classes) for name, features in known.items()}
+    logs = [clusters.log_distance(held_out[name]) for name, clusters in views.items()]
+    spreads = np.array([max(values.std(), _LEAST_SPREAD) for values in logs])
     return Novelty(
-        mean=mean,
-        whitening=whitening,
-        centres=centres,
-        usual=usual,
-        ranks=rank_table(combine(distances, usual)),
+        views=views,
+        spreads=spreads,
+        ranks=rank_table(combine(logs, spreads)),
         measure_ranks={method: rank_table(values) for method, values in measures.items()},
     )
 
@@ -46,11 +43,11 @@ def shrunk_covariance(residuals: Array) -> Array:
     return shrunk
 
 
-def _fit_view(features: Array, classes: Array) -> tuple[Array, Array, Array]:
+def fit_clusters(features: Array, classes: Array) -> Clusters:
     mean = features.mean(axis=0, dtype=np.float64).astype(np.float32)
     centred = features.astype(np.float64) - mean
     present, member = np.unique(classes, return_inverse=True)
     class_means = np.stack([centred[classes == label].mean(axis=0) for label in present])
     variances, axes = np.linalg.eigh(shrunk_covariance(centred - class_means[member]))
     whitening = np.ascontiguousarray((axes / np.sqrt(variances)).T, np.float32)
-    return mean, whitening, class_means @ whitening.T
+    return Clusters(mean, whitening, (class_means @ whitening.T).astype(np.float32))

@@ -86,7 +86,7 @@ def fit_novelty(
         held_out_rows=len(held_out.rows),
         classes=len(np.unique(classes)),
         labelled=known.labels is not None,
-        views={view: len(mean) for view, mean in fit.mean.items()},
+        views={name: len(clusters.mean) for name, clusters in fit.views.items()},
     )
 
 

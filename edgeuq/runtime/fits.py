@@ -76,7 +76,7 @@ def read_novelty(bundle: Bundle) -> Novelty | None:
     if (part := novelty_part(bundle)) is None:
         return None
     fit = read_part(bundle, part, Novelty)
-    if not fit.mean.keys() <= bundle.manifest.encoders[0].views.keys():
+    if not fit.views.keys() <= bundle.manifest.encoders[0].views.keys():
         raise damaged(bundle, part, "it reads a view that the encoder does not offer")
     return fit
 

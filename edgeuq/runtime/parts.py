@@ -4,9 +4,9 @@ import dataclasses
 import hashlib
 import io
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast, get_args, get_origin
 
 import numpy as np
 
@@ -28,14 +28,7 @@ def row_hashes(inputs: Inputs) -> Array:
 
 
 def pack_part(kind: str, fitted_to: dict[str, Any], fit: Any, hashes: Array) -> tuple[Part, bytes]:
-    """A field that is a dict of arrays is stored as `field/key`."""
-    arrays: dict[str, Any] = {ROW_HASHES: np.unique(hashes)}
-    for field in dataclasses.fields(fit):
-        value = getattr(fit, field.name)
-        if isinstance(value, dict):
-            arrays |= {f"{field.name}/{key}": item for key, item in value.items()}
-        else:
-            arrays[field.name] = value
+    arrays = {ROW_HASHES: np.unique(hashes), **dict(_flatten(fit))}
     stream = io.BytesIO()
     np.savez(stream, **arrays)
     content = stream.getvalue()
@@ -67,20 +60,15 @@ def store_parts(
 
 def read_part(bundle: Bundle, part: Part, fit_class: type[T]) -> T:
     """The class checks its arrays, and raises ValueError where they do not fit together."""
-    fields: dict[str, Any] = {}
+    arrays = read_arrays(bundle, part)
+    arrays.pop(ROW_HASHES, None)
     try:
-        for name, array in read_arrays(bundle, part).items():
-            field, slash, key = name.partition("/")
-            if slash:
-                fields.setdefault(field, {})[key] = array
-            elif name != ROW_HASHES:
-                fields[field] = array if array.ndim else array.item()
-        return fit_class(**fields)
+        return cast(T, _rebuild(fit_class, arrays))
     except (ValueError, TypeError, KeyError, AttributeError) as error:
         raise damaged(bundle, part, first_line(error)) from error
 
 
-def read_arrays(bundle: Bundle, part: Part) -> Mapping[str, Array]:
+def read_arrays(bundle: Bundle, part: Part) -> dict[str, Array]:
     try:
         content = bundle.path(part.file).read_bytes()
         if hashlib.sha256(content).hexdigest() != bundle.manifest.files[part.file].sha256:
@@ -99,6 +87,30 @@ def damaged(bundle: Bundle, part: Part, reason: str) -> EdgeuqError:
         f"Cannot use {bundle.folder / part.file}: {reason}. "
         f"Copy the bundle again, or fit its {part.kind} again."
     )
+
+
+def _flatten(value: Any, *path: str) -> Iterator[tuple[str, Any]]:
+    """What dataclasses and dicts hold is named by its path, such as `views/last/mean`."""
+    if dataclasses.is_dataclass(value):
+        value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    if isinstance(value, dict):
+        for name, item in value.items():
+            yield from _flatten(item, *path, name)
+    else:
+        yield "/".join(path), value
+
+
+def _rebuild(kind: Any, arrays: dict[str, Array]) -> Any:
+    if "" in arrays:
+        return arrays[""] if arrays[""].ndim else arrays[""].item()
+    members: dict[str, dict[str, Array]] = {}
+    for path, array in arrays.items():
+        name, _, rest = path.partition("/")
+        members.setdefault(name, {})[rest] = array
+    if get_origin(kind) is dict:
+        return {name: _rebuild(get_args(kind)[1], item) for name, item in members.items()}
+    kinds = {field.name: field.type for field in dataclasses.fields(kind)}
+    return kind(**{name: _rebuild(kinds[name], item) for name, item in members.items()})
 
 
 def _row_bytes(row: str | tuple[str, str] | Path | Array) -> bytes:

@@ -43,7 +43,7 @@ class Request:
         self._own_measures = measures_of(self.method.head)
         self.measures = (*self._own_measures, *fitted)
         self.measure = choose_measure(self._name, manifest.heads, measure, fitted)
-        self.views = tuple(self._novelty.mean) if self._novelty else ()
+        self.views = tuple(self._novelty.views) if self._novelty else ()
 
         decides = coverage is not None or max_error is not None
         fit = None if raw else self._find_calibration(required=decides)
@@ -62,8 +62,8 @@ class Request:
     def no_scores(self) -> Scores:
         """The fields of a result, with no rows."""
         samples = np.zeros((0, 1, self.method.head.output.width), np.float32)
-        means = self._novelty.mean if self._novelty else {}
-        views = {view: mean[None][:0] for view, mean in means.items()}
+        fitted = self._novelty.views if self._novelty else {}
+        views = {name: np.zeros((0, len(clusters.mean))) for name, clusters in fitted.items()}
         return self.summarise(Draws(samples, samples[:, 0], views))
 
     def summarise(self, draws: Draws) -> Scores:

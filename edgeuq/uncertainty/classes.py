@@ -26,7 +26,8 @@ class Classes(Summary):
 
     @cached_property
     def predicted_class(self) -> Array:
-        return self.probabilities.argmax(axis=1)
+        classes: Array = self.probabilities.argmax(axis=1)
+        return classes
 
     @cached_property
     def prediction(self) -> Array:
@@ -34,7 +35,8 @@ class Classes(Summary):
 
     @cached_property
     def confidence(self) -> Array:
-        return self.probabilities.max(axis=1)
+        top: Array = self.probabilities.max(axis=1)
+        return top
 
     @cached_property
     def least_confidence(self) -> Array:

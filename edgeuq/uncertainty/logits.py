@@ -48,11 +48,13 @@ class Logits(Classes):
 
     @cached_property
     def expected_entropy(self) -> Array:
-        return entropy(self.sample_probabilities).mean(axis=1)
+        mean: Array = entropy(self.sample_probabilities).mean(axis=1)
+        return mean
 
     @cached_property
     def mutual_information(self) -> Array:
-        return np.maximum(self.entropy - self.expected_entropy, 0.0)
+        difference: Array = np.maximum(self.entropy - self.expected_entropy, 0.0)
+        return difference
 
     @cached_property
     def dropout_entropy(self) -> Array:
@@ -63,10 +65,12 @@ class Logits(Classes):
 
     @cached_property
     def pl_variance(self) -> Array:
-        return -self.draws.noise_free.astype(np.float64).var(axis=1)
+        negated: Array = -self.draws.noise_free.astype(np.float64).var(axis=1)
+        return negated
 
     @cached_property
     def energy(self) -> Array:
         logits = self.draws.samples
-        energies: Array = -logits.max(axis=2) - np.log(np.exp(-gaps_below_top(logits)).sum(axis=2))
-        return energies.mean(axis=1)
+        energies = -logits.max(axis=2) - np.log(np.exp(-gaps_below_top(logits)).sum(axis=2))
+        mean: Array = energies.mean(axis=1)
+        return mean

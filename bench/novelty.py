@@ -1,0 +1,82 @@
+"""Measure how well novelty finds out-of-scope rows, and what it adds to one row's latency.
+
+edgeuq fit novelty DATA/sst2/train.csv -b sst2.edgeuq
+python bench/novelty.py DATA sst2 sst2.edgeuq
+"""
+
+import argparse
+import copy
+import dataclasses
+import time
+from pathlib import Path
+
+import numpy as np
+
+from edgeuq.bundle import open_bundle
+from edgeuq.runtime.engine import Engine
+from edgeuq.runtime.opening import open_engine
+from edgeuq.runtime.request import Request
+from edgeuq.tables import read_all
+from edgeuq.uncertainty.ranking import auroc
+from edgeuq.uncertainty.samplers import Sampling
+
+MEASURES = ("least_confidence", "novelty", "hybrid")
+BLOCK = 20  # rows in a row, so that threads which one side leaves spinning slow that side
+
+
+def read_texts(engine: Engine, folder: Path, split: str) -> list[str]:
+    path = min(folder.glob(f"{split}.csv*"))
+    return read_all(path, engine.spec, labelled=False).inputs
+
+
+def print_auroc(request: Request, known: list[str], novel: list[str]) -> None:
+    scores = request.score(known + novel)
+    is_novel = np.arange(len(scores)) >= len(known)
+    for measure in MEASURES:
+        print(f"AUROC of {measure}: {auroc(getattr(scores, measure), is_novel):.4f}")
+
+
+def print_latency(request: Request, texts: list[str]) -> None:
+    # The same sessions serve both sides, so that only the fitted part differs.
+    engine = copy.copy(request.engine)
+    manifest = dataclasses.replace(engine.bundle.manifest, parts=())
+    engine.bundle = dataclasses.replace(engine.bundle, manifest=manifest)
+    sides = (Request(engine, Sampling()), request)
+    for text in texts[:BLOCK]:
+        request.score([text])
+
+    seconds = np.zeros((2, len(texts)))
+    for block, start in enumerate(range(0, len(texts), BLOCK)):
+        for side in (0, 1) if block % 2 else (1, 0):
+            for row, text in enumerate(texts[start : start + BLOCK], start):
+                began = time.perf_counter()
+                sides[side].score([text]).fields()
+                seconds[side, row] = time.perf_counter() - began
+    without, added = np.median(seconds[0]), np.median(seconds[1] - seconds[0])
+    print(f"One row, p50: {without * 1e3:.2f} ms without novelty")
+    print(f"Median added: {added * 1e3:.3f} ms ({added / without:.1%})")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("data", type=Path, help="the folder that holds the data sets")
+    parser.add_argument("task", help="the data set that the model knows, such as sst2")
+    parser.add_argument("bundle", type=Path, help="a bundle with novelty fitted")
+    parser.add_argument("--split", default="test", choices=["validation", "test"])
+    parser.add_argument("--only", choices=["auroc", "latency"])
+    parser.add_argument("--timed-rows", type=int, default=400)
+    arguments = parser.parse_args()
+
+    engine = open_engine(open_bundle(arguments.bundle), "cpu", None, None)
+    request = Request(engine, Sampling(), "novelty", raw=True)
+    known = read_texts(engine, arguments.data / arguments.task, arguments.split)
+    if arguments.only != "latency":
+        novel = read_texts(engine, arguments.data / "clinc150_oos", arguments.split)
+        print_auroc(request, known, novel)
+    if arguments.only != "auroc":
+        step = max(1, len(known) // arguments.timed_rows)
+        print_latency(request, known[::step][: arguments.timed_rows])
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,72 @@
+import numpy as np
+import pytest
+from scipy.optimize import minimize_scalar
+
+from edgeuq import EdgeuqWarning
+from edgeuq.calibration.curves import fit_curve, tune_curve
+from edgeuq.uncertainty.curve import apply_curve
+from edgeuq.uncertainty.logits import softmax
+from edgeuq.uncertainty.metrics import negative_log_likelihood
+
+
+def calibrated(rows, classes=4, seed=0):
+    rng = np.random.default_rng(seed)
+    logits = rng.normal(0, 2, (rows, 1, classes))
+    return logits, (logits[:, 0] + rng.gumbel(size=(rows, classes))).argmax(axis=1)
+
+
+def nll(logits, labels):
+    return negative_log_likelihood(softmax(logits).mean(axis=1), labels)
+
+
+@pytest.mark.parametrize("scale", [5, 1, 0.2])
+def test_the_temperature_undoes_a_scale(scale):
+    logits, labels = calibrated(4000)
+    assert 1 / fit_curve(logits * scale, labels, 1)[1, 0] == pytest.approx(scale, rel=0.05)
+
+
+def test_the_temperature_applies_to_each_sample_before_averaging():
+    logits, labels = calibrated(500)
+    samples = 3 * logits + np.random.default_rng(1).normal(0, 4, (500, 10, 4))
+    best = minimize_scalar(lambda t: nll(samples / t, labels), bounds=(0.05, 20))
+    assert 1 / fit_curve(samples, labels, 1)[1, 0] == pytest.approx(best.x, rel=1e-3)
+
+
+@pytest.mark.parametrize(("pick", "bound"), [(np.argmax, 0.05), (np.argmin, 20)])
+@pytest.mark.parametrize("scale", [1, 100])
+def test_rows_all_right_or_all_wrong_stop_at_the_bound_and_warn(pick, bound, scale):
+    logits = calibrated(150)[0] * scale
+    labels = pick(logits[:, 0], axis=1)
+    with pytest.warns(EdgeuqWarning, match=f"bound of {bound}"):
+        curve, _ = tune_curve(logits, labels)
+    assert nll(apply_curve(logits, curve), labels) <= nll(logits, labels)
+
+
+def test_a_curve_is_chosen_for_saturated_logits_and_beats_a_temperature_on_new_rows():
+    logits, labels = calibrated(6000, classes=2)
+    saturated = 8 * np.tanh((logits - logits[:, :, :1]) / 3)
+    curve, name = tune_curve(saturated[:2000], labels[:2000])
+    temperature = fit_curve(saturated[:2000], labels[:2000], 1)
+    bent, straight, ideal = (
+        nll(new, labels[2000:])
+        for new in (
+            *(apply_curve(saturated[2000:], c) for c in (curve, temperature)),
+            logits[2000:],
+        )
+    )
+    assert name.startswith("curve")
+    assert bent - ideal < (straight - ideal) / 2
+
+
+def test_a_temperature_is_usually_chosen_where_it_is_the_truth():
+    names = [tune_curve(*calibrated(400, seed=seed))[1] for seed in range(12)]
+    assert sum(name.startswith("temperature") for name in names) >= 7
+
+
+def test_a_curve_keeps_the_order_of_the_classes():
+    logits = calibrated(300, classes=9)[0]
+    curve = np.array([[0, 1, 2.5], [20, 0.05, 3]])
+    assert np.array_equal(apply_curve(logits, curve).argsort(), logits.argsort())
+    assert apply_curve(np.array([5.0, 4, 3, 1.5]), curve) == pytest.approx(
+        [0, -20, -20.05, -23.075]
+    )
