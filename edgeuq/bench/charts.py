@@ -28,6 +28,7 @@ _MARKERS = {
 }
 _LINE = "\N{BOX DRAWINGS HEAVY HORIZONTAL}"
 _INK, _FAINT = "#57606a", "#e6e9ec"
+_HEIGHT = 2.8  # inches
 _TRADE_OFFS = ("accuracy", "nll", "ece", "rmse")
 
 
@@ -68,7 +69,7 @@ def risk_coverage_charts(runs: Runs) -> Iterator[Chart]:
 def latency_chart(runs: Runs) -> Chart:
     """A bar for each method's p50, with a line out to its p95."""
     bars = [(at, method) for at, run in enumerate(runs.values()) for method in run.methods]
-    axes = _axes("milliseconds for one row: p50, and a line to p95", "", 0.8 + 0.3 * len(bars))
+    axes = _axes("ms for one row: p50, and a line to p95", "", max(_HEIGHT, 0.8 + 0.25 * len(bars)))
     for position, (at, method) in enumerate(bars):
         latency = method.latency
         axes.barh(position, latency.p50_ms, 0.6, color=_colour(at))
@@ -96,7 +97,7 @@ def trade_off_charts(runs: Runs) -> Iterator[Chart]:
         ]
         if points:
             svg = _trade_off(METRICS[metric], points, shapes)
-            yield Chart(f"{METRICS[metric][0].upper()}{METRICS[metric][1:]}", svg, legend)
+            yield Chart(f"Quality against latency: {METRICS[metric]}", svg, legend)
 
 
 def _reliability(title: str, curves: Mapping[str, Sequence[Point]]) -> Chart:
@@ -150,9 +151,9 @@ def _colour(position: int) -> str:
     return _COLOURS[position % len(_COLOURS)]
 
 
-def _axes(x: str, y: str, height: float = 3.1) -> Axes:
-    """As wide as a phone, so that the text is never scaled down far."""
-    axes = Figure((4, height), layout="constrained").add_subplot(axisbelow=True)
+def _axes(x: str, y: str, height: float = _HEIGHT) -> Axes:
+    """Little wider than a phone, so that the text is never scaled down far."""
+    axes = Figure((4.6, height), layout="constrained").add_subplot(axisbelow=True)
     axes.set_xlabel(x, color=_INK)
     axes.set_ylabel(y, color=_INK)
     axes.tick_params(colors=_INK, length=0, labelsize=9)

@@ -10,6 +10,7 @@ import pickle
 import subprocess
 import sys
 import time
+import warnings
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -20,7 +21,7 @@ from edgeuq.bench.latency import answer
 from edgeuq.bench.machine import proc_field
 from edgeuq.bench.results import Footprint, Settings
 from edgeuq.bundle import open_bundle
-from edgeuq.errors import EdgeuqError
+from edgeuq.errors import EdgeuqWarning
 from edgeuq.runtime.opening import open_engine
 from edgeuq.runtime.request import Request
 from edgeuq.uncertainty.samplers import Sampling
@@ -35,7 +36,8 @@ class Job:
     rows: Dataset
 
 
-def measure_footprint(job: Job) -> Footprint:
+def measure_footprint(job: Job) -> Footprint | None:
+    """None, with a warning, if the process fails: the other figures are still worth having."""
     done = subprocess.run(
         [sys.executable, "-P", "-c", f"from {__name__} import serve; serve()"],
         input=pickle.dumps(job),
@@ -45,10 +47,9 @@ def measure_footprint(job: Job) -> Footprint:
     if done.returncode:
         said = done.stderr.decode(errors="replace").strip().splitlines()
         cause = said[-1].rstrip(".") if said else f"it ended with status {done.returncode}"
-        raise EdgeuqError(
-            f"The process that measures the memory of {job.bundle.name} failed: {cause}. "
-            "If memory ran out, lower --max-batch-tokens or --k."
-        )
+        lack = f"Leaving out the load time and memory of {job.bundle.name}"
+        warnings.warn(f"{lack}: the process that measures them failed ({cause}).", EdgeuqWarning, 2)
+        return None
     load_ms, peak = json.loads(done.stdout.splitlines()[-1])
     return Footprint(load_ms=load_ms, peak_memory_bytes=peak)
 

@@ -37,10 +37,7 @@ def report(results: Results | FilePath | Sequence[Results | FilePath], output: F
     for each in given:
         if (read := each if isinstance(each, Results) else read_results(each)) not in distinct:
             distinct.append(read)
-    by_data: dict[object, list[_Source]] = {}
-    for number, read in enumerate(distinct, 1):
-        key = (read.data and read.data.id, read.ood and read.ood.id)
-        by_data.setdefault(key, []).append(_Source(read, f" [{number}]" * (len(distinct) > 1)))
+    by_data = _by_data(distinct)
     if len(by_data) > 1:
         warnings.warn(
             f"These results come from {len(by_data)} different sets of rows. Each has its own "
@@ -52,7 +49,7 @@ def report(results: Results | FilePath | Sequence[Results | FilePath], output: F
     with needs_extra("report", "Drawing a report"):
         import jinja2
 
-        sections = [_section(sources) for sources in by_data.values()]
+        sections = [_section(sources) for sources in by_data]
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
@@ -61,6 +58,17 @@ def report(results: Results | FilePath | Sequence[Results | FilePath], output: F
     page = environment.from_string(template).render(sections=sections, version=VERSION)
     with atomic_file(Path(output)) as stream:
         stream.write(page.encode(errors="replace"))  # a file's name need not be valid Unicode
+
+
+def _by_data(benches: Sequence[Results]) -> list[list[_Source]]:
+    """Benches of the same rows. One without --ood joins any that has the same ordinary rows."""
+    ood_of = {each.data.id: each.ood.id for each in benches if each.data and each.ood}
+    groups: dict[object, list[_Source]] = {}
+    for number, each in enumerate(benches, 1):
+        data = each.data.id if each.data else ""
+        key = (data, each.ood.id if each.ood else ood_of.get(data))
+        groups.setdefault(key, []).append(_Source(each, f" [{number}]" if benches[1:] else ""))
+    return list(groups.values())
 
 
 def _section(sources: Sequence[_Source]) -> dict[str, Any]:
@@ -77,13 +85,14 @@ def _section(sources: Sequence[_Source]) -> dict[str, Any]:
         for each in source.results.recommendations:
             place = f"{each.device}{source.mark}: {source.results.machine.processor}"
             advice.setdefault(place, []).append(wording.advise(source.results, each))
+    steps = [list(wording.next_steps(each)) for each in benches]
     return {
         "bundles": list(dict.fromkeys(run.bundle for run in runs.values())),
-        "data": wording.data_text(benches[0]),
+        "data": wording.data_text(max(benches, key=lambda each: each.ood is not None)),
         "sources": sources,
         "cautions": list(dict.fromkeys(text for b in benches for text in wording.cautions(b))),
         "advice": advice,
-        "steps": list(dict.fromkeys(text for b in benches for text in wording.next_steps(b))),
+        "steps": [step for step in steps[0] if all(step in others for others in steps)],
         "quality": sheets.quality_sheet(judged, wide=True),
         "reliability": list(charts.reliability_charts(judged)),
         "risk_coverage": list(charts.risk_coverage_charts(judged)),

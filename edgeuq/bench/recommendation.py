@@ -62,4 +62,5 @@ def _cheapest(candidates: Sequence[Candidate]) -> Candidate:
         if candidate.draws == min(c.draws for c in candidates if c.encoder == candidate.encoder)
     ]
     limit = _SAME_COST * min(candidate.choice.mean_ms for candidate in leanest)
-    return next(candidate for candidate in leanest if candidate.choice.mean_ms <= limit)
+    cheap = [candidate for candidate in leanest if candidate.choice.mean_ms <= limit]
+    return min(cheap, key=lambda candidate: candidate.draws)

@@ -79,7 +79,7 @@ class MethodResult:
     method: str
     options: tuple[str, ...]  # the flags of `edgeuq score` that choose it
     latency: Latency
-    footprint: Footprint
+    footprint: Footprint | None
     raw: Quality | None = None
     calibrated: Quality | None = None
 

@@ -41,7 +41,7 @@ def quality_sheet(runs: Runs, *, wide: bool = False) -> Sheet | None:
     both = ("ece", "ece_equal_mass") if wide else ("ece",)
     return _metric_sheet(
         "Predictions",
-        "Lower is better, but for accuracy and macro-F1.",
+        "Higher is better for accuracy and macro-F1; lower is better for the others.",
         ("accuracy", "macro_f1", *both, "nll", "brier", "rmse"),
         _by_method(runs),
     )
@@ -102,7 +102,8 @@ def latency_sheet(runs: Runs) -> Sheet:
         latency = method.latency
         times = map(milliseconds, (latency.p50_ms, latency.p95_ms, latency.p99_ms))
         rate = f"{latency.rows_per_second:,.{0 if latency.rows_per_second >= 100 else 1}f}"
-        return [method.name, *times, latency.relative_cost, rate]
+        cost = latency.relative_cost
+        return [method.name, *times, f"{cost.value:g}" if cost.low == cost.high else cost, rate]
 
     fewest = min(method.latency.timings for run in runs.values() for method in run.methods)
     return Sheet(
@@ -115,14 +116,15 @@ def latency_sheet(runs: Runs) -> Sheet:
 
 def cost_sheet(runs: Runs) -> Sheet:
     def row(method: MethodResult) -> Row:
-        latency, peak = method.latency, method.footprint.peak_memory_bytes
-        parts = (latency.preprocess_ms, latency.encoder_ms, latency.head_ms)
-        times = map(milliseconds, (*parts, method.footprint.load_ms))
-        return [method.name, *times, f"{peak / 2**20:,.0f}" if peak else _MISSING]
+        latency, footprint = method.latency, method.footprint
+        times = map(milliseconds, (latency.preprocess_ms, latency.encoder_ms, latency.head_ms))
+        load = milliseconds(footprint.load_ms) if footprint else _MISSING
+        peak = footprint and footprint.peak_memory_bytes
+        return [method.name, *times, load, f"{peak / 2**20:,.0f}" if peak else _MISSING]
 
     return Sheet(
         "Time and memory",
-        "Medians for one row. Load time and peak host memory are those of a new process.",
+        "Median parts of one row's time. Load time and peak memory are a new process's.",
         ["", "preprocess ms", "encoder ms", "head ms", "load ms", "peak MiB"],
         {title: [row(method) for method in run.methods] for title, run in runs.items()},
     )
@@ -139,21 +141,34 @@ def named_qualities(
 
 def distinct_in_quality(runs: Runs) -> Runs:
     """Without the runs that repeat a bundle's figures, as they should on another device."""
-    firsts: dict[object, str] = {}
-    for title, run in runs.items():
-        figures = [
-            (name, metric, round(estimate.value, 3))
-            for name, quality in named_qualities({title: run}, qualities)
-            for metrics in (quality.metrics, *(m.metrics for m in quality.measures.values()))
-            for metric, estimate in metrics.items()
-        ]
-        if figures:
-            firsts.setdefault((run.bundle, run.weights_id, *figures), title)
-    names = [runs[title].bundle for title in firsts.values()]
+    figures = {title: _figures(run) for title, run in runs.items()}
+    kept: list[str] = []
+    for title in sorted(runs, key=lambda title: -len(figures[title])):
+        if figures[title] and not any(_repeats(figures[title], figures[each]) for each in kept):
+            kept.append(title)
+    names = [runs[title].bundle for title in kept]
     return {
-        name if names.count(name) == 1 else title: runs[title]
-        for name, title in zip(names, firsts.values(), strict=True)
+        run.bundle if names.count(run.bundle) == 1 else title: run
+        for title, run in runs.items()
+        if title in kept
     }
+
+
+def _figures(run: Run) -> dict[object, float]:
+    return {
+        (run.bundle, run.weights_id, name, measure, metric): estimate.value
+        for name, quality in named_qualities({"": run}, qualities)
+        for measure, metrics in (
+            (None, quality.metrics),
+            *((measure, each.metrics) for measure, each in quality.measures.items()),
+        )
+        for metric, estimate in metrics.items()
+    }
+
+
+def _repeats(some: Mapping[object, float], others: Mapping[object, float]) -> bool:
+    """To the three decimals that are shown."""
+    return all(key in others and abs(value - others[key]) < 5e-4 for key, value in some.items())
 
 
 def _heading(runs: Runs, title: str, name: str) -> str:

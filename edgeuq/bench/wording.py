@@ -2,7 +2,7 @@
 
 import shlex
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from edgeuq.bench.results import Choice, Machine, Recommendation, Results, Run
 
@@ -41,12 +41,14 @@ class Advice:
 def advise(results: Results, recommendation: Recommendation, path: str | None = None) -> Advice:
     """A recommendation in words. `path` locates the chosen bundle, where the caller knows it."""
     chosen, best = recommendation.chosen, recommendation.best
-    name = _choice_name(results, chosen)
     metric = METRICS.get(recommendation.metric, recommendation.metric)
     reason = f"{metric} {chosen.figure.value:.3f} at {milliseconds(chosen.mean_ms)} ms a row"
-    verdict = f"Softmax is enough: use {name}." if recommendation.softmax_is_enough else None
+    verdict = f"Use {_choice_name(results, chosen)}."
+    if recommendation.softmax_is_enough and recommendation.compared > 1:
+        name = _choice_name(results, replace(chosen, measure=None))
+        verdict = f"{name[0].upper()}{name[1:]} is enough."
     if recommendation.compared == 1:
-        verdict, reason = None, f"{reason}. There was no other choice to compare it with."
+        reason += ". There was no other choice to compare it with."
     elif chosen.figure.value == best.figure.value:
         reason += f", the best of {recommendation.compared} choices."
     else:
@@ -57,7 +59,7 @@ def advise(results: Results, recommendation: Recommendation, path: str | None = 
     words = ["-b", path or chosen.bundle, *chosen.options, "--device", recommendation.device]
     return Advice(
         _PURPOSES.get(recommendation.purpose, recommendation.purpose),
-        verdict or f"Use {name}.",
+        verdict,
         reason,
         f"edgeuq score INPUT {shlex.join(words)}",
     )

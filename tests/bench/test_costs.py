@@ -6,7 +6,7 @@ import sys
 import numpy as np
 import pytest
 
-from edgeuq import EdgeuqError
+from edgeuq import EdgeuqWarning
 from edgeuq.bench.datasets import generate_dataset
 from edgeuq.bench.footprint import Job, measure_footprint
 from edgeuq.bench.latency import measure_latency
@@ -66,8 +66,8 @@ def test_peak_memory_leaves_out_what_this_process_holds(engine, rows):
     ballast = np.ones(300_000_000, np.uint8)
     job = Job(engine.bundle.folder, "cpu", Settings(coverage=0.9, max_error=0.1), Sampling(), rows)
     assert 10_000_000 < measure_footprint(job).peak_memory_bytes < ballast.nbytes
-    with pytest.raises(EdgeuqError, match=r"measures the memory.*does not exist"):
-        measure_footprint(dataclasses.replace(job, bundle=job.bundle / "gone"))
+    with pytest.warns(EdgeuqWarning, match=r"Leaving out the load time.*does not exist"):
+        assert measure_footprint(dataclasses.replace(job, bundle=job.bundle / "gone")) is None
 
 
 def test_a_real_profile_shows_each_heavy_node_once_and_no_light_one(engine, rows):

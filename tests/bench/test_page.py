@@ -22,7 +22,7 @@ def page_of(results, folder):
 def page(fitted, tmp_path_factory):
     workshop, _, results = fitted
     board = dataclasses.replace(results.machine, processor="<i>Board</i>")
-    elsewhere = dataclasses.replace(results, machine=board)
+    elsewhere = dataclasses.replace(results, machine=board, ood=None)
     return page_of([workshop.folder / "results.json", elsewhere], tmp_path_factory.mktemp("page"))
 
 
