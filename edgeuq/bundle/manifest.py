@@ -95,6 +95,9 @@ class Noise:
     rate: float = 0.0
     spare_tokens: int = 0  # how far a "tokens" axis may exceed the text, as after a convolution
 
+    def sizes(self, tokens: int) -> tuple[int, ...]:
+        return tuple(tokens + self.spare_tokens if n == "tokens" else n for n in self.shape)
+
 
 @dataclass(frozen=True, kw_only=True)
 class HeadGraph(Graph):

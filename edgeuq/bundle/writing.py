@@ -46,7 +46,7 @@ def staged_bundle(target: Path, *, force: bool = False) -> Iterator[Path]:
 
 def seal(folder: Path, manifest: Manifest) -> Bundle:
     """Record every file in a staged folder, and write its manifest."""
-    paths = sorted(path for path in folder.iterdir() if path.name != MANIFEST_FILE)
+    paths = sorted(p for p in folder.iterdir() if p.is_file() and p.name != MANIFEST_FILE)
     files = {path.name: describe_file(path) for path in paths}
     _write_manifest(folder, dataclasses.replace(manifest, files=files))
     return open_bundle(folder)

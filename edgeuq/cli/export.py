@@ -61,6 +61,9 @@ if TYPE_CHECKING:
     metavar="KIND",
     help="What the outputs are: logits, probabilities, log-probabilities or value.",
 )
+@click.option(
+    "--model-output", metavar="NAME", help="Which of several outputs, by name or position from 0."
+)
 @options.reading
 def export(
     source: str,
@@ -77,6 +80,7 @@ def export(
     preprocess: Path | None,
     labels: str | None,
     output_kind: str | None,
+    model_output: str | None,
     reading: "ReadOptions",
 ) -> None:
     """Turn a trained model into a bundle: an ONNX encoder and a dropout head.
@@ -104,6 +108,7 @@ def export(
                 preprocess=preprocess,
                 labels=None if labels is None else [name.strip() for name in labels.split(",")],
                 output_kind=output_kind,
+                model_output=model_output,
                 reading=reading,
                 on_progress=show,
             )

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 import numpy as np
 
 from edgeuq.arrays import Array
-from edgeuq.bundle import HeadGraph, Noise
+from edgeuq.bundle import HeadGraph
 from edgeuq.runtime.batching import row_size
 from edgeuq.runtime.session import Session, Tensor
 from edgeuq.uncertainty.samplers import Sampler, Sampling
@@ -54,7 +54,7 @@ class HeadRun:
         if tokens <= cached_tokens and at_once // 2 < cached_at_once <= at_once:
             return feeds
         drawn = self._draw(tokens, at_once)
-        values = sum(math.prod(_shape(noise, tokens)) for noise in self.graph.noise)
+        values = sum(math.prod(noise.sizes(tokens)) for noise in self.graph.noise)
         if values * self.draws > _CACHED_VALUES:
             return drawn
         feeds = list(drawn)
@@ -63,7 +63,7 @@ class HeadRun:
 
     def _draw(self, tokens: int, at_once: int) -> Iterator[NoiseFeed]:
         streams = {
-            noise.input: self._sampler.draws(noise, _shape(noise, tokens), self._sampling)
+            noise.input: self._sampler.draws(noise, noise.sizes(tokens), self._sampling)
             for noise in self.graph.noise
         }
         for _ in range(0, self.draws, at_once):
@@ -71,7 +71,3 @@ class HeadRun:
                 name: self._session.upload(np.stack(list(itertools.islice(stream, at_once))))
                 for name, stream in streams.items()
             }
-
-
-def _shape(noise: Noise, tokens: int) -> tuple[int, ...]:
-    return tuple(tokens + noise.spare_tokens if size == "tokens" else size for size in noise.shape)

@@ -22,6 +22,7 @@ class Session:
         threads: int | None = None,
         *,
         profile_to: Path | None = None,
+        optimise: bool = True,
     ) -> None:
         runtime = onnxruntime()
         options = runtime.SessionOptions()
@@ -29,6 +30,8 @@ class Session:
         options.log_severity_level = 4
         # Memory patterns are planned per input shape, and nearly every batch has a new one.
         options.enable_mem_pattern = False
+        if not optimise:
+            options.graph_optimization_level = runtime.GraphOptimizationLevel.ORT_DISABLE_ALL
         if profile_to is not None:
             options.enable_profiling = True
             options.profile_file_prefix = str(profile_to)

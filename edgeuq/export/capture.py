@@ -1,0 +1,96 @@
+"""Tracing a PyTorch model into an ONNX graph in which its dropout sites are still marked."""
+
+import contextlib
+import io
+from collections.abc import Callable, Mapping, Sequence
+
+import onnx_ir as ir
+import torch
+
+from edgeuq.bundle import ModelInput
+from edgeuq.errors import EdgeuqError, first_line
+from edgeuq.export.dropout_calls import Call, intercept_dropout
+from edgeuq.export.recurrent import Unpacked, trace_recurrent_layers_whole
+from edgeuq.graph.edit import OPSET
+from edgeuq.graph.sites import SCOPE, Mark, set_mark, traced_scope
+
+Predict = Callable[[torch.nn.Module, Mapping[str, torch.Tensor]], torch.Tensor]
+
+_DOMAIN = "edgeuq"
+
+
+class _Traced(torch.nn.Module):
+    """Gives the tracer positional tensors in, and one tensor out."""
+
+    def __init__(
+        self, model: torch.nn.Module, predict: Predict, names: list[str], rates: Mapping[str, float]
+    ) -> None:
+        super().__init__()
+        self.model = model
+        self._predict = predict
+        self._names = names
+        self._rates = rates
+        is_recurrent = any(isinstance(each, torch.nn.RNNBase) for each in model.modules())
+        self._packing = Unpacked if is_recurrent else contextlib.nullcontext
+
+    def forward(self, *tensors: torch.Tensor) -> torch.Tensor:
+        with self._packing(), intercept_dropout(self.model, self._mark):
+            return self._predict(self.model, dict(zip(self._names, tensors, strict=True)))
+
+    def _mark(self, call: Call, tensor: torch.Tensor) -> torch.Tensor | None:
+        if call.name not in self._rates:
+            return None
+        attributes = {"site": call.name, "channels": int(call.kind == "channels")}
+        return torch.onnx.ops.symbolic(
+            f"{_DOMAIN}::Site",
+            [tensor],
+            attributes,
+            dtype=tensor.dtype,
+            shape=tensor.shape,
+            version=1,
+        )
+
+
+def capture(
+    spare_copy: torch.nn.Module,
+    predict: Predict,
+    inputs: Sequence[ModelInput],
+    example: Mapping[str, torch.Tensor],
+    rates: Mapping[str, float],
+) -> ir.Model:
+    trace_recurrent_layers_whole(spare_copy)
+    names = [item.name for item in inputs]
+    free = torch.export.Dim.AUTO
+    axes = tuple(
+        {i: free for i, n in enumerate(item.shape) if isinstance(n, str)} for item in inputs
+    )
+    try:
+        # A failed trace prints the whole partial graph.
+        with torch.no_grad(), contextlib.redirect_stderr(io.StringIO()):
+            program = torch.export.export(
+                _Traced(spare_copy, predict, names, rates).eval(),
+                tuple(example.values()),
+                dynamic_shapes=(axes,),
+                strict=False,
+            )
+            exported = torch.onnx.export(
+                program, input_names=names, opset_version=OPSET, verbose=False
+            )
+    except Exception as error:
+        cause = error.__cause__ if isinstance(error, torch.onnx.OnnxExporterError) else None
+        raise EdgeuqError(
+            f"PyTorch cannot trace this model: {first_line(cause or error)}. Its forward must not "
+            "branch on a tensor's values or leave PyTorch; --debug shows where it does."
+        ) from error
+    assert exported is not None
+    model: ir.Model = exported.model
+    for node in model.graph:
+        node.metadata_props[SCOPE] = traced_scope(node).removeprefix("model").lstrip(".")
+        if node.domain == _DOMAIN:
+            name, channels = (
+                node.attributes["site"].as_string(),
+                node.attributes["channels"].as_int(),
+            )
+            set_mark(node, Mark(name, rates[name], bool(channels)))
+    model.opset_imports.pop(_DOMAIN, None)
+    return model

@@ -1,0 +1,114 @@
+"""From a source model to a checked fp32 bundle, and from there to a reduced precision."""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import onnx_ir as ir
+
+from edgeuq.bundle import Precision
+from edgeuq.errors import EdgeuqError, first_line
+from edgeuq.export import selection
+from edgeuq.export.assemble import Blueprint
+from edgeuq.export.input_plan import InputPlan
+from edgeuq.export.model import SourceModel
+from edgeuq.export.onnx_model import run_with_masks
+from edgeuq.export.output_plan import OutputPlan
+from edgeuq.export.torch_model import TorchModel
+from edgeuq.export.verify import MaskedReference
+from edgeuq.graph.cut import names
+from edgeuq.graph.edit import prune
+from edgeuq.graph.fp16 import to_half
+from edgeuq.graph.int8 import quantise
+from edgeuq.graph.shapes import Shapes, probe_shapes
+from edgeuq.graph.shorten import shorten
+from edgeuq.graph.sites import marked
+from edgeuq.graph.structure import find_blocks
+from edgeuq.graph.views import add_views
+
+_TRACED_ROWS, _TRACED_TOKENS = 5, 17
+
+
+@dataclass(frozen=True)
+class Converted:
+    """The whole model as one shortened fp32 graph, with its sites still marked."""
+
+    model: ir.Model
+    shapes: Shapes
+    blueprint: Blueprint
+    choices: Sequence[selection.SamplingChoice]
+    masked_reference: MaskedReference
+
+    @property
+    def batch_axes(self) -> dict[str, int]:
+        sites = marked(self.model.graph).items()
+        return {mark.name: self.shapes.batch_axis(node.outputs[0]) or 0 for node, mark in sites}
+
+
+def convert(
+    source: SourceModel,
+    described: dict[str, str],
+    inputs: InputPlan,
+    plan_output: Callable[[ir.Graph, Shapes], OutputPlan],
+    sample: str,
+    add_dropout: float | None,
+    scratch: Path,
+) -> Converted:
+    traced_tokens = (
+        inputs.probes()[0].tokens - 1 if inputs.within_limits(99) < 99 else _TRACED_TOKENS
+    )
+    captured = source.capture(inputs.inputs, inputs.generate(_TRACED_ROWS, traced_tokens, 0).feed)
+    model, graph = captured.model, captured.model.graph
+    by_name = {value.name: value for value in graph.inputs}
+    for item in inputs.inputs:
+        by_name[item.name].shape = ir.Shape(item.shape)
+    shapes = _probe(model, inputs, scratch)
+    blocks = find_blocks(graph)
+    if add_dropout is not None:
+        selection.add_dropout(graph, blocks, shapes, sample, add_dropout)
+    dial = selection.read_dial(graph, blocks, shapes)
+    sampled = dial.select(sample)
+    masked_reference: MaskedReference
+    if isinstance(source, TorchModel) and selection.ADDED_SITE not in sampled:
+        masked_reference = source.run
+    else:
+        masked_reference = functools.partial(run_with_masks, model.clone(), scratch=scratch)
+
+    outputs = plan_output(graph, shapes)
+    mask = next((by_name[i.name] for i in inputs.inputs if i.role == "attention_mask"), None)
+    views = add_views(graph, shapes, blocks, mask)
+    prune(model)
+    shorten(model, shapes)
+    shapes = _probe(model, inputs, scratch)
+    blueprint = Blueprint(
+        source=described,
+        inputs=inputs,
+        outputs=outputs,
+        sites=(*selection.list_sites(dial, sampled), *captured.unreached),
+        views=views,
+        block_outputs=names(block.output for block in blocks),
+    )
+    choices = selection.choices(graph, dial, sample, shapes)
+    return Converted(model, shapes, blueprint, choices, masked_reference)
+
+
+def reduce_precision(converted: Converted, precision: Precision, scratch: Path) -> Shapes:
+    """Rewrites the converted graph in place."""
+    rewrite = quantise if precision == "int8" else to_half
+    if not rewrite(converted.model, converted.shapes):
+        raise EdgeuqError(
+            f"The model has no layer that {precision} would make smaller or faster. "
+            "Leave out --precision."
+        )
+    return _probe(converted.model, converted.blueprint.inputs, scratch)
+
+
+def _probe(model: ir.Model, inputs: InputPlan, scratch: Path) -> Shapes:
+    try:
+        return probe_shapes(model, inputs.probes(), scratch)
+    except EdgeuqError as error:
+        raise EdgeuqError(
+            f"The model's graph does not run at other sizes than it was traced with: "
+            f"{first_line(error.__cause__ or error)}. Export it with a free batch size and length."
+        ) from error

@@ -1,0 +1,1 @@
+"""Rewrites from ONNX to ONNX, without torch: shortening, precision, and the cut."""

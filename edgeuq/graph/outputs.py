@@ -1,0 +1,58 @@
+"""Bringing a model's output to the form that heads share: [batch, outputs], before any softmax."""
+
+from typing import Literal
+
+import numpy as np
+import onnx_ir as ir
+
+from edgeuq.graph.edit import Builder, operand
+from edgeuq.graph.shapes import Shapes
+
+Activation = Literal["softmax", "log-softmax", "sigmoid", "log-sigmoid"]
+
+_RESHAPING = ("Reshape", "Squeeze", "Unsqueeze", "Flatten", "Identity", "Cast")
+_ACTIVATIONS: dict[tuple[str, ...], Activation] = {
+    ("Softmax",): "softmax",
+    ("LogSoftmax",): "log-softmax",
+    ("Log", "Softmax"): "log-softmax",
+    ("Sigmoid",): "sigmoid",
+    ("Log", "Sigmoid"): "log-sigmoid",
+}
+
+
+def final_activation(graph: ir.Graph, shapes: Shapes) -> tuple[Activation | None, ir.Value]:
+    """The activation that ends the graph, if one does, and the value that goes into it."""
+    value, steps = graph.outputs[0], []
+    while (node := value.producer()) is not None:
+        if node.op_type not in _RESHAPING:
+            steps.append(node.op_type)
+            over_rows = "Softmax" in node.op_type and _axis(node, shapes) == "batch"
+            if tuple(steps) in _ACTIVATIONS and not over_rows:
+                return _ACTIVATIONS[tuple(steps)], operand(node, 0)
+            if steps != ["Log"]:
+                break
+        value = operand(node, 0)
+    return None, graph.outputs[0]
+
+
+def _axis(softmax: ir.Node, shapes: Shapes) -> int | str:
+    return shapes.axes(softmax.outputs[0])[softmax.attributes.get_int("axis", -1)]
+
+
+def set_output(
+    graph: ir.Graph, value: ir.Value, width: int, *, holds: str = "logits", binary: bool = False
+) -> None:
+    """Make `value` the graph's only output. `binary` turns one output into two classes' logits."""
+    build = Builder(graph)
+    if value.dtype != ir.DataType.FLOAT:
+        value = build("Cast", value, to=int(ir.DataType.FLOAT))
+    value = build("Reshape", value, [-1, width])
+    if binary and holds == "logits":
+        # Opposite halves keep the energy the same whichever class is the likely one.
+        value = build("Mul", value, np.float32([-0.5, 0.5]))
+    elif binary:
+        positive = build("Exp", value) if holds == "log-probabilities" else value
+        value = build("Concat", build("Sub", np.float32(1), positive), positive, axis=1)
+    if holds == "probabilities" or (binary and holds != "logits"):
+        value = build("Log", build("Max", value, np.finfo(np.float32).tiny))
+    graph.outputs[:] = [value]

@@ -1,0 +1,18 @@
+"""Made-up rows for the tiny models."""
+
+import numpy as np
+
+WORDS = "a fine dull film plot cast the was is not very good bad and but it ends well long".split()
+CENTRES = np.array([[1.5, 0, 0, 0], [0, 1.5, 0, 0], [0, 0, 1.5, 0]])
+
+
+def blobs(rows, seed=0):
+    """Three overlapping classes in four dimensions."""
+    rng = np.random.default_rng(seed)
+    classes = rng.integers(3, size=rows)
+    return (CENTRES[classes] + rng.standard_normal((rows, 4))).astype(np.float32), classes
+
+
+def sentences(lengths, seed=0):
+    rng = np.random.default_rng(seed)
+    return [" ".join(rng.choice(WORDS, length)) for length in lengths]
