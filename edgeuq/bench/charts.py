@@ -20,13 +20,14 @@ _COLOURS = (
     *("#222222", "#8c6d31", "#6a3d9a", "#999999"),
 )
 _MARKERS = {
-    "o": "\N{BLACK CIRCLE}",
-    "s": "\N{BLACK SQUARE}",
-    "^": "\N{BLACK UP-POINTING TRIANGLE}",
-    "D": "\N{BLACK DIAMOND}",
-    "v": "\N{BLACK DOWN-POINTING TRIANGLE}",
+    "o": "\N{WHITE CIRCLE}",
+    "s": "\N{WHITE SQUARE}",
+    "^": "\N{WHITE UP-POINTING TRIANGLE}",
+    "D": "\N{WHITE DIAMOND}",
+    "v": "\N{WHITE DOWN-POINTING TRIANGLE}",
 }
 _LINE = "\N{BOX DRAWINGS HEAVY HORIZONTAL}"
+_DOT = "\N{BLACK CIRCLE}"
 _INK, _FAINT = "#57606a", "#e6e9ec"
 _HEIGHT = 2.8  # inches
 _TRADE_OFFS = ("accuracy", "nll", "ece", "rmse")
@@ -61,9 +62,12 @@ def reliability_charts(runs: Runs) -> Iterator[Chart]:
 def risk_coverage_charts(runs: Runs) -> Iterator[Chart]:
     judged = list(named_qualities(runs, default_quality))
     measures = list(dict.fromkeys(name for _, quality in judged for name in quality.measures))
+    # One scale for all, near the error of keeping every row: only a useless measure leaves it.
+    curves = [m.curves.get("risk_coverage") for _, q in judged for m in q.measures.values()]
+    top = 1.3 * max((points[-1].y for points in curves if points), default=0) or 0.01
     for title, quality in judged:
         if any("risk_coverage" in measure.curves for measure in quality.measures.values()):
-            yield _risk_coverage(title, quality, measures)
+            yield _risk_coverage(title, quality, measures, top)
 
 
 def latency_chart(runs: Runs) -> Chart:
@@ -72,12 +76,12 @@ def latency_chart(runs: Runs) -> Chart:
     axes = _axes("ms for one row: p50, and a line to p95", "", max(_HEIGHT, 0.8 + 0.25 * len(bars)))
     for position, (at, method) in enumerate(bars):
         latency = method.latency
-        axes.barh(position, latency.p50_ms, 0.6, color=_colour(at))
+        axes.barh(position, latency.p50_ms, 0.5, color=_colour(at))
         axes.plot([latency.p50_ms, latency.p95_ms], [position] * 2, color=_INK, linewidth=1)
     axes.set_yticks(range(len(bars)), [method.name for _, method in bars], parse_math=False)
     axes.invert_yaxis()
     axes.grid(False, axis="y")
-    legend = [Key(_colour(at), _MARKERS["s"], title) for at, title in enumerate(runs)]
+    legend = [Key(_colour(at), _LINE, title) for at, title in enumerate(runs)]
     return Chart("Latency per device", _svg(axes), legend)
 
 
@@ -112,12 +116,12 @@ def _reliability(title: str, curves: Mapping[str, Sequence[Point]]) -> Chart:
         areas = [6 + 300 * point.rows / max(total, 1) for point in points]
         axes.plot(x, y, color=colour, linewidth=1, alpha=0.5)
         axes.scatter(x, y, areas, color=colour, alpha=0.8, linewidths=0, clip_on=False)
-        legend.append(Key(colour, _MARKERS["o"], name))
+        legend.append(Key(colour, _DOT, name))
     axes.set(xlim=(start, 1.02), ylim=(-0.02, 1.04))
     return Chart(title, _svg(axes), legend)
 
 
-def _risk_coverage(title: str, quality: Quality, measures: Sequence[str]) -> Chart:
+def _risk_coverage(title: str, quality: Quality, measures: Sequence[str], top: float) -> Chart:
     axes = _axes("rows kept, most certain first", "errors among them")
     legend = []
     for at, (name, measure) in enumerate(quality.measures.items()):
@@ -125,7 +129,7 @@ def _risk_coverage(title: str, quality: Quality, measures: Sequence[str]) -> Cha
         x, y = [point.x for point in points], [point.y for point in points]
         axes.plot(x, y, color=colour, linewidth=1.1 if at else 2.2, zorder=2 if at else 3)
         legend.append(Key(colour, _LINE, name.replace("_", "-")))
-    axes.set(xlim=(0, 1), ylim=(0, None))
+    axes.set(xlim=(0, 1), ylim=(0, top))
     axes.xaxis.set_major_formatter(PercentFormatter(1))
     axes.yaxis.set_major_formatter(PercentFormatter(1))
     return Chart(title, _svg(axes), legend)
@@ -138,7 +142,7 @@ def _trade_off(
     for colour, method, figure in points:
         time = method.latency.mean_ms
         axes.plot([time] * 2, [figure.low, figure.high], color=colour, linewidth=1, alpha=0.5)
-        axes.plot(time, figure.value, shapes[method.name], color=colour, mec="white", ms=8)
+        axes.plot(time, figure.value, shapes[method.name], color=colour, mfc="none", mew=1.5, ms=8)
     times = [method.latency.mean_ms for _, method, _ in points]
     if max(times) > 30 * min(times) > 0:
         axes.set_xscale("log")
