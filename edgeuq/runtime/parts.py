@@ -102,7 +102,7 @@ def _flatten(value: Any, *path: str) -> Iterator[tuple[str, Any]]:
 
 def _rebuild(kind: Any, arrays: dict[str, Array]) -> Any:
     if "" in arrays:
-        return arrays[""] if arrays[""].ndim else arrays[""].item()
+        return arrays[""].item() if kind in (str, bool) else arrays[""]
     members: dict[str, dict[str, Array]] = {}
     for path, array in arrays.items():
         name, _, rest = path.partition("/")
