@@ -14,6 +14,7 @@ import numpy as np
 
 from edgeuq.bundle import open_bundle
 from edgeuq.runtime.engine import Engine
+from edgeuq.runtime.fits import read_novelty
 from edgeuq.runtime.opening import open_engine
 from edgeuq.runtime.request import Request
 from edgeuq.tables import read_all
@@ -30,10 +31,15 @@ def read_texts(engine: Engine, folder: Path, split: str) -> list[str]:
 
 
 def print_auroc(request: Request, known: list[str], novel: list[str]) -> None:
-    scores = request.score(known + novel)
+    engine = request.engine
+    (draws,) = engine.draw(engine.prepare(known + novel), (request.method,), request.views)
+    scores = request.summarise(draws)
     is_novel = np.arange(len(scores)) >= len(known)
     for measure in MEASURES:
         print(f"AUROC of {measure}: {auroc(getattr(scores, measure), is_novel):.4f}")
+    for name, clusters in read_novelty(engine.bundle).views.items():
+        distances = clusters.log_distance(draws.views[name])
+        print(f"AUROC of the view {name} alone: {auroc(distances, is_novel):.4f}")
 
 
 def print_latency(request: Request, texts: list[str]) -> None:
