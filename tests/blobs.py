@@ -2,7 +2,27 @@
 
 import numpy as np
 
-WORDS = "a fine dull film plot cast the was is not very good bad and but it ends well long".split()
+WORDS = [
+    "a",
+    "fine",
+    "dull",
+    "film",
+    "plot",
+    "cast",
+    "the",
+    "was",
+    "is",
+    "not",
+    "very",
+    "good",
+    "bad",
+    "and",
+    "but",
+    "it",
+    "ends",
+    "well",
+    "long",
+]
 CENTRES = np.array([[1.5, 0, 0, 0], [0, 1.5, 0, 0], [0, 0, 1.5, 0]])
 
 

@@ -7,7 +7,7 @@ import json
 import os
 import shutil
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from edgeuq.atomic import atomic_file, exchange_folders, partial_path, write_failure
@@ -119,8 +119,16 @@ def check_replaceable(target: Path, force: bool) -> None:
         raise EdgeuqError(f"{target} exists. Add --force to replace it, or name another with -o.")
 
 
-def _lock(target: Path) -> AbstractContextManager[object]:
+@contextmanager
+def _lock(target: Path) -> Iterator[None]:
     """Beside the bundle, not in it, so that it outlasts a swap of the whole folder."""
     from filelock import FileLock  # slow to import, and scoring never writes
 
-    return FileLock(target.with_name(f".{target.name}.lock"))
+    path = target.with_name(f".{target.name}.lock")
+    target.parent.stat()  # the lock would make a mistyped folder
+    with FileLock(path):
+        try:
+            yield
+        finally:
+            with suppress(OSError):  # a waiter notices the unlinked file, and locks a new one
+                path.unlink()

@@ -3,6 +3,7 @@
 import contextlib
 import io
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import onnx_ir as ir
 import torch
@@ -11,6 +12,7 @@ from edgeuq.bundle import ModelInput
 from edgeuq.errors import EdgeuqError, first_line
 from edgeuq.export.dropout_calls import Call, intercept_dropout
 from edgeuq.export.recurrent import Unpacked, trace_recurrent_layers_whole
+from edgeuq.export.whole_pooling import WholePooling
 from edgeuq.graph.edit import OPSET
 from edgeuq.graph.sites import SCOPE, Mark, set_mark, traced_scope
 
@@ -34,13 +36,13 @@ class _Traced(torch.nn.Module):
         self._packing = Unpacked if is_recurrent else contextlib.nullcontext
 
     def forward(self, *tensors: torch.Tensor) -> torch.Tensor:
-        with self._packing(), intercept_dropout(self.model, self._mark):
+        with self._packing(), WholePooling(), intercept_dropout(self.model, self._mark):
             return self._predict(self.model, dict(zip(self._names, tensors, strict=True)))
 
     def _mark(self, call: Call, tensor: torch.Tensor) -> torch.Tensor | None:
         if call.name not in self._rates:
             return None
-        attributes = {"site": call.name, "channels": int(call.kind == "channels")}
+        attributes: dict[str, Any] = {"site": call.name, "channels": int(call.kind == "channels")}
         return torch.onnx.ops.symbolic(
             f"{_DOMAIN}::Site",
             [tensor],

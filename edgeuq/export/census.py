@@ -30,7 +30,7 @@ def training_calls(spare_copy: torch.nn.Module, run: Callable[[], object]) -> di
 
 
 def rates_to_mark(in_eval: Mapping[str, Call], in_training: Mapping[str, Call]) -> dict[str, float]:
-    """Attention passes a rate of 0 in eval mode, so its trained rate is the one seen in training."""
+    """Attention passes a rate of 0 in eval mode, so its rate is the one seen in training."""
     rates = {name: call.rate or in_training.get(name, call).rate for name, call in in_eval.items()}
     return {
         name: rate

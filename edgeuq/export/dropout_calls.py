@@ -17,7 +17,6 @@ from torch.overrides import TorchFunctionMode
 
 from edgeuq.graph.sites import SiteNames
 
-_DROPOUT_MODULE = torch.nn.modules.dropout._DropoutNd
 _KINDS = {
     "dropout": "units",
     "dropout1d": "channels",
@@ -85,8 +84,7 @@ class _Interceptor(TorchFunctionMode):
 
     def _call(self, function: str, rate: float, kind: str) -> Call:
         path, module = self._modules[-1]
-        class_name = getattr(module, "original_name", type(module).__name__)
-        is_own = path and (isinstance(module, _DROPOUT_MODULE) or "Dropout" in class_name)
+        is_own = path and function == "dropout" and not module._modules and not module._parameters
         name = path if is_own else f"{path}.{function}".lstrip(".")
         return Call(self._names.next(name), float(rate), kind)
 

@@ -59,7 +59,7 @@ class OnnxModel:
 
 
 def run_with_masks(model: ir.Model, feed: Feed, masks: Mapping[str, Array], scratch: Path) -> Array:
-    """The reference for sites that PyTorch cannot vouch for: the whole graph, before any rewrite."""
+    """The reference for sites that PyTorch does not have: the whole graph, before any rewrite."""
     model = model.clone()
     build = Builder(model.graph)
     for node, mark in marked(model.graph).items():
@@ -96,7 +96,7 @@ def _with_dropout_off(model: ir.Model) -> ir.Model:
 def _load(path: Path) -> ir.Model:
     model = _with_dropout_off(ir.load(path))
     for node in model.graph:
-        if node.op_type in _BATCH_SCALED or node.attributes.get_int("training_mode", 0):
+        if node.op_type in _BATCH_SCALED or node.attributes.get_int("training_mode"):
             raise EdgeuqError(
                 f"{path.name} has a {node.op_type} node that takes statistics of the whole batch, "
                 "so a row's result would depend on its neighbours. Give the float model, exported "

@@ -47,8 +47,8 @@ def judge_precision(
         raise EdgeuqError(
             f"{precision} changes this model too much, so no bundle was written: its outputs move "
             f"by {change.mean():.3f} on average (the limit is {_WORST_MEAN_CHANGE}), and "
-            f"{clear_flips:.1%} of rows lose a clear label (the limit is {_WORST_CLEAR_FLIPS:.0%}). "
-            f"Use --precision fp32{remedy}."
+            f"{clear_flips:.1%} of rows lose a clear label (the limit is "
+            f"{_WORST_CLEAR_FLIPS:.0%}). Use --precision fp32{remedy}."
         )
     return checks | {
         "precision_mean_change": float(change.mean()),

@@ -87,7 +87,7 @@ def read_declared(argument: PreprocessArgument) -> Declared:
             f"Cannot read {name}: {first_line(error)}. See --preprocess in docs/export.md."
         ) from error
     sizes = [declared.max_tokens, declared.pad_to, declared.target_std, declared.scale]
-    sizes += [n for each in (declared.size, declared.resize) for n in np.atleast_1d(each).tolist()]
+    sizes += [min(n) if isinstance(n, tuple) else n for n in (declared.size, declared.resize)]
     if any(size is not None and size <= 0 for size in sizes):
         raise _fault("has a size, length or scale that is not positive", "Correct it")
     if declared.features and len(set(declared.features)) < len(declared.features):

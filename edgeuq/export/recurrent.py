@@ -1,4 +1,4 @@
-"""Tracing recurrent layers as ONNX's own operators. torch.export would unroll them for one length."""
+"""Tracing recurrent layers as ONNX's own operators, which torch.export would unroll."""
 
 import functools
 from collections.abc import Mapping

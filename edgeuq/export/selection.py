@@ -58,9 +58,10 @@ class Dial:
         for pattern in (part.strip() for part in sample.split(",")):
             matches = [n for n in usable if fnmatch.fnmatchcase(n.partition("#")[0], pattern)]
             if not (matches := matches or [n for n in usable if n == pattern]):
+                known = ", ".join(usable) or "none (see --add-dropout)"
                 raise EdgeuqError(
                     f"--sample names {pattern!r}, which is not a site with dropout to sample. Use "
-                    f"head, all, blocks:N, or some of: {', '.join(usable) or 'none (see --add-dropout)'}."
+                    f"head, all, blocks:N, or some of: {known}."
                 )
             chosen.update(matches)
         return [name for name in usable if name in chosen]

@@ -1,4 +1,4 @@
-"""Cutting a graph in two. Whatever crosses the cut is an output of one and an input of the other."""
+"""Cutting a graph in two. What crosses the cut is an output of one and an input of the other."""
 
 from collections.abc import Iterable, Sequence
 
@@ -22,6 +22,7 @@ def crossing(
             after.add(node)
     from_rows = downstream(graph, graph.inputs)
     crosses = set(graph.inputs) | {v for v in from_rows if shapes.batch_axis(v) is not None}
+    crosses -= _row_numbers(graph, shapes)
     for node in reversed(graph):
         if node in after:
             earlier = [value.producer() for value in operands(node) if value not in crosses]
@@ -29,6 +30,13 @@ def crossing(
     nodes = [node for node in graph if node in after]
     needed = (value for node in nodes for value in operands(node) if value in crosses)
     return nodes, list(dict.fromkeys(v for v in needed if v.producer() not in after))
+
+
+def _row_numbers(graph: ir.Graph, shapes: Shapes) -> set[ir.Value]:
+    """Indices such as those of `x[arange(rows), last]`, which hold a row's place in its batch."""
+    ranges = [node.outputs[0] for node in graph if node.op_type == "Range"]
+    reached = downstream(graph, [each for each in ranges if shapes.batch_axis(each) is not None])
+    return {v for v in reached if shapes.dtype(v) in (ir.DataType.INT64, ir.DataType.INT32)}
 
 
 def extract(model: ir.Model, inputs: Sequence[str], outputs: Sequence[str]) -> ir.Model:

@@ -88,7 +88,7 @@ def _apply_mask(
     draws: ir.Value,
     shapes: Shapes,
 ) -> None:
-    """`feature` is the site's input before it was repeated, if it comes straight from the encoder."""
+    """`feature` is the site's input before it was repeated, if the encoder gives it."""
     output, source = site.outputs[0], feature or operand(site, 0)
     axis, rank = shapes.axes(output).index("batch"), len(shapes.axes(output))
     for position, size in enumerate(noise.shape):

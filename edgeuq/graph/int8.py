@@ -19,7 +19,7 @@ _SMALLEST_WEIGHT = 1024  # below this, quantising the input costs more than it s
 
 
 def quantise(model: ir.Model, shapes: Shapes) -> int:
-    """Returns how many weights became int8. The last layer stays as it is: logits are its output."""
+    """Returns how many weights became int8. The last layer stays in fp32."""
     graph = model.graph
     build = Builder(graph)
     layers = weighted_layers(graph)[:-1]

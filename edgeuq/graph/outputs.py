@@ -49,7 +49,7 @@ def set_output(
     value = build("Reshape", value, [-1, width])
     if binary and holds == "logits":
         # Opposite halves keep the energy the same whichever class is the likely one.
-        value = build("Mul", value, np.float32([-0.5, 0.5]))
+        value = build("Mul", value, np.array([-0.5, 0.5], np.float32))
     elif binary:
         positive = build("Exp", value) if holds == "log-probabilities" else value
         value = build("Concat", build("Sub", np.float32(1), positive), positive, axis=1)

@@ -42,7 +42,7 @@ class Shapes:
 
     def sizes(self, value: ir.Value) -> Sequence[Sizes]:
         if value.const_value is not None:
-            return [value.const_value.shape.numpy()] * len(self.probes)
+            return [tuple(value.const_value.shape.numpy())] * len(self.probes)
         return self._sizes[name_of(value)]
 
     def dtype(self, value: ir.Value) -> ir.DataType | None:

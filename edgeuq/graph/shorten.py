@@ -13,8 +13,36 @@ from edgeuq.graph.edit import Builder, constant_of, downstream, operand, prune
 from edgeuq.graph.shapes import Shapes
 
 _ELEMENTWISE = frozenset(
-    "Abs Add Cast Clip Div Elu Erf Exp Gelu HardSigmoid HardSwish Identity IsNaN LeakyRelu Log Max "
-    "Min Mul Neg Pow Reciprocal Relu Sigmoid Softplus Sqrt Sub Tanh Where".split()
+    [
+        "Abs",
+        "Add",
+        "Cast",
+        "Clip",
+        "Div",
+        "Elu",
+        "Erf",
+        "Exp",
+        "Gelu",
+        "HardSigmoid",
+        "HardSwish",
+        "Identity",
+        "IsNaN",
+        "LeakyRelu",
+        "Log",
+        "Max",
+        "Min",
+        "Mul",
+        "Neg",
+        "Pow",
+        "Reciprocal",
+        "Relu",
+        "Sigmoid",
+        "Softplus",
+        "Sqrt",
+        "Sub",
+        "Tanh",
+        "Where",
+    ]
 )
 _END = 2**63 - 1
 
@@ -105,7 +133,7 @@ def _input_axes(node: ir.Node, axis: int, shapes: Shapes) -> dict[int, int] | No
         return {0: axis} if axis != node.attributes.get_int("axis", -1) % rank else None
     if node.op_type == "LayerNormalization":
         return {0: axis} if axis < node.attributes.get_int("axis", -1) % rank else None
-    if node.op_type == "ReduceMean" and node.attributes.get_int("keepdims", 1):
+    if node.op_type == "ReduceMean" and node.attributes.get_int("keepdims") != 0:
         reduced = constant_of(node.inputs[1]) if len(node.inputs) > 1 else None
         return {0: axis} if reduced is not None and axis not in reduced % rank else None
     if node.op_type == "Transpose":

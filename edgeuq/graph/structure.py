@@ -69,8 +69,8 @@ def _block(graph: ir.Graph, scope: str) -> Block | None:
 
 
 def work(nodes: Iterable[ir.Node], shapes: Shapes) -> float:
-    """The arithmetic of one probe through these nodes, in multiply-adds."""
-    return float(sum(_work(node, shapes) for node in nodes))
+    """The arithmetic of one probe through these nodes, in multiply-adds; never 0."""
+    return float(sum(_work(node, shapes) for node in nodes) or 1)
 
 
 def _work(node: ir.Node, shapes: Shapes) -> int:

@@ -24,11 +24,11 @@ class Value(Summary):
 
     @cached_property
     def prediction(self) -> Array:
-        return self._values.mean(axis=1)
+        return np.asarray(self._values.mean(axis=1))
 
     @cached_property
     def epistemic_std(self) -> Array:
-        return self._values.std(axis=1)
+        return np.asarray(self._values.std(axis=1))
 
     @property
     def std(self) -> Array:

@@ -59,7 +59,9 @@ def test_functional_dropout_is_sampled(between, tmp_path):
         expected = model.last(hidden).numpy()
     assert result.sampled == ("dropout",)
     np.testing.assert_allclose(bundle.score(ROWS).samples[:, 0], expected, atol=1e-5)
-    np.testing.assert_allclose(bundle.score(ROWS, method="mc", k=5000).samples.var(1), variance, 0.1)
+    np.testing.assert_allclose(
+        bundle.score(ROWS, method="mc", k=5000).samples.var(1), variance, 0.1
+    )
 
 
 def test_dropout_behind_if_training_is_reported(tmp_path):
@@ -169,7 +171,9 @@ def test_dropout_that_cannot_be_sampled_is_frozen(tmp_path):
         "layer.self_attn": "inside MultiheadAttention",
     }
     expected = model(torch.tensor(ROWS)).detach()
-    np.testing.assert_allclose(edgeuq.load(result.path).score(ROWS).samples[:, 0], expected, atol=1e-5)
+    np.testing.assert_allclose(
+        edgeuq.load(result.path).score(ROWS).samples[:, 0], expected, atol=1e-5
+    )
     check_rows_are_independent(result.path, ROWS, "mc")
 
 

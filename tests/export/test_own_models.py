@@ -95,7 +95,11 @@ def test_raw_rows_are_scaled_and_predictions_are_in_the_targets_units(tmp_path, 
     model = mlp(outputs=1).eval()
     torch.save(model, "price.pt")
     mean, std = np.array([1e6, 5, -3, 0]), np.array([10, 2, 0.5, 1])
-    preprocess = {"features": ["area", "rooms", "age", "floor"], "target_mean": 300, "target_std": 40}
+    preprocess = {
+        "features": ["area", "rooms", "age", "floor"],
+        "target_mean": 300,
+        "target_std": 40,
+    }
     (tmp_path / "p.json").write_text(json.dumps(preprocess | {"mean": [*mean], "std": [*std]}))
     exported = run_cli("export", "price.pt", "--preprocess", "p.json", "--output-kind", "value")
     assert exported.exit_code == 0 and "No scaling" not in exported.stderr
@@ -125,7 +129,9 @@ class TwoInputs(nn.Module):
         self.kinds, self.drop, self.out = nn.Embedding(5, 4), nn.Dropout(0.2), nn.Linear(8, 3)
 
     def forward(self, numbers, kind):
-        return self.out(self.drop(torch.cat([numbers.view(numbers.size(0), -1), self.kinds(kind)], 1)))
+        return self.out(
+            self.drop(torch.cat([numbers.view(numbers.size(0), -1), self.kinds(kind)], 1))
+        )
 
 
 def test_an_example_of_one_row_and_two_inputs(tmp_path):
@@ -145,7 +151,13 @@ def test_an_example_of_one_row_and_two_inputs(tmp_path):
 
 def plain_cnn():
     torch.manual_seed(0)
-    features = [nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.ReLU(), nn.MaxPool2d(2), nn.Dropout2d(0.2)]
+    features = [
+        nn.Conv2d(3, 4, 3),
+        nn.BatchNorm2d(4),
+        nn.ReLU(),
+        nn.MaxPool2d(2),
+        nn.Dropout2d(0.2),
+    ]
     return nn.Sequential(*features, nn.Flatten(), nn.Dropout(0.4), nn.Linear(4 * 7 * 9, 2)).eval()
 
 
@@ -156,7 +168,9 @@ def test_a_plain_cnn_on_a_folder_of_images(tmp_path, run_cli):
         path.parent.mkdir(parents=True, exist_ok=True)
         Image.fromarray(rng.integers(256, size=(30, 44, 3), dtype=np.uint8)).save(path)
     preprocess = {"size": [16, 20], "mean": [0.4, 0.5, 0.6], "std": 0.25}
-    result = quiet_export(model, "m.edgeuq", preprocess=preprocess, sample="all", labels=["cat", "dog"])
+    result = quiet_export(
+        model, "m.edgeuq", preprocess=preprocess, sample="all", labels=["cat", "dog"]
+    )
 
     def logits_of(path):
         pixels = np.asarray(Image.open(path).resize((20, 16), Image.Resampling.BILINEAR)) / 255

@@ -39,7 +39,9 @@ def test_dropout_survives_in_a_saved_graph(name, tmp_path):
     SAVERS[name](mlp().eval(), tmp_path / name)
     example = ROWS[0] if name.endswith(".pt") else None
     result = quiet_export(tmp_path / name, tmp_path / "m.edgeuq", example=example)
-    assert [(s.name, s.rate) for s in open_bundle(result.path).manifest.encoders[0].sites] == [("4", 0.3)]
+    assert [(s.name, s.rate) for s in open_bundle(result.path).manifest.encoders[0].sites] == [
+        ("4", 0.3)
+    ]
     model = mlp().eval()
     check_guarantees(result.path, model, ROWS, lambda row: model(torch.tensor(row)[None]))
 
@@ -91,7 +93,9 @@ def test_a_folder_laid_out_as_optimum_does(tmp_path):
     texts = sentences([1, 4, 4, 20, 55])
     scores = edgeuq.load(result.path).score(texts)
     assert scores.labels == ("negative", "neutral", "positive")
-    np.testing.assert_allclose(scores.samples[:, 0], model(*encode(texts)).logits.detach(), atol=1e-4)
+    np.testing.assert_allclose(
+        scores.samples[:, 0], model(*encode(texts)).logits.detach(), atol=1e-4
+    )
     check_rows_are_independent(result.path, texts, "mc")
 
 

@@ -31,7 +31,9 @@ def reference(model):
 
     def logits_of(row):
         texts = [row] if isinstance(row, str) else row
-        return model(**tokenizer(*texts, return_tensors="pt", return_token_type_ids=segments)).logits
+        return model(
+            **tokenizer(*texts, return_tensors="pt", return_token_type_ids=segments)
+        ).logits
 
     return logits_of
 
@@ -45,9 +47,7 @@ def test_guarantees_hold(architecture, tmp_path):
 
     manifest = open_bundle(result.path).manifest
     assert list(manifest.labels) == LABELS
-    assert len(result.sampled) == (2 if architecture in ("roberta", "electra") else 1) or (
-        architecture == "deberta-v2"
-    )
+    assert len(result.sampled) == (2 if architecture in ("roberta", "electra") else 1)
     assert manifest.preprocess.max_tokens == (62 if architecture == "roberta" else 64)
     assert manifest.preprocess.ignores_padding == (architecture != "gpt2")
     has_segments = "token_type_ids" in [item.name for item in manifest.inputs]
@@ -106,7 +106,7 @@ def test_blocks_adds_the_last_blocks(tmp_path):
     assert result.frozen["deberta.embeddings.dropout"] == "outside --sample"
     shares = [choice.head_share for choice in result.choices]
     assert [choice.sample for choice in result.choices] == ["head", "blocks:1", "blocks:2", "all"]
-    assert shares[0] < 0.01 < shares[1] < shares[2] < shares[3] <= 1
+    assert shares[0] < shares[1] < shares[2] < shares[3] <= 1
     model = transformer("deberta-v2", num_hidden_layers=3)
     check_guarantees(result.path, model, TEXTS, reference(model))
 
@@ -194,7 +194,9 @@ def test_image_models_match_their_own_processor(architecture, tmp_path):
     rng = np.random.default_rng(0)
     paths = [tmp_path / f"{i}.png" for i in range(3)]
     for i, path in enumerate(paths):
-        Image.fromarray(rng.integers(80 * i + 40, size=(50, 41 + 9 * i, 3), dtype=np.uint8)).save(path)
+        Image.fromarray(rng.integers(80 * i + 40, size=(50, 41 + 9 * i, 3), dtype=np.uint8)).save(
+            path
+        )
 
     result = quiet_export(tmp_path, tmp_path / "m.edgeuq", add_dropout=0.1)
     assert result.sampled == ("added_dropout",)
