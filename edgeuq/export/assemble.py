@@ -49,7 +49,8 @@ def write_bundle(
     """Returns the bundle opened on the CPU, to be checked."""
     parts = split(model, blueprint.sampled, shapes)
     for file, part in parts.models.items():
-        save_graph(part, folder / file)
+        in_blocks = bool(blueprint.block_outputs) and file != parts.head.file
+        save_graph(part, folder / file, shared=in_blocks)  # with the stages of early exit
     blueprint.inputs.save_tokenizer(folder)
     output = blueprint.outputs.output
     heads = {"softmax": Head(sampler="none", output=output, graphs=(parts.head,))}

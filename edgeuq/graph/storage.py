@@ -11,8 +11,8 @@ _EXTERNAL_FROM_BYTES = 2**23
 _IR_VERSION = 10
 
 
-def save_graph(model: ir.Model, path: Path) -> None:
-    """Weights of any size go to `NAME.data`, beside the file."""
+def save_graph(model: ir.Model, path: Path, *, shared: bool = False) -> None:
+    """Weights of any size, or that other graphs will share, go to `NAME.data` beside the file."""
     model = model.clone()
     passes.ClearMetadataAndDocStringPass()(model)  # tracebacks hold the exporter's paths
     passes.RemoveUnusedOpsetsPass()(model)
@@ -20,8 +20,8 @@ def save_graph(model: ir.Model, path: Path) -> None:
         value.metadata_props.clear()
     model.ir_version = max(model.ir_version, _IR_VERSION)
     weights = [value.const_value for value in model.graph.initializers.values()]
-    if sum(tensor.nbytes for tensor in weights if tensor is not None) >= _EXTERNAL_FROM_BYTES:
-        ir.save(model, path, external_data=f"{path.name}.data", size_threshold_bytes=4096)
+    if shared or sum(each.nbytes for each in weights if each is not None) >= _EXTERNAL_FROM_BYTES:
+        ir.save(model, path, external_data=f"{path.name}.data", size_threshold_bytes=1024)
     else:
         ir.external_data.load_to_model(model)
         ir.save(model, path)
