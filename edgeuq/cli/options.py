@@ -42,7 +42,7 @@ def device(many: bool = False) -> Decorator:
         click.option(
             "--max-batch-tokens",
             type=click.IntRange(1),
-            help="Bounds a batch, and so memory. Default: 1024 on a CPU, 16384 on a GPU.",
+            help="Bounds a batch, and so memory. Default: 512 on a CPU, 16384 on a GPU.",
         ),
     )
 

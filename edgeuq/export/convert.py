@@ -17,10 +17,13 @@ from edgeuq.export.onnx_model import run_with_masks
 from edgeuq.export.output_plan import OutputPlan
 from edgeuq.export.torch_model import TorchModel
 from edgeuq.export.verify import MaskedReference
+from edgeuq.graph.attention import fuse_attention
 from edgeuq.graph.cut import names
 from edgeuq.graph.edit import prune
 from edgeuq.graph.fp16 import to_half
+from edgeuq.graph.gelu import reorder_gelu
 from edgeuq.graph.int8 import quantise
+from edgeuq.graph.reshapes import drop_idle_reshapes
 from edgeuq.graph.shapes import Shapes, probe_shapes
 from edgeuq.graph.shorten import shorten
 from edgeuq.graph.sites import marked
@@ -80,7 +83,13 @@ def convert(
     views = add_views(graph, shapes, blocks, mask)
     prune(model)
     shorten(model, shapes)
+    reorder_gelu(graph)
     shapes = _probe(model, inputs, scratch)
+    choices = selection.choices(graph, dial, sample, shapes)
+    drop_idle_reshapes(model, shapes)
+    if fuse_attention(model, shapes, sampled):
+        shapes = _probe(model, inputs, scratch)
+        drop_idle_reshapes(model, shapes)
     blueprint = Blueprint(
         source=described,
         inputs=inputs,
@@ -89,7 +98,6 @@ def convert(
         views=views,
         block_outputs=names(block.output for block in blocks),
     )
-    choices = selection.choices(graph, dial, sample, shapes)
     return Converted(model, shapes, blueprint, choices, masked_reference)
 
 

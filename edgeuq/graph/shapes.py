@@ -12,7 +12,7 @@ import onnx
 import onnx_ir as ir
 
 from edgeuq.arrays import Array
-from edgeuq.graph.edit import name_of
+from edgeuq.graph.edit import name_of, operand
 from edgeuq.graph.storage import save_graph
 from edgeuq.runtime.devices import find_device
 from edgeuq.runtime.session import Session
@@ -36,6 +36,7 @@ class Shapes:
     probes: Sequence[Probe]
     _sizes: Mapping[str, Sequence[Sizes]]
     _dtypes: Mapping[str, ir.DataType]
+    peaks: Mapping[str, Array]  # for each input of a matrix product, every unit's largest magnitude
 
     def __contains__(self, value: ir.Value) -> bool:
         return value.name in self._sizes
@@ -92,6 +93,9 @@ def probe_shapes(model: ir.Model, probes: Sequence[Probe], scratch: Path) -> Sha
     names = [name_of(value) for node in model.graph for value in node.outputs if value.name]
     seen: dict[str, list[Sizes]] = {}
     dtypes = {}
+    products = (node for node in model.graph if node.op_type in ("MatMul", "Gemm"))
+    multiplied = {name_of(operand(node, 0)) for node in products}
+    peaks: dict[str, Array] = {}
     with tempfile.TemporaryDirectory(dir=scratch) as folder:
         path = Path(folder, "model.onnx")
         save_graph(model, path)
@@ -106,8 +110,12 @@ def probe_shapes(model: ir.Model, probes: Sequence[Probe], scratch: Path) -> Sha
                 if isinstance(result, np.ndarray):
                     seen.setdefault(name, []).append(result.shape)
                     dtypes[name] = ir.DataType.from_numpy(result.dtype)
+                    if name in multiplied:
+                        peak = np.abs(result).reshape(-1, result.shape[-1]).max(axis=0)
+                        same_units = name in peaks and peaks[name].shape == peak.shape
+                        peaks[name] = np.maximum(peak, peaks[name]) if same_units else peak
         del session
     sizes = {name: each for name, each in seen.items() if len(set(map(len, each))) == 1}
-    shapes = Shapes(probes, sizes, dtypes)
+    shapes = Shapes(probes, sizes, dtypes, peaks)
     shapes.annotate(model.graph)
     return shapes

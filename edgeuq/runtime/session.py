@@ -11,6 +11,9 @@ from edgeuq.runtime.wheels import onnxruntime
 
 Tensor = Any  # a NumPy array, or an OrtValue that stays on the device
 
+# On a CPU, the fused operator takes several times as long as the two that it replaces.
+_SLOW_ON_CPU = ["SkipLayerNormFusion"]
+
 
 class Session:
     """One graph on one device. Every device but the CPU runs through IOBinding."""
@@ -40,7 +43,13 @@ class Session:
         self._on_cpu = device.kind == "cpu"
         providers = device.attach(options)
         try:
-            self.native = runtime.InferenceSession(model, options, providers, enable_fallback=0)
+            self.native = runtime.InferenceSession(
+                model,
+                options,
+                providers,
+                enable_fallback=0,
+                disabled_optimizers=_SLOW_ON_CPU if self._on_cpu else None,
+            )
         except Exception as error:
             if not self._on_cpu:
                 raise device.failure(first_line(error)) from error
