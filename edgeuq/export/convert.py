@@ -104,12 +104,13 @@ def convert(
 def reduce_precision(converted: Converted, precision: Precision, scratch: Path) -> Shapes:
     """Rewrites the converted graph in place."""
     rewrite = quantise if precision == "int8" else to_half
-    if not rewrite(converted.model, converted.shapes):
+    model, inputs = converted.model, converted.blueprint.inputs
+    if not rewrite(model, _probe(model, inputs, scratch)):
         raise EdgeuqError(
             f"The model has no layer that {precision} would make smaller or faster. "
             "Leave out --precision."
         )
-    return _probe(converted.model, converted.blueprint.inputs, scratch)
+    return _probe(model, inputs, scratch)
 
 
 def _probe(model: ir.Model, inputs: InputPlan, scratch: Path) -> Shapes:
