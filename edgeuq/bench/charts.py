@@ -28,7 +28,7 @@ _MARKERS = {
 }
 _LINE = "\N{BOX DRAWINGS HEAVY HORIZONTAL}"
 _DOT = "\N{BLACK CIRCLE}"
-_INK, _FAINT = "#57606a", "#e6e9ec"
+_INK, _FAINT, _BAND = "#57606a", "#e6e9ec", "#a9d3ee"
 _HEIGHT = 2.8  # inches
 _TRADE_OFFS = ("accuracy", "nll", "ece", "rmse")
 
@@ -68,6 +68,13 @@ def risk_coverage_charts(runs: Runs) -> Iterator[Chart]:
     for title, quality in judged:
         if any("risk_coverage" in measure.curves for measure in quality.measures.values()):
             yield _risk_coverage(title, quality, measures, top)
+
+
+def interval_charts(runs: Runs) -> Iterator[Chart]:
+    judged = [(t, q) for t, q in named_qualities(runs, default_quality) if "error_low" in q.curves]
+    heights = [abs(p.y) for _, q in judged for points in q.curves.values() for p in points]
+    for title, quality in judged:
+        yield _intervals(title, quality.curves, 1.1 * max(heights) or 1.0)
 
 
 def latency_chart(runs: Runs) -> Chart:
@@ -132,6 +139,23 @@ def _risk_coverage(title: str, quality: Quality, measures: Sequence[str], top: f
     axes.set(xlim=(0, 1), ylim=(0, top))
     axes.xaxis.set_major_formatter(PercentFormatter(1))
     axes.yaxis.set_major_formatter(PercentFormatter(1))
+    return Chart(title, _svg(axes), legend)
+
+
+def _intervals(title: str, curves: Mapping[str, Sequence[Point]], top: float) -> Chart:
+    axes = _axes("rows, narrowest interval first", "target less prediction")
+    x = [point.x for point in curves["error_low"]]
+    y = {name: [point.y for point in points] for name, points in curves.items()}
+    edges = [step / len(x) for step in range(len(x) + 1)]
+    axes.stairs(y["claimed_high"], edges, baseline=y["claimed_low"], fill=True, color=_BAND)
+    axes.axhline(0, color=_INK, linewidth=0.8, linestyle="--")
+    axes.plot(x, y["error_low"], "o", x, y["error_high"], "o", color=_colour(1), markersize=4)
+    axes.set(xlim=(0, 1), ylim=(-top, top))
+    axes.xaxis.set_major_formatter(PercentFormatter(1))
+    legend = [
+        Key(_BAND, "\N{BLACK SQUARE}", "predicted 90% interval"),
+        Key(_colour(1), _DOT, "5th and 95th percentile of the errors"),
+    ]
     return Chart(title, _svg(axes), legend)
 
 

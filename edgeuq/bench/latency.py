@@ -112,7 +112,8 @@ def _time_parts(
     fed = clock()
     values = engine.encode(feed)
     encoded = clock()
-    heads = [partial(engine.sample, values, request.method, tokens, 1) for request in requests]
+    # Each gets its own copy, so that none is spared work that another has left in it.
+    heads = [partial(engine.sample, [dict(values[0])], each.method, tokens, 1) for each in requests]
     return [fed - start, encoded - fed, *take_turns(heads, random, clock)]
 
 

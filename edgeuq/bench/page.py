@@ -102,6 +102,11 @@ def _section(sources: Sequence[_Source]) -> dict[str, Any]:
             sheets.decision_sheet(sheets.distinct_in_quality(alike), *levels)
             for levels, alike in by_levels.items()
         ],
+        "interval_charts": list(charts.interval_charts(judged)),
+        "intervals": [
+            sheets.interval_sheet(sheets.distinct_in_quality(alike), coverage)
+            for (coverage, _), alike in by_levels.items()
+        ],
         "labels": sheets.label_sheet(judged),
         "latency": sheets.latency_sheet(runs),
         "cost": sheets.cost_sheet(runs),

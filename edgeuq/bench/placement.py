@@ -23,10 +23,10 @@ def heavy_nodes_on_cpu(engine: Engine, samplings: Sequence[Sampling], row: Any) 
     """How many nodes of each heavy operator ran on the CPU, from a profile of one row."""
     prepared = engine.prepare(row)
     ((positions, tokens),) = engine.batches(prepared, ())
-    values = [
-        {name: download(tensor) for name, tensor in encoded.items()}
-        for encoded in engine.encode(prepared.feed(positions))
-    ]
+    encoded = engine.encode(prepared.feed(positions))
+    for sampling in samplings:  # this adds whatever else their heads read
+        engine.sample(encoded, engine.method(sampling), tokens, 1)
+    values = [{name: download(tensor) for name, tensor in each.items()} for each in encoded]
     heads = {run.graph for sampling in samplings for run in engine.method(sampling).runs}
     profiles: dict[str, Counter[str]] = {}
     with tempfile.TemporaryDirectory() as folder:
@@ -35,7 +35,7 @@ def heavy_nodes_on_cpu(engine: Engine, samplings: Sequence[Sampling], row: Any) 
             path = engine.bundle.path(graph.file)
             return Session(path, engine.device, engine.threads, profile_to=Path(folder, "profile"))
 
-        for encoder, known in zip(engine.bundle.manifest.encoders, values, strict=True):
+        for encoder, known in zip(engine.bundle.manifest.encoders, values, strict=False):
             for stage in encoder.stages:
                 session = profiled(stage)
                 session.run({name: known[name] for name in stage.inputs}, stage.outputs)

@@ -40,7 +40,8 @@ def recommend(candidates: Sequence[Candidate]) -> Iterator[Recommendation]:
             if not rivals or (metric == "aurc" and not any(each.loss.value for each in rivals)):
                 continue  # nothing was measured, or there were no errors to find
             best = min(rivals, key=lambda each: each.loss.value)
-            kept = could_be_best([each.loss for each in rivals], _NEGLIGIBLE_GAIN * best.loss.value)
+            margin = _NEGLIGIBLE_GAIN * abs(best.loss.value)  # a density's NLL may be negative
+            kept = could_be_best([each.loss for each in rivals], margin)
             chosen = _cheapest([each for each, keep in zip(rivals, kept, strict=True) if keep])
             yield Recommendation(
                 purpose=purpose,
@@ -50,7 +51,7 @@ def recommend(candidates: Sequence[Candidate]) -> Iterator[Recommendation]:
                 chosen=chosen.choice,
                 best=best.choice,
                 softmax_is_enough=chosen.choice.method == BASELINE
-                and chosen.choice.measure in (None, "least_confidence"),
+                and chosen.choice.measure in (None, "least_confidence", "std"),
             )
 
 

@@ -38,11 +38,15 @@ def default_quality(method: MethodResult) -> dict[str, Quality]:
 
 
 def quality_sheet(runs: Runs, *, wide: bool = False) -> Sheet | None:
+    if any(run.task == "regression" for run in runs.values()):
+        note = "Lower is better. NLL is minus the log-likelihood of a Gaussian with the row's std."
+        wanted = ("rmse", "nll", "pinball", "quantile_error")
+        return _metric_sheet("Predictions", note, wanted, _by_method(runs))
     both = ("ece", "ece_equal_mass") if wide else ("ece",)
     return _metric_sheet(
         "Predictions",
         "Higher is better for accuracy and macro-F1; lower is better for the others.",
-        ("accuracy", "macro_f1", *both, "nll", "brier", "rmse"),
+        ("accuracy", "macro_f1", *both, "nll", "brier"),
         _by_method(runs),
     )
 
@@ -54,6 +58,12 @@ def decision_sheet(runs: Runs, coverage: float, max_error: float) -> Sheet | Non
         ("coverage", "set_size", "accepted", "accepted_error"),
         _by_method(runs),
     )
+
+
+def interval_sheet(runs: Runs, coverage: float) -> Sheet | None:
+    note = f"From lower to upper, with --coverage {coverage:g}."
+    wanted = ("interval_coverage", "interval_width")
+    return _metric_sheet("Intervals", note, wanted, _by_method(runs))
 
 
 def measure_sheet(runs: Runs) -> Sheet | None:
@@ -124,7 +134,8 @@ def cost_sheet(runs: Runs) -> Sheet:
 
     return Sheet(
         "Time and memory",
-        "Median parts of one row's time. Load time and peak memory are a new process's.",
+        "Median parts of one row's time; an ensemble's further encoders count as its head. "
+        "Load time and peak memory are a new process's.",
         ["", "preprocess ms", "encoder ms", "head ms", "load ms", "peak MiB"],
         {title: [row(method) for method in run.methods] for title, run in runs.items()},
     )

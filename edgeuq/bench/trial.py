@@ -14,7 +14,7 @@ from edgeuq.bench.placement import heavy_nodes_on_cpu
 from edgeuq.bench.quality import OnProgress, measure_quality, task_of
 from edgeuq.bench.recommendation import Candidate
 from edgeuq.bench.results import Choice, Latency, MethodResult, Run, Settings
-from edgeuq.bench.variants import deciding, draws_of, make_variants
+from edgeuq.bench.variants import deciding, make_variants
 from edgeuq.bundle import Bundle
 from edgeuq.runtime.devices import Device
 from edgeuq.runtime.engine import Engine
@@ -124,7 +124,7 @@ def _measure(
             variant.name,
             variant.options,
             variant.sampling,
-            draws_of(variant.raw),
+            variant.raw.method.draws,
             latency,
             judged.get((variant.name, False)),
             judged.get((variant.name, True)),

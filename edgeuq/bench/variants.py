@@ -60,16 +60,12 @@ def deciding(variant: Variant, settings: Settings) -> Request:
             return False
         return True
 
-    return request(
-        settings.coverage if is_supported("sets", settings.coverage, None) else None,
-        settings.max_error if is_supported("deferral", None, settings.max_error) else None,
-    )
-
-
-def draws_of(request: Request) -> int:
-    return sum(run.draws for run in request.method.runs)
+    classifies = bool(variant.default.engine.bundle.manifest.labels)
+    covers = is_supported("sets" if classifies else "intervals", settings.coverage, None)
+    defers = classifies and is_supported("deferral", None, settings.max_error)
+    return request(settings.coverage if covers else None, settings.max_error if defers else None)
 
 
 def rows_at_once(requests: Sequence[Request]) -> int:
-    values = sum(draws_of(request) * request.method.head.output.width for request in requests)
+    values = sum(each.method.draws * each.method.head.output.width for each in requests)
     return int(min(max(_SAMPLE_VALUES // values, 1), 4096))  # the views take memory too

@@ -14,6 +14,10 @@ METRICS = {
     "nll": "NLL",
     "brier": "Brier",
     "rmse": "RMSE",
+    "pinball": "pinball",
+    "quantile_error": "calibration error",
+    "interval_coverage": "coverage",
+    "interval_width": "mean width",
     "error_auroc": "error AUROC",
     "aurc": "AURC",
     "ood_auroc": "OOD AUROC",
@@ -57,8 +61,11 @@ def advise(results: Results, recommendation: Recommendation, path: str | None = 
             f"{best.figure.value:.3f} for {_choice_name(results, best)}."
         )
     words = ["-b", path or chosen.bundle, *chosen.options, "--device", recommendation.device]
+    purpose = _PURPOSES.get(recommendation.purpose, recommendation.purpose)
+    if recommendation.metric == "nll" and results.runs[0].task == "regression":
+        purpose = "Error bars"
     return Advice(
-        _PURPOSES.get(recommendation.purpose, recommendation.purpose),
+        purpose,
         verdict,
         reason,
         f"edgeuq score INPUT {shlex.join(words)}",
@@ -76,14 +83,15 @@ def _choice_name(results: Results, choice: Choice) -> str:
 
 def next_steps(results: Results) -> Iterator[str]:
     """What was not compared, and how to add it."""
-    classifiers = [run for run in results.runs if run.task == "classification"]
-    methods = [method for run in classifiers for method in run.methods]
+    methods = [method for run in results.runs for method in run.methods]
     if not (results.data and results.data.labelled):
         yield "To measure the quality of the predictions, give a data file with labels."
     elif methods and not any(method.calibrated for method in methods):
+        classifies = results.runs[0].task == "classification"
+        gains = "better probabilities, sets and deferral" if classifies else "intervals"
         yield (
-            "Nothing here is calibrated. For better probabilities, sets and deferral, run "
-            "`edgeuq calibrate` on other labelled rows."
+            f"Nothing here is calibrated. For {gains}, run `edgeuq calibrate` on other labelled "
+            "rows."
         )
     if results.ood and not any(m.raw and "novelty" in m.raw.measures for m in methods):
         yield "`edgeuq fit novelty` adds a measure that is made for finding novel input."

@@ -1,10 +1,11 @@
 """What must hold between the fields of a manifest, beyond each one's type."""
 
+import itertools
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
-from edgeuq.bundle.manifest import Head, Manifest, NumberSettings, TextSettings
+from edgeuq.bundle.manifest import Head, Manifest, NumberSettings, Output, TextSettings
 
 _PLAIN_FILE_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,200}")
 
@@ -36,25 +37,46 @@ def named_files(manifest: Manifest) -> set[str]:
 def _head_faults(head: Head, manifest: Manifest) -> Iterator[str]:
     if not head.graphs or not all(graph.outputs for graph in head.graphs):
         yield "has no graph with an output"
-    if head.output.width < 1 or (manifest.labels and head.output.width != len(manifest.labels)):
-        yield "does not have one output per label"
-    if head.output.kind == "logits" and len(manifest.labels) < 2:
-        yield "gives logits, but there are no labels"
+    yield from _output_faults(head.output, len(manifest.labels))
+    if head.sampler == "members" and sum(graph.members for graph in head.graphs) < 2:
+        yield "is an ensemble of fewer than two members"
+    plain = manifest.heads.get("softmax", head)
     for graph in head.graphs:
         if not 0 <= graph.encoder < len(manifest.encoders):
             yield "reads an encoder that is not there"
             continue
         offered = {item.name for item in manifest.inputs}
-        for stage in (*manifest.encoders[graph.encoder].stages, graph):
+        earlier = plain.graphs[:1] if head is not plain and not graph.encoder else ()
+        for stage in (*manifest.encoders[graph.encoder].stages, *earlier, graph):
             if not offered.issuperset(stage.inputs) or stage.widest < 1:
                 yield f"needs {stage.file}, whose inputs nothing provides"
             offered.update(stage.outputs)
-        if head.sampler != "none" and not graph.noise:
+        if graph.members < 1:
+            yield "has a graph without members"
+        if head.sampler in ("dropout", "normal") and not graph.noise:
             yield "has a sampler but nothing to sample"
         for noise in graph.noise:
             sizes = [size for size in noise.shape if isinstance(size, int)]
             if not 0 <= noise.rate < 1 or min(sizes, default=1) < 1 or math.prod(sizes) > 2**30:
                 yield f"has an impossible rate or shape for {noise.input!r}"
+
+
+def _output_faults(output: Output, labels: int) -> Iterator[str]:
+    widths = {"value": 1, "gaussian": 2, "quantiles": len(output.levels)}
+    if output.kind not in widths:
+        if labels < 2:
+            yield f"gives {output.kind}, but there are no labels"
+        elif output.width != labels:
+            yield "does not have one output per label"
+    elif labels or output.width != widths[output.kind] or output.target_std <= 0:
+        yield f"has labels, a width or a target scale that {output.kind} cannot have"
+    if output.kind == "quantiles" and not are_levels(output.levels):
+        yield "has quantile levels that do not ascend through 0.5, between 0 and 1"
+
+
+def are_levels(levels: Sequence[float]) -> bool:
+    ascending = len(levels) > 1 and all(low < high for low, high in itertools.pairwise(levels))
+    return ascending and 0 < levels[0] < 0.5 < levels[-1] < 1
 
 
 def _input_faults(manifest: Manifest) -> Iterator[str]:

@@ -8,7 +8,7 @@ FORMAT_VERSION = 1
 
 Precision = Literal["fp32", "fp16", "int8"]
 Role = Literal["ids", "attention_mask", "segment_ids", "position_ids", "lengths", "values"]
-Sampler = Literal["none", "dropout"]
+Sampler = Literal["none", "dropout", "normal", "members"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -101,18 +101,26 @@ class Noise:
 
 @dataclass(frozen=True, kw_only=True)
 class HeadGraph(Graph):
-    """Its first output is [batch, draws, outputs]; any others are views."""
+    """Its first output is [batch, draws, outputs]; any others are views.
+
+    A fitted head may also read the outputs of the `softmax` head, with dropout off.
+    """
 
     encoder: int = 0
     noise: tuple[Noise, ...] = ()
+    members: int = 1  # how many of an ensemble's members it computes, as its draws
 
 
 @dataclass(frozen=True, kw_only=True)
 class Output:
-    """What one sample of a head means."""
+    """What one sample of a head means.
 
-    kind: Literal["logits", "value"]
+    A Dirichlet is the logs of its concentrations; a Gaussian, its mean and log-variance.
+    """
+
+    kind: Literal["logits", "dirichlet", "value", "gaussian", "quantiles"]
     width: int
+    levels: tuple[float, ...] = ()  # of the quantiles, ascending
     normalised: bool = False  # the logits are log-probabilities, so their scale is lost
     target_mean: float = 0.0
     target_std: float = 1.0

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from edgeuq.bundle import Bundle, BundlePath, open_bundle
-from edgeuq.calibration.method import MIN_ROWS_TO_TUNE, TUNERS, CalibratedMethod, calibrate_method
+from edgeuq.calibration.method import MIN_ROWS_TO_TUNE, CalibratedMethod, calibrate_method
 from edgeuq.errors import EdgeuqError, EdgeuqWarning
 from edgeuq.runtime import fits
 from edgeuq.runtime.engine import Engine, Method
@@ -47,6 +47,8 @@ def calibrate(
     if sets not in SET_RULES:
         raise EdgeuqError(f"sets must be one of {', '.join(SET_RULES)}, not {sets!r}.")
     opened = open_bundle(bundle)
+    if not opened.manifest.labels and (per_class or sets != "lac"):
+        raise EdgeuqError("This model predicts a number, so leave out --sets and --per-class.")
     target = check_output(opened, output, force)
     engine = open_engine(opened, device, threads, max_batch_tokens)
     names = [method] if isinstance(method, str) else method or tuple(opened.manifest.heads)
@@ -56,11 +58,12 @@ def calibrate(
         raise EdgeuqError(f"Found no labels in {data}. Name their column with --label-column.")
     if len(truth) < MIN_ROWS_TO_TUNE:
         warnings.warn(
-            f"{len(truth)} rows are too few to tune a calibrator, so probabilities stay as they "
+            f"{len(truth)} rows are too few to tune a calibrator, so the outputs stay as they "
             f"are. Give at least {MIN_ROWS_TO_TUNE}, and better several hundred.",
             EdgeuqWarning,
             stacklevel=2,
         )
+    _warn_of_heads_fitted_to(rows, opened, methods)
     novelty = _novelty_new_to(rows, opened)
     drawn = draw_all(engine, rows, methods, tuple(novelty.views) if novelty else (), on_progress)
 
@@ -97,13 +100,20 @@ def _methods(
         rate = dropout_rate if name in with_dropout or not with_dropout else None
         for k in ks:
             method = engine.method(Sampling(name, k, seed, rate))
-            if method.head.output.kind not in TUNERS:
-                raise EdgeuqError(
-                    f"The method {name} gives a {method.head.output.kind}, and only these can be "
-                    f"calibrated: {', '.join(TUNERS)}. Score it without calibrating."
-                )
             distinct[repr(fits.calibration_key(engine.bundle, method.sampling))] = method
     return tuple(distinct.values())
+
+
+def _warn_of_heads_fitted_to(rows: Chunk, bundle: Bundle, methods: Sequence[Method]) -> None:
+    for name in dict.fromkeys(method.sampling.method for method in methods):
+        seen = fits.rows_seen_in_fitting(bundle, rows.inputs, fits.HEAD, name)
+        if seen > _CHANCE_OVERLAP * len(rows.rows):
+            warnings.warn(
+                f"`fit {name}` used {seen:,} of these rows, so no guarantee holds for --method "
+                f"{name}. Calibrate it on new rows.",
+                EdgeuqWarning,
+                stacklevel=3,
+            )
 
 
 def _novelty_new_to(rows: Chunk, bundle: Bundle) -> Novelty | None:

@@ -1,5 +1,6 @@
 """Calibrating one method, from its draws on labelled rows."""
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -9,18 +10,30 @@ import numpy as np
 from edgeuq.arrays import Array
 from edgeuq.bundle import Head
 from edgeuq.calibration.curves import tune_curve
+from edgeuq.calibration.noise import tune_noise
 from edgeuq.uncertainty import metrics
 from edgeuq.uncertainty.calibration import Calibration
 from edgeuq.uncertainty.keyed import shuffled
 from edgeuq.uncertainty.kinds import OUTPUT_KINDS, measures_of
 from edgeuq.uncertainty.novelty import Novelty
+from edgeuq.uncertainty.regression import Regression
 from edgeuq.uncertainty.samplers import Sampling
 from edgeuq.uncertainty.summary import Draws
 
 MIN_ROWS_TO_TUNE = 40
 
-# By output kind: from the tuning rows' samples and truth to a calibrator, and its name.
-TUNERS: dict[str, Callable[[Array, Array], tuple[Array, str]]] = {"logits": tune_curve}
+# By task: from the tuning rows' summary and truth to a calibrator, and its name.
+_TUNERS: dict[str, Callable[[Any, Array], tuple[Array, str]]] = {
+    "classification": lambda s, truth: tune_curve(s.draws.samples, truth),
+    "regression": tune_noise,
+}
+
+
+def _gaussian_nll(summary: Regression, targets: Array) -> float:
+    if not summary.std.any():
+        return math.nan
+    return float(metrics.gaussian_log_losses(targets - summary.prediction, summary.std).mean())
+
 
 # By task: the figures shown before and after, from a summary and the truth.
 _FIGURES: dict[str, dict[str, Callable[[Any, Array], float]]] = {
@@ -29,7 +42,12 @@ _FIGURES: dict[str, dict[str, Callable[[Any, Array], float]]] = {
         "ECE": lambda s, truth: metrics.expected_calibration_error(s.probabilities, truth),
         "NLL": lambda s, truth: metrics.negative_log_likelihood(s.probabilities, truth),
         "Brier": lambda s, truth: metrics.brier_score(s.probabilities, truth),
-    }
+    },
+    "regression": {
+        "RMSE": lambda s, truth: metrics.root_mean_squared_error(s.prediction, truth),
+        "mean std": lambda s, truth: float(s.std.mean()),
+        "NLL": _gaussian_nll,
+    },
 }
 
 
@@ -67,11 +85,12 @@ def calibrate_method(
 ) -> tuple[Calibration, CalibratedMethod]:
     tuning, thresholds = split_rows(len(truth))
     order = np.concatenate([tuning, thresholds])
+    kind, names = OUTPUT_KINDS[head.output.kind], np.array(labels, np.str_)
     calibrator, name = None, "none"
     if len(tuning):
-        calibrator, name = TUNERS[head.output.kind](draws.samples[tuning], truth[tuning])
+        raw = kind(draws.take(tuning), head.output, names)
+        calibrator, name = _TUNERS[kind.task](raw, truth[tuning])
 
-    kind, names = OUTPUT_KINDS[head.output.kind], np.array(labels, np.str_)
     summary = kind(draws, head.output, names, calibrator)
     measures = {measure: getattr(summary, measure) for measure in measures_of(head)}
     if novelty is not None:
@@ -81,15 +100,15 @@ def calibrate_method(
         sets=sets,
         per_class=per_class,
         nonconformity=summary.nonconformity(truth, sets)[thresholds],
-        truth=truth[thresholds],
+        truth=truth[thresholds] if labels else np.zeros(len(thresholds), np.int64),
         mistakes=summary.mistakes(truth)[order],
         measures={measure: values[order] for measure, values in measures.items()},
         novelty_file=novelty_file,
     )
 
-    unseen = Draws(draws.samples[thresholds], draws.noise_free[thresholds])
+    unseen = draws.take(thresholds)
     before, after = (
-        {title: figure(judged, fit.truth) for title, figure in _FIGURES[kind.task].items()}
+        {title: figure(judged, truth[thresholds]) for title, figure in _FIGURES[kind.task].items()}
         for judged in (kind(unseen, head.output, names, used) for used in (None, calibrator))
     )
     return fit, CalibratedMethod(

@@ -20,7 +20,11 @@ _LEVEL = click.FloatRange(0, 1, min_open=True, max_open=True)
 @options.bundle(many=True)
 @options.sampling(many=True)
 @click.option(
-    "--coverage", type=_LEVEL, default=0.95, show_default=True, help="Judge sets at this level."
+    "--coverage",
+    type=_LEVEL,
+    default=0.95,
+    show_default=True,
+    help="Judge sets or intervals at this level.",
 )
 @click.option(
     "--max-error", type=_LEVEL, default=0.05, show_default=True, help="Judge deferral at this one."

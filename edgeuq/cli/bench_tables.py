@@ -29,6 +29,7 @@ def print_results(results: Results, folders: Mapping[str, Path]) -> None:
         sheets.measure_sheet(judged),
         sheets.holdout_sheet(judged),
         sheets.decision_sheet(judged, settings.coverage, settings.max_error),
+        sheets.interval_sheet(judged, settings.coverage),
         sheets.latency_sheet(runs),
         sheets.cost_sheet(runs),
     ):

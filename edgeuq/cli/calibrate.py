@@ -22,7 +22,7 @@ from edgeuq.cli.terminal import print_table, progress
 @options.sampling(many=True)
 @stores_a_fit
 def calibrate(data: Path, **arguments: Any) -> None:
-    """Calibrate probabilities, and enable score's --coverage and --max-error.
+    """Calibrate probabilities or std, and enable score's --coverage and --max-error.
 
     DATA holds labelled rows that the model was not trained on, like those that it will score.
     """
@@ -34,7 +34,10 @@ def calibrate(data: Path, **arguments: Any) -> None:
     print_table(
         [
             [fit.method, fit.calibrator, str(fit.k)]
-            + [f"{fit.before[name]:.3f} -> {fit.after[name]:.3f}" for name in figures]
+            + [
+                f"{fit.before[name]:.3f} -> {fit.after[name]:.3f}".replace("nan", "none")
+                for name in figures
+            ]
             for fit in fits
         ],
         ["method", "calibrator", "K", *figures],

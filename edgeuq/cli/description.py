@@ -23,7 +23,13 @@ def describe(bundle: Bundle) -> None:
 def _facts(manifest: Manifest) -> Iterator[tuple[str, str]]:
     yield "source", manifest.source.get("name", "unknown")
     yield "input", _input(manifest)
-    yield "output", _some(manifest.labels) if manifest.labels else "a number"
+    yield "output", _output(manifest)
+    if "members" in manifest.source:
+        encoders = len(manifest.encoders)
+        yield (
+            "members",
+            f"{manifest.source['members']}, on {encoders} encoder{'s' * (encoders > 1)}",
+        )
     for name, head in manifest.heads.items():
         measures = ", ".join(measure.replace("_", "-") for measure in measures_of(head))
         yield f"--method {name}", measures or "a prediction alone"
@@ -52,6 +58,17 @@ def _input(manifest: Manifest) -> str:
     names = f" ({_some(settings.features)})" if settings.features else ""
     scaling = "scaled as stored" if settings.mean else "no scaling is stored"
     return f"{row_width(manifest):,} numbers{names}; {scaling}"
+
+
+def _output(manifest: Manifest) -> str:
+    output, labels = manifest.heads["softmax"].output, _some(manifest.labels)
+    return {
+        "logits": labels,
+        "dirichlet": f"a Dirichlet over {labels}",
+        "value": "a number",
+        "gaussian": "a number and its variance",
+        "quantiles": f"the quantiles {_some([str(level) for level in output.levels])}",
+    }[output.kind]
 
 
 def _precision(manifest: Manifest) -> str:

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 
 @click.command(cls=Command)
-@click.argument("source")
+@click.argument("sources", metavar="SOURCE...", nargs=-1, required=True)
 @click.option("-o", "--output", type=options.PATH, help="Default: NAME.edgeuq in this folder.")
 @click.option("--force", is_flag=True, help="Replace a bundle that is already there.")
 @click.option(
@@ -59,14 +59,18 @@ if TYPE_CHECKING:
 @click.option(
     "--output-kind",
     metavar="KIND",
-    help="What the outputs are: logits, probabilities, log-probabilities or value.",
+    help="What the outputs are: logits, probabilities, log-probabilities, value, "
+    "gaussian[:variance|log-variance|std], quantiles:Q,Q,... or "
+    "dirichlet[:concentration|log-concentration|evidence].",
 )
 @click.option(
-    "--model-output", metavar="NAME", help="Which of several outputs, by name or position from 0."
+    "--model-output",
+    metavar="NAME",
+    help="Which of several outputs, by name or position from 0. NAME,NAME joins a mean and spread.",
 )
 @options.reading
 def export(
-    source: str,
+    sources: tuple[str, ...],
     output: Path | None,
     force: bool,
     sample: str,
@@ -85,7 +89,8 @@ def export(
 ) -> None:
     """Turn a trained model into a bundle: an ONNX encoder and a dropout head.
 
-    SOURCE is a Hugging Face id or folder, a PyTorch checkpoint, or an ONNX file.
+    SOURCE is a Hugging Face id or folder, a PyTorch checkpoint, or an ONNX file. Several make
+    an ensemble.
     """
     try:
         with progress() as show:
@@ -94,7 +99,7 @@ def export(
                 import edgeuq.export
 
             result = edgeuq.export.export(
-                source,
+                sources,
                 output,
                 force=force,
                 sample=sample,

@@ -30,7 +30,7 @@ _LEVEL = click.FloatRange(0, 1, min_open=True, max_open=True)
 @click.option(
     "--coverage",
     type=_LEVEL,
-    help="Add `set`, which holds the true class for this share of rows, such as 0.95.",
+    help="Add `set`, or `lower` and `upper`, to hold the truth for this share of rows.",
 )
 @click.option("--keep-top", is_flag=True, help="Put the predicted class in every `set`.")
 @click.option(

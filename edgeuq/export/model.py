@@ -40,15 +40,36 @@ class SourceModel(Protocol):
     def capture(self, inputs: Sequence[ModelInput], feed: Feed) -> Captured: ...
 
 
-def choose_output(shapes: Mapping[str, Sequence[int]], named: str | None, notes: list[str]) -> str:
-    """Which of a model's outputs is its prediction. Unnamed ones go by their position."""
-    if named is not None:
-        if named not in shapes:
-            raise EdgeuqError(
-                f"The model has no output {named!r}. Give --model-output one of: "
-                f"{', '.join(shapes)}."
+@dataclass(frozen=True)
+class WantedOutput:
+    """Which of a model's outputs hold its prediction. Unnamed ones go by their position."""
+
+    names: tuple[str, ...] = ()
+    columns: int = 0  # how many numbers it has, where each may come as an output of its own
+
+    def choose(self, shapes: Mapping[str, Sequence[int]], notes: list[str]) -> tuple[str, ...]:
+        single = tuple(name for name, shape in shapes.items() if tuple(shape[1:]) in ((), (1,)))
+        for name in self.names:
+            if name not in shapes:
+                raise EdgeuqError(
+                    f"The model has no output {name!r}. Give --model-output one of: "
+                    f"{', '.join(shapes)}."
+                )
+            if len(self.names) > 1 and name not in single:
+                raise EdgeuqError(
+                    f"The output {name!r} has several numbers a row, so it cannot be joined with "
+                    "others. Give --model-output one name."
+                )
+        if not self.names and 1 < self.columns == len(single):
+            notes.append(
+                f"The model's outputs are read in the order {','.join(single)}. "
+                "Give another with --model-output."
             )
-        return named
+            return single
+        return self.names or (_likeliest_output(shapes, notes),)
+
+
+def _likeliest_output(shapes: Mapping[str, Sequence[int]], notes: list[str]) -> str:
     if not shapes:
         raise EdgeuqError("The model returns no floating-point tensor. Export one that has scores.")
     if "logits" in shapes:

@@ -4,6 +4,7 @@ import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+import numpy as np
 import onnx_ir as ir
 import onnxscript.version_converter
 from onnx_ir.passes import common as passes
@@ -11,8 +12,9 @@ from onnx_ir.passes import common as passes
 from edgeuq.arrays import Array
 from edgeuq.bundle import ModelInput
 from edgeuq.errors import EdgeuqError, first_line
-from edgeuq.export.model import Argument, Captured, Feed, choose_output
+from edgeuq.export.model import Argument, Captured, Feed, WantedOutput
 from edgeuq.graph.edit import OPSET, Builder, name_of, operand, prune
+from edgeuq.graph.outputs import join_outputs
 from edgeuq.graph.sites import SCOPE, mark_onnx_dropouts, marked, traced_scope
 from edgeuq.graph.storage import save_graph
 from edgeuq.runtime.devices import find_device
@@ -22,10 +24,10 @@ _BATCH_SCALED = ("DynamicQuantizeLinear", "DynamicQuantizeMatMul", "DynamicQuant
 
 
 class OnnxModel:
-    def __init__(self, path: Path, output_name: str | None, scratch: Path) -> None:
+    def __init__(self, path: Path, wanted: WantedOutput, scratch: Path) -> None:
         self.notes: list[str] = []
-        self._requested_output = output_name
-        self._output: str | None = None
+        self._wanted = wanted
+        self._outputs: tuple[str, ...] = ()
         self._model = _load(path)
         self._session = _open(_with_dropout_off(ir.load(path)), scratch)
 
@@ -42,18 +44,21 @@ class OnnxModel:
         ]
 
     def run(self, feed: Feed) -> Array:
-        if self._output is None:
+        if not self._outputs:
             names = [each.name for each in self._session.native.get_outputs()]
             results = zip(names, self._session.run(feed, names), strict=True)
             shapes = {n: r.shape for n, r in results if hasattr(r, "dtype") and r.dtype.kind == "f"}
-            self._output = choose_output(shapes, self._requested_output, self.notes)
-        result: Array = self._session.run(feed, [self._output])[0]
-        return result
+            self._outputs = self._wanted.choose(shapes, self.notes)
+        chosen: list[Array] = self._session.run(feed, self._outputs)
+        return np.column_stack(chosen) if len(chosen) > 1 else chosen[0]
 
     def capture(self, inputs: Sequence[ModelInput], feed: Feed) -> Captured:
         self.run(feed)
         graph = self._model.graph
-        graph.outputs[:] = [value for value in graph.outputs if value.name == self._output]
+        by_name = {value.name: value for value in graph.outputs}
+        graph.outputs[:] = [by_name[name] for name in self._outputs]
+        if len(self._outputs) > 1:
+            join_outputs(graph, list(graph.outputs))
         prune(self._model)
         return Captured(self._model)
 

@@ -1,8 +1,8 @@
 """Working out what a model's outputs mean, and refusing the tasks that edgeuq does not score."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -12,11 +12,22 @@ from edgeuq.arrays import Array
 from edgeuq.bundle import Output
 from edgeuq.errors import EdgeuqError
 from edgeuq.export.preprocess_file import Declared
-from edgeuq.graph.outputs import final_activation, set_output
+from edgeuq.graph.outputs import (
+    final_activation,
+    set_output,
+    to_log_concentrations,
+    to_log_variance,
+)
 from edgeuq.graph.shapes import Shapes
 from edgeuq.uncertainty.logits import softmax
+from edgeuq.uncertainty.quantiles import parse_levels
 
-OUTPUT_KINDS = ("logits", "probabilities", "log-probabilities", "value")
+_KINDS = ("logits", "probabilities", "log-probabilities", "value")
+# What may follow the colon, the default first, and how each is computed from the bundle's log.
+_FORMS: dict[str, dict[str, Callable[[Array], Array]]] = {
+    "dirichlet": {"concentration": np.exp, "log-concentration": np.positive, "evidence": np.expm1},
+    "gaussian": {"variance": np.exp, "log-variance": np.positive, "std": lambda x: np.exp(x / 2)},
+}
 _KIND_AFTER = {
     "softmax": "probabilities",
     "log-softmax": "log-probabilities",
@@ -30,21 +41,43 @@ _SINGLE_LABEL_ONLY = "edgeuq scores models that give one class or one value a ro
 class OutputPlan:
     output: Output
     labels: tuple[str, ...]
-    source_kind: str  # one of OUTPUT_KINDS
+    source_kind: str  # as --output-kind takes it
     source_width: int
 
     def as_source(self, outputs: Array) -> Array:
         """The bundle's outputs in the source's own terms, to compare the two."""
         is_binary = self.source_width < self.output.width
+        name, form = split_kind(self.source_kind)
+        if name == "dirichlet":
+            return _FORMS[name][form](outputs)
+        if name == "gaussian":
+            return np.stack([outputs[..., 0], _FORMS[name][form](outputs[..., 1])], axis=-1)
         if self.source_kind in ("probabilities", "log-probabilities"):
             chances = softmax(outputs)[..., -self.source_width :]
             return chances if self.source_kind == "probabilities" else np.log(chances + 1e-300)
         return outputs[..., 1:] - outputs[..., :1] if is_binary else outputs
 
 
-def check_kind(kind: str | None) -> None:
-    if kind is not None and kind not in OUTPUT_KINDS:
-        raise EdgeuqError(f"Unknown --output-kind {kind!r}. Use one of: {', '.join(OUTPUT_KINDS)}.")
+def split_kind(kind: str) -> tuple[str, str]:
+    """The kind's name, and its form or its levels."""
+    name, _, form = kind.partition(":")
+    if name in _FORMS:
+        if form and form not in _FORMS[name]:
+            forms = ", ".join(f"{name}:{each}" for each in _FORMS[name])
+            raise EdgeuqError(f"Unknown --output-kind {kind!r}. Use one of: {forms}.")
+        return name, form or next(iter(_FORMS[name]))
+    if name != "quantiles" and kind not in _KINDS:
+        kinds = ", ".join((*_KINDS, *_FORMS, "quantiles:0.05,0.5,0.95"))
+        raise EdgeuqError(f"Unknown --output-kind {kind!r}. Use one of: {kinds}.")
+    return name, form
+
+
+def regression_width(kind: str | None) -> int:
+    """How many numbers a row has; 0 unless the kind is one of regression. Refuses a bad kind."""
+    name, form = split_kind(kind or "logits")
+    if name == "quantiles":
+        return len(parse_levels(form))
+    return {"value": 1, "gaussian": 2}.get(name, 0)
 
 
 def output_width(seen: Array, rows: int) -> int:
@@ -74,14 +107,20 @@ def plan_output(
     if "tokens" in shapes.axes(graph.outputs[0]):
         raise EdgeuqError(f"The model scores each token, as in token tagging. {_SINGLE_LABEL_ONLY}")
     width = seen.shape[1]
+    if kind is not None and regression_width(kind):
+        return _regression(graph, seen, kind, labels, declared)
+    if kind is None and getattr(config, "problem_type", None) == "regression":
+        return _regression(graph, seen, "value", labels, declared)
+    if kind is not None and split_kind(kind)[0] == "dirichlet":
+        _refuse_target_scaling(declared)
+        return _dirichlet(graph, seen, kind, _labels(labels, config, width))
+
     activation, before_activation = final_activation(graph, shapes)
     if activation in ("sigmoid", "log-sigmoid") and width > 1:
         raise EdgeuqError(
             f"The model ends in a sigmoid over {width} outputs, so it is multi-label. "
             f"{_SINGLE_LABEL_ONLY}"
         )
-    if kind is None and getattr(config, "problem_type", None) == "regression":
-        kind = "value"
     if kind is None and width == 1:
         logit = _KIND_AFTER[activation] if activation else "logits"
         raise EdgeuqError(
@@ -89,11 +128,7 @@ def plan_output(
             "classes, or --output-kind value if it predicts a number."
         )
     kind = kind or (_KIND_AFTER[activation] if activation else _kind_of(seen))
-    if kind == "value":
-        return _regression(graph, width, labels, declared)
-
-    if declared.target_mean is not None or declared.target_std is not None:
-        raise EdgeuqError("--preprocess scales a target, but this is a classifier. Leave that out.")
+    _refuse_target_scaling(declared)
     found = _KIND_AFTER[activation] if activation else _kind_of(seen, kind)
     if found != kind:
         raise EdgeuqError(
@@ -106,18 +141,51 @@ def plan_output(
     return OutputPlan(output, _labels(labels, config, output.width), kind, width)
 
 
+def _dirichlet(graph: ir.Graph, seen: Array, kind: str, labels: tuple[str, ...]) -> OutputPlan:
+    width, form = seen.shape[1], split_kind(kind)[1]
+    if width < 2:
+        raise EdgeuqError("A Dirichlet has an output for each class, and the model has only one.")
+    if form != "log-concentration" and seen.min() < 0:
+        raise EdgeuqError(
+            f"The model gives negative outputs, which cannot be a Dirichlet's {form}. If they "
+            "are logs, use --output-kind dirichlet:log-concentration."
+        )
+    set_output(graph, graph.outputs[0], width)
+    to_log_concentrations(graph, form)
+    return OutputPlan(Output(kind="dirichlet", width=width), labels, kind, width)
+
+
 def _regression(
-    graph: ir.Graph, width: int, labels: Sequence[str] | None, declared: Declared
+    graph: ir.Graph, seen: Array, kind: str, labels: Sequence[str] | None, declared: Declared
 ) -> OutputPlan:
-    if width > 1:
-        raise EdgeuqError(f"The model predicts {width} values a row. {_SINGLE_LABEL_ONLY}")
+    width, (name, form) = seen.shape[1], split_kind(kind)
+    if width != regression_width(kind):
+        raise EdgeuqError(
+            f"The model predicts {width} value{'s' * (width > 1)} a row, and {kind} has "
+            f"{regression_width(kind)}. Use --output-kind value for one, gaussian for a mean and "
+            "its spread, or quantiles with a level for each."
+        )
     if labels is not None:
         raise EdgeuqError("A model that predicts a value has no classes. Leave out --labels.")
     set_output(graph, graph.outputs[0], width)
     mean, std = declared.target_mean or 0.0, declared.target_std or 1.0
-    return OutputPlan(
-        Output(kind="value", width=1, target_mean=mean, target_std=std), (), "value", 1
-    )
+    output = Output(kind="value", width=width, target_mean=mean, target_std=std)
+    if name == "quantiles":  # they are sorted as they are read, so their order does not matter
+        output = replace(output, kind="quantiles", levels=tuple(sorted(parse_levels(form))))
+    elif name == "gaussian":
+        if form != "log-variance" and seen[:, 1].min() < 0:
+            raise EdgeuqError(
+                f"The model's second output is negative for some rows, so it is not a {form}. "
+                "If it is a log, use --output-kind gaussian:log-variance; the mean comes first."
+            )
+        to_log_variance(graph, form)
+        output = replace(output, kind="gaussian")
+    return OutputPlan(output, (), kind, width)
+
+
+def _refuse_target_scaling(declared: Declared) -> None:
+    if declared.target_mean is not None or declared.target_std is not None:
+        raise EdgeuqError("--preprocess scales a target, but this is a classifier. Leave that out.")
 
 
 def _kind_of(seen: Array, declared: str | None = None) -> str:

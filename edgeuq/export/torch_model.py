@@ -14,21 +14,19 @@ from edgeuq.errors import EdgeuqError, first_line
 from edgeuq.export.capture import capture
 from edgeuq.export.census import calls_made, rates_to_mark, training_calls, unreached_sites
 from edgeuq.export.dropout_calls import Call, intercept_dropout
-from edgeuq.export.model import Argument, Captured, Feed, choose_output
+from edgeuq.export.model import Argument, Captured, Feed, WantedOutput
 
 _NO_TOKEN = -1
 
 
 class TorchModel:
-    def __init__(
-        self, module: torch.nn.Module, output_name: str | None, original: Any = None
-    ) -> None:
+    def __init__(self, module: torch.nn.Module, wanted: WantedOutput, original: Any = None) -> None:
         """`original` is the model as it was saved, where `module` is a conversion of it."""
         self._original = original
         self.module = _eval_copy(module)
         self.notes: list[str] = []
-        self._requested_output = output_name
-        self._output: str | None = None
+        self._wanted = wanted
+        self._outputs: tuple[str, ...] = ()
         self._parameters = inspect.signature(self.module.forward).parameters
 
     def arguments(self) -> list[Argument]:
@@ -88,10 +86,12 @@ class TorchModel:
             for name, value in returned.items()
             if isinstance(value, torch.Tensor) and value.is_floating_point()
         }
-        if self._output is None:
+        if not self._outputs:
             shapes = {name: tuple(value.shape) for name, value in outputs.items()}
-            self._output = choose_output(shapes, self._requested_output, self.notes)
-        return outputs[self._output]
+            self._outputs = self._wanted.choose(shapes, self.notes)
+        if len(self._outputs) > 1:
+            return torch.cat([outputs[name].reshape(-1, 1) for name in self._outputs], dim=1)
+        return outputs[self._outputs[0]]
 
 
 def _tensors(feed: Feed) -> dict[str, torch.Tensor]:

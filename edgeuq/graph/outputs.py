@@ -1,5 +1,6 @@
 """Bringing a model's output to the form that heads share: [batch, outputs], before any softmax."""
 
+from collections.abc import Sequence
 from typing import Literal
 
 import numpy as np
@@ -54,5 +55,36 @@ def set_output(
         positive = build("Exp", value) if holds == "log-probabilities" else value
         value = build("Concat", build("Sub", np.float32(1), positive), positive, axis=1)
     if holds == "probabilities" or (binary and holds != "logits"):
-        value = build("Log", build("Max", value, np.finfo(np.float32).tiny))
+        value = _log(build, value)
     graph.outputs[:] = [value]
+
+
+def to_log_concentrations(graph: ir.Graph, holds: str) -> None:
+    """From a Dirichlet's `concentration`, `log-concentration` or `evidence`, which is 1 less."""
+    build, value = Builder(graph), graph.outputs[0]
+    if holds == "evidence":
+        value = build("Add", value, np.float32(1))
+    if holds != "log-concentration":
+        graph.outputs[:] = [_log(build, value)]
+
+
+def to_log_variance(graph: ir.Graph, holds: str) -> None:
+    """From a mean and its `variance`, `log-variance` or `std`."""
+    if holds != "log-variance":
+        build = Builder(graph)
+        mean, spread = (build("Slice", graph.outputs[0], [at], [at + 1], [1]) for at in (0, 1))
+        logs = build("Mul", _log(build, spread), np.float32(2 if holds == "std" else 1))
+        graph.outputs[:] = [build("Concat", mean, logs, axis=1)]
+
+
+def join_outputs(graph: ir.Graph, values: Sequence[ir.Value]) -> None:
+    """Make values of one number a row the columns of the graph's only output."""
+    build = Builder(graph)
+    columns = [build("Reshape", value, [-1, 1]) for value in values]
+    joined = build("Concat", *columns, axis=1)
+    joined.type = values[0].type
+    graph.outputs[:] = [joined]
+
+
+def _log(build: Builder, value: ir.Value) -> ir.Value:
+    return build("Log", build("Max", value, np.finfo(np.float32).tiny))

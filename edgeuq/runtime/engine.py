@@ -2,6 +2,7 @@
 
 import functools
 import math
+import shlex
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -9,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from edgeuq.arrays import Array
-from edgeuq.bundle import Bundle, Graph, Head, TextSettings
+from edgeuq.bundle import Bundle, Graph, Head, Manifest, TextSettings
 from edgeuq.errors import BadRowError, EdgeuqError
 from edgeuq.runtime.batching import plan_batches, row_size
 from edgeuq.runtime.devices import Device
@@ -22,13 +23,13 @@ from edgeuq.uncertainty.summary import Draws
 
 # A CPU is fastest on batches that stay in its cache; a GPU needs large ones, and minds a call
 # more than it minds padding.
-_CPU_BATCH_TOKENS, _CPU_PADDING = 1024, 24
+_CPU_BATCH_TOKENS, _CPU_PADDING = 512, 16
 _GPU_BATCH_TOKENS, _GPU_PADDING = 16384, 4096
 # A graph with less of the work than this gets no thread pool, whose idle spinning would slow
 # the graph that has the rest.
 _LIGHT_WORK = 0.02
 
-Values = list[dict[str, Tensor]]  # for each encoder, its inputs and outputs by name
+Values = list[dict[str, Tensor]]  # for each encoder that has run, its inputs and outputs by name
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,6 +39,10 @@ class Method:
     sampling: Sampling
     head: Head
     runs: tuple[HeadRun, ...]
+
+    @property
+    def draws(self) -> int:
+        return sum(run.draws * run.graph.members for run in self.runs)
 
 
 class Engine:
@@ -60,10 +65,8 @@ class Engine:
         self._padding = (_CPU_PADDING if on_cpu else _GPU_PADDING) if pads else 0
         self._sessions: dict[str, Session] = {}
         self._opening = threading.Lock()
-        self._encoders = [
-            [(stage, self.session(stage)) for stage in encoder.stages]
-            for encoder in manifest.encoders
-        ]
+        # An ensemble's other encoders are loaded only for a method that reads them.
+        self._stages = functools.cache(self._open_encoder)
         self.method: Callable[[Sampling], Method] = functools.lru_cache(8)(self._method)
         self._capacity = functools.lru_cache(1024)(self._rows_that_fit)
         self._plain = self.method(Sampling())
@@ -111,33 +114,56 @@ class Engine:
         return list(plan_batches(prepared, capacity, self._padding))
 
     def encode(self, feed: Mapping[str, Array]) -> Values:
-        encoded = []
-        for stages in self._encoders:
-            values: dict[str, Tensor] = dict(feed)
-            for stage, session in stages:
-                inputs = {name: values[name] for name in stage.inputs}
-                results = session.run(inputs, stage.outputs, stay=True)
-                values.update(zip(stage.outputs, results, strict=True))
-            encoded.append(values)
-        return encoded
+        """Runs the first encoder. `sample` adds any others, when a head first reads them."""
+        return [self._run_encoder(0, feed)]
 
     def sample(self, values: Values, method: Method, tokens: int, rows: int) -> Array:
         """[rows, draws, outputs], with the noise-free draw first."""
-        (run,) = method.runs
+        budget, sampler = self.budget / rows, method.head.sampler
+        if len(method.runs) == 1 and sampler != "members":
+            return self._run_head(method.runs[0], values, tokens, budget)
+        members = [self._run_head(run, values, tokens, budget) for run in method.runs]
+        return _join_members(members, noisy=SAMPLERS[sampler].random)
+
+    def _run_encoder(self, encoder: int, feed: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        values = dict(feed)
+        for stage, session in self._stages(encoder):
+            inputs = {name: values[name] for name in stage.inputs}
+            results = session.run(inputs, stage.outputs, stay=True)
+            values.update(zip(stage.outputs, results, strict=True))
+        return values
+
+    def _run_head(self, run: HeadRun, values: Values, tokens: int, budget: float) -> Array:
         graph = run.graph
-        return run(values[graph.encoder], tokens, self.budget / rows, graph.outputs[:1])[0]
+        while len(values) <= graph.encoder:
+            feed = {item.name: values[0][item.name] for item in self.bundle.manifest.inputs}
+            values.append(self._run_encoder(len(values), feed))
+        known = values[graph.encoder]
+        for name in graph.inputs:
+            if name not in known:
+                self._add_plain_outputs(known, tokens)
+        return run(known, tokens, budget, graph.outputs[:1])[0]
 
     def _view(self, values: Values, view: str, tokens: int) -> Array:
         name = self.bundle.manifest.encoders[0].views[view]
-        if name not in values[0]:  # it lies after the first sampled site, so the head has it
-            run = self._plain.runs[0]
-            results = run(values[0], tokens, math.ulp(0), run.graph.outputs)
-            values[0].update(zip(run.graph.outputs, results, strict=True))
+        if name not in values[0]:
+            self._add_plain_outputs(values[0], tokens)
         return download(values[0][name])
 
+    def _add_plain_outputs(self, known: dict[str, Tensor], tokens: int) -> None:
+        """The model's own outputs, and the views that lie after its first sampled site."""
+        run = self._plain.runs[0]
+        results = run(known, tokens, math.ulp(0), run.graph.outputs)
+        known.update(zip(run.graph.outputs, results, strict=True))
+
+    def _open_encoder(self, encoder: int) -> list[tuple[Graph, Session]]:
+        stages = self.bundle.manifest.encoders[encoder].stages
+        return [(stage, self.session(stage)) for stage in stages]
+
     def _rows_that_fit(self, methods: tuple[Method, ...], tokens: int) -> int:
-        sizes = [row_size(stage, tokens) for stages in self._encoders for stage, _ in stages]
-        sizes += [run.size(tokens) for method in methods for run in method.runs]
+        encoders = self.bundle.manifest.encoders
+        sizes = [row_size(stage, tokens) for encoder in encoders for stage in encoder.stages]
+        sizes += [run.size(tokens) for method in (self._plain, *methods) for run in method.runs]
         return max(1, int(self.budget / max(*sizes, tokens)))
 
     def _method(self, sampling: Sampling) -> Method:
@@ -152,8 +178,17 @@ class Engine:
                 "Add --method mc, or leave out --dropout-rate."
             )
         sampler = SAMPLERS[head.sampler]
+        for graph in head.graphs:
+            self._stages(graph.encoder)
         runs = tuple(HeadRun(g, self.session(g), sampler, sampling) for g in head.graphs)
         return Method(Sampling(name, sampling.k, sampling.seed, sampling.dropout_rate), head, runs)
+
+
+def _join_members(members: list[Array], noisy: bool) -> Array:
+    """All of their samples, after the mean of their noise-free draws."""
+    noise_free = np.concatenate([each[:, :1] for each in members] if noisy else members, axis=1)
+    samples = [each[:, 1:] for each in members] if noisy else [noise_free]
+    return np.concatenate([noise_free.mean(axis=1, keepdims=True), *samples], axis=1)
 
 
 def _as_draws(outputs: Array, views: dict[str, Array], truncated: int) -> Draws:
@@ -165,12 +200,27 @@ def _as_draws(outputs: Array, views: dict[str, Array], truncated: int) -> Draws:
     return Draws(samples, outputs[:, 0], views, truncated)
 
 
+def fittable_methods(manifest: Manifest) -> tuple[str, ...]:
+    for_task = ("prior",) if manifest.labels else ("gaussian", "quantile")
+    return ("ensemble", "laplace", "bbb", *for_task)
+
+
 def _missing_method(name: str, bundle: Bundle) -> str:
+    manifest = bundle.manifest
+    if name == "mc" and "members" in manifest.source:
+        return (
+            f"Not every member of {bundle.name} has dropout to sample. Use --method ensemble, "
+            "or export again with --add-dropout RATE (such as 0.1)."
+        )
     if name == "mc":
         return (
             f"{bundle.name} has no dropout to sample, so every MC sample would be the same. "
             "Use --method softmax, export again with --add-dropout RATE (such as 0.1), "
             "or export a model that was trained with dropout."
         )
-    methods = ", ".join(bundle.manifest.heads)
+    if name in fittable_methods(manifest):
+        ood = " --ood FILE" if name == "prior" else ""
+        command = f"edgeuq fit {name} TRAIN{ood} -b {shlex.quote(str(bundle.folder))}"
+        return f"The method {name} is not fitted in {bundle.name}. Fit it with: {command}"
+    methods = ", ".join(manifest.heads)
     return f"{bundle.name} has no method {name!r}. Choose one of: {methods}."

@@ -1,5 +1,6 @@
 """Finding the stored fits that apply to a request."""
 
+import dataclasses
 import shlex
 from typing import Any
 
@@ -15,6 +16,7 @@ from edgeuq.uncertainty.samplers import SAMPLERS, Sampling
 
 CALIBRATION = "calibration"
 NOVELTY = "novelty"
+HEAD = "head"  # the record of a fitted head: which rows it saw
 
 
 def parts_of(bundle: Bundle, kind: str) -> list[Part]:
@@ -78,12 +80,19 @@ def read_novelty(bundle: Bundle) -> Novelty | None:
     fit = read_part(bundle, part, Novelty)
     if not fit.views.keys() <= bundle.manifest.encoders[0].views.keys():
         raise damaged(bundle, part, "it reads a view that the encoder does not offer")
-    return fit
+    # Parts are listed in the order of their fitting, so these ranks are of heads since replaced.
+    later = bundle.manifest.parts[bundle.manifest.parts.index(part) :]
+    refitted = [each.fitted_to.get("method") for each in later if each.kind == HEAD]
+    ranks = {name: table for name, table in fit.measure_ranks.items() if name not in refitted}
+    return dataclasses.replace(fit, measure_ranks=ranks)
 
 
-def rows_seen_in_fitting(bundle: Bundle, inputs: Inputs, kind: str | None = None) -> int:
-    """How many of these rows were used for a stored fit: any, or one of that kind."""
+def rows_seen_in_fitting(
+    bundle: Bundle, inputs: Inputs, kind: str | None = None, method: str | None = None
+) -> int:
+    """How many of these rows were used for a stored fit: any, or one of that kind and method."""
     parts = parts_of(bundle, kind) if kind else bundle.manifest.parts
+    parts = [part for part in parts if method in (None, part.fitted_to.get("method"))]
     stored = [read_arrays(bundle, part) for part in parts if part.file.endswith(".npz")]
     seen = [arrays[ROW_HASHES] for arrays in stored if ROW_HASHES in arrays]
     return int(np.isin(row_hashes(inputs), np.concatenate(seen)).sum()) if seen else 0

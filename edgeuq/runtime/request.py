@@ -38,17 +38,23 @@ class Request:
         self._labels = np.array(manifest.labels, dtype=np.str_)
         self._kind = OUTPUT_KINDS[self.method.head.output.kind]
 
-        self._novelty = fits.read_novelty(bundle)
-        fitted = self._novelty.measures(self._name) if self._novelty else ()
-        self._own_measures = measures_of(self.method.head)
-        self.measures = (*self._own_measures, *fitted)
-        self.measure = choose_measure(self._name, manifest.heads, measure, fitted)
-        self.views = tuple(self._novelty.views) if self._novelty else ()
-
+        if max_error is not None and not manifest.labels:
+            raise EdgeuqError(
+                "--max-error bounds a share of wrong labels, and this model predicts a number. "
+                "Use --coverage, and defer the rows whose interval is too wide."
+            )
         decides = coverage is not None or max_error is not None
         fit = None if raw else self._find_calibration(required=decides)
         self.calibrated = fit is not None
         self._calibrator = fit.calibrator if fit and fit.calibrator.size else None
+
+        self._novelty = fits.read_novelty(bundle)
+        fitted = self._novelty.measures(self._name) if self._novelty else ()
+        self._own_measures = measures_of(self.method.head, self._calibrator is not None)
+        self.measures = (*self._own_measures, *fitted)
+        self.measure = choose_measure(self._name, manifest.heads, measure, self.measures)
+        self.views = tuple(self._novelty.views) if self._novelty else ()
+
         self._sets = None
         if fit and coverage is not None:
             self._sets = fit.conformal_limits(coverage, len(manifest.labels)), fit.sets, keep_top

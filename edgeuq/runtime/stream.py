@@ -69,8 +69,7 @@ class _Tally:
 
 
 def _rows_at_once(request: Request) -> int:
-    draws = sum(run.draws for run in request.method.runs)
-    rows = max(1, _SAMPLE_VALUES // (draws * request.method.head.output.width))
+    rows = max(1, _SAMPLE_VALUES // (request.method.draws * request.method.head.output.width))
     return min(rows, _IMAGES) if request.engine.spec.kind == "image" else rows
 
 

@@ -20,7 +20,7 @@ class Calibration:
     sets: str
     per_class: bool
     nonconformity: Array  # [threshold rows]
-    truth: Array  # [threshold rows]
+    truth: Array  # [threshold rows]: class indices; 0 for regression, whose targets are not stored
     mistakes: Array  # [rows], bool
     measures: dict[str, Array] = field(default_factory=dict)  # each [rows]
     novelty_file: str = ""  # the fit behind `novelty` and `hybrid`, if they are among the measures

@@ -21,7 +21,7 @@ def softmax(logits: Array) -> Array:
 
 class Logits(Classes):
     @staticmethod
-    def measures(head: Head) -> tuple[str, ...]:
+    def measures(head: Head, calibrated: bool = False) -> tuple[str, ...]:
         spread = ("expected_entropy", "mutual_information", "dropout_entropy")
         return (
             "least_confidence",

@@ -15,6 +15,7 @@ from edgeuq.bundle import Noise
 from edgeuq.errors import EdgeuqError
 from edgeuq.limits import MAX_SAMPLES
 from edgeuq.uncertainty.keyed import uniform, unit_keys
+from edgeuq.uncertainty.normal import normal_strata
 
 
 @dataclass(frozen=True)
@@ -66,6 +67,13 @@ def _dropout(noise: Noise, shape: tuple[int, ...], sampling: Sampling) -> Iterat
         yield kept.reshape(shape) * np.float32(1 / (1 - rate))
 
 
+def _normal(noise: Noise, shape: tuple[int, ...], sampling: Sampling) -> Iterator[Array]:
+    """Each unit takes the same K values, of mean 0 and variance 1, in an order of its own."""
+    yield np.zeros(shape, np.float32)
+    orders = np.argsort(unit_keys(sampling.seed, noise.key, (*shape, sampling.k)))
+    yield from np.moveaxis(normal_strata(sampling.k).astype(np.float32)[orders], -1, 0)
+
+
 @dataclass(frozen=True)
 class Sampler:
     draws: Callable[[Noise, tuple[int, ...], Sampling], Iterator[Array]]
@@ -75,4 +83,6 @@ class Sampler:
 SAMPLERS = {
     "none": Sampler(_no_noise, random=False),
     "dropout": Sampler(_dropout, random=True),
+    "normal": Sampler(_normal, random=True),
+    "members": Sampler(_no_noise, random=False),
 }

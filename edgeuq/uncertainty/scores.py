@@ -1,9 +1,11 @@
 """The result of scoring some rows."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from types import MappingProxyType
 
 from edgeuq.arrays import Array
+from edgeuq.errors import EdgeuqError
+from edgeuq.uncertainty.regression import Regression
 from edgeuq.uncertainty.summary import Summary
 
 
@@ -13,8 +15,9 @@ class Scores:
     Every result has `prediction` and `samples`. A classifier's has `confidence`,
     `probabilities` ([rows, labels]) and `uncertainty`, and the measures that its method
     supports, such as `entropy`. Stored fits add `novelty`, `hybrid`, `set` (bool [rows, labels])
-    and `defer`. `fields()` gives all that this one has, and `calibrated` says whether a stored
-    calibration was applied.
+    and `defer`. A regression's has `std`, `aleatoric_std` and `epistemic_std`, as far as its
+    method knows them, and with a coverage, `lower` and `upper`. `fields()` gives all that this
+    one has, and `calibrated` says whether a stored calibration was applied.
     """
 
     __slots__ = ("_added", "_measure", "_measures", "_summary", "calibrated")
@@ -47,6 +50,14 @@ class Scores:
     def truncated(self) -> int:
         """How many texts were longer than the model takes."""
         return self._summary.draws.truncated
+
+    def quantiles(self, levels: Sequence[float]) -> Array:
+        """Of each row's predicted distribution, where the scores have `std`: [rows, levels]."""
+        if not isinstance(self._summary, Regression) or "std" not in self._measures:
+            raise EdgeuqError("These scores have no `std`, so they have no quantiles.")
+        if not all(0 < level < 1 for level in levels):
+            raise EdgeuqError(f"Quantile levels must lie above 0 and below 1, not {levels!r}.")
+        return self._summary.quantiles(levels)
 
     def fields(self) -> dict[str, Array]:
         """Every result field, in the order in which `edgeuq score` writes them."""

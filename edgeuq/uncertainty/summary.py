@@ -14,6 +14,10 @@ class Draws:
     views: dict[str, Array] = field(default_factory=dict)  # each [rows, width], where asked for
     truncated: int = 0  # how many texts were cut to the model's limit
 
+    def take(self, rows: Array) -> "Draws":
+        views = {name: view[rows] for name, view in self.views.items()}
+        return Draws(self.samples[rows], self.noise_free[rows], views)
+
 
 class Summary:
     """Draws as one output kind reads them.
@@ -23,7 +27,7 @@ class Summary:
     """
 
     task: ClassVar[Literal["classification", "regression"]]
-    answers: ClassVar[tuple[str, ...]]  # the fields that come before `uncertainty`
+    answers: tuple[str, ...]  # the fields that come before `uncertainty`
 
     def __init__(
         self, draws: Draws, output: Output, labels: Array, calibrator: Array | None = None
@@ -37,7 +41,7 @@ class Summary:
         return self if self.calibrator is None else type(self)(self.draws, self.output, self.labels)
 
     @staticmethod
-    def measures(head: Head) -> tuple[str, ...]:
+    def measures(head: Head, calibrated: bool = False) -> tuple[str, ...]:
         """The measures that such a head supports, by field name; the default comes first."""
         return ()
 

@@ -1,4 +1,4 @@
-"""The `value` output kind: one number a row, in the target's units."""
+"""The `value` output kind: one number a row, whose noise is unknown until it is calibrated."""
 
 from functools import cached_property
 
@@ -6,30 +6,21 @@ import numpy as np
 
 from edgeuq.arrays import Array
 from edgeuq.bundle import Head
-from edgeuq.uncertainty.summary import Summary
+from edgeuq.uncertainty.regression import Regression
 
 
-class Value(Summary):
-    task = "regression"
-    answers = ("prediction",)
-
+class Value(Regression):
     @staticmethod
-    def measures(head: Head) -> tuple[str, ...]:
+    def measures(head: Head, calibrated: bool = False) -> tuple[str, ...]:
+        if calibrated:
+            return Regression.measures(head)
         return ("std", "epistemic_std") if head.sampler != "none" else ()
 
     @cached_property
-    def _values(self) -> Array:
-        scaled = self.draws.samples[:, :, 0].astype(np.float64)
-        return scaled * self.output.target_std + self.output.target_mean
+    def noise_variance(self) -> Array:
+        """1, so that the calibrator's factor is the variance itself."""
+        return np.ones(len(self.draws.samples))
 
     @cached_property
-    def prediction(self) -> Array:
-        return np.asarray(self._values.mean(axis=1))
-
-    @cached_property
-    def epistemic_std(self) -> Array:
-        return np.asarray(self._values.std(axis=1))
-
-    @property
-    def std(self) -> Array:
-        return self.epistemic_std
+    def aleatoric_std(self) -> Array:
+        return np.sqrt(self.noise_variance * (0 if self.calibrator is None else self.calibrator))

@@ -1,0 +1,98 @@
+"""The rows that a head is trained on, each encoded once."""
+
+import os
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from edgeuq.arrays import Array
+from edgeuq.errors import EdgeuqError
+from edgeuq.runtime.engine import Engine
+from edgeuq.runtime.parts import row_hashes
+from edgeuq.runtime.whole_file import ShowStep, draw_all, read_truth
+from edgeuq.tables import Chunk, ReadOptions, read_all
+from edgeuq.uncertainty.keyed import shuffled
+from edgeuq.uncertainty.samplers import Sampling
+
+FilePath = str | os.PathLike[str]
+
+_MIN_ROWS = 5  # on each side of a split
+_HELD_OUT_SHARE, _MOST_HELD_OUT = 0.15, 1500
+
+
+@dataclass(frozen=True, eq=False)
+class Encoded:
+    last: Array  # [rows, width]: the view of that name
+    outputs: Array  # [rows, outputs]: the model's own
+    truth: Array  # [rows]; zeros for rows out of distribution
+
+    def __len__(self) -> int:
+        return len(self.truth)
+
+    def take(self, rows: Array) -> "Encoded":
+        return Encoded(self.last[rows], self.outputs[rows], self.truth[rows])
+
+
+@dataclass(frozen=True, eq=False)
+class Split:
+    train: Encoded
+    held_out: Encoded
+
+
+@dataclass(frozen=True, eq=False)
+class Examples:
+    known: Split
+    hashes: Array  # of the known rows
+    ood: Split | None = None
+
+
+def read_examples(
+    engine: Engine,
+    data: FilePath,
+    holdout: FilePath | None,
+    ood: FilePath | None,
+    reading: ReadOptions,
+    show: ShowStep,
+) -> Examples:
+    if "last" not in engine.bundle.manifest.encoders[0].views:
+        raise EdgeuqError(
+            f"{engine.bundle.name} offers no features to fit a head on. Export a model that ends "
+            "in a linear layer."
+        )
+    # Every file is read before any is encoded, so that a bad one costs no time.
+    files = [(data, 2)] if holdout is None else [(data, 1), (holdout, 1)]
+    known = [_read(engine, path, reading, sides, labelled=True) for path, sides in files]
+    novel = None if ood is None else _read(engine, ood, reading, 2, labelled=False)
+    encoded = [encode(engine, rows, truth, show) for rows, truth in known]
+    examples = Examples(
+        hold_out(encoded[0]) if holdout is None else Split(*encoded),
+        np.concatenate([row_hashes(rows.inputs) for rows, _ in known]),
+    )
+    return replace(examples, ood=hold_out(encode(engine, *novel, show))) if novel else examples
+
+
+def encode(engine: Engine, rows: Chunk, truth: Array, show: ShowStep) -> Encoded:
+    (draws,) = draw_all(engine, rows, (engine.method(Sampling()),), ("last",), show)
+    return Encoded(draws.views["last"], draws.noise_free, truth)
+
+
+def hold_out(rows: Encoded) -> Split:
+    order = shuffled(len(rows), "head")
+    count = int(np.clip(_HELD_OUT_SHARE * len(rows), _MIN_ROWS, _MOST_HELD_OUT))
+    return Split(rows.take(order[count:]), rows.take(order[:count]))
+
+
+def _read(
+    engine: Engine, path: FilePath, reading: ReadOptions, sides: int, *, labelled: bool
+) -> tuple[Chunk, Array]:
+    rows = read_all(Path(path), engine.spec, reading, labelled=labelled)
+    if len(rows.rows) < sides * _MIN_ROWS:
+        raise EdgeuqError(
+            f"Fitting needs {sides * _MIN_ROWS} rows of {path}, which has {len(rows.rows)}. "
+            "Give more, and better hundreds."
+        )
+    truth = read_truth(rows, engine.bundle) if labelled else np.zeros(len(rows.rows), np.int64)
+    if truth is None:
+        raise EdgeuqError(f"Found no labels in {path}. Name their column with --label-column.")
+    return rows, truth

@@ -1,0 +1,70 @@
+"""The `quantiles` output kind. A sample holds one value for each of the output's levels.
+
+Between and beyond those, the quantile function is linear in the level's normal score. So a
+Gaussian's quantiles give back its mean and its standard deviation.
+"""
+
+from collections.abc import Sequence
+from functools import cached_property
+
+import numpy as np
+
+from edgeuq.arrays import Array
+from edgeuq.bundle.consistency import are_levels
+from edgeuq.errors import EdgeuqError
+from edgeuq.uncertainty.normal import normal_scores
+from edgeuq.uncertainty.regression import Regression
+
+
+def parse_levels(text: str) -> tuple[float, ...]:
+    """From `0.05,0.5,0.95`, in the order written."""
+    try:
+        levels = tuple(float(level) for level in text.split(","))
+    except ValueError:
+        levels = ()
+    if not are_levels(sorted(levels)):
+        raise EdgeuqError(
+            f"Cannot use the quantile levels {text!r}. Give different numbers between 0 and 1, "
+            "on both sides of 0.5, such as 0.05,0.5,0.95."
+        )
+    return levels
+
+
+class Quantiles(Regression):
+    @cached_property
+    def answers(self) -> tuple[str, ...]:  # type: ignore[override]
+        return ("prediction", *(f"q{level}" for level in self.output.levels))
+
+    def __getattr__(self, name: str) -> Array:
+        if not name.startswith("q0") or name not in self.answers:
+            raise AttributeError(name)
+        return self.quantiles([float(name[1:])])[:, 0]
+
+    @property
+    def interval_levels(self) -> tuple[float, float]:
+        return self.output.levels[0], self.output.levels[-1]
+
+    @cached_property
+    def centres(self) -> Array:
+        return self._interpolated(self._sorted, [0.5])[:, :, 0]
+
+    @cached_property
+    def noise_variance(self) -> Array:
+        widths = self._sorted[:, :, -1] - self._sorted[:, :, 0]
+        return np.asarray(np.square(widths / np.ptp(normal_scores(self.interval_levels))).mean(1))
+
+    def standard_quantiles(self, levels: Sequence[float]) -> Array:
+        offsets = self._interpolated(self._sorted.mean(axis=1), levels) - self.prediction[:, None]
+        own_std = np.sqrt(self.noise_variance)[:, None]
+        normal = np.broadcast_to(normal_scores(levels), offsets.shape).copy()
+        return np.asarray(np.divide(offsets, own_std, out=normal, where=own_std > 0))
+
+    @cached_property
+    def _sorted(self) -> Array:
+        return self.in_target_units(np.sort(self.draws.samples, axis=2))
+
+    def _interpolated(self, quantiles: Array, levels: Sequence[float]) -> Array:
+        known, wanted = normal_scores(self.output.levels), normal_scores(levels)
+        above = np.searchsorted(known, wanted).clip(1, len(known) - 1)
+        share = (wanted - known[above - 1]) / (known[above] - known[above - 1])
+        return np.asarray(quantiles[..., above - 1] * (1 - share) + quantiles[..., above] * share)

@@ -1,0 +1,94 @@
+"""What follows from each sample's centre and noise, whichever output kind gives them.
+
+Everything is in the target's units. The calibrator is one factor on the noise variance.
+"""
+
+from collections.abc import Sequence
+from functools import cached_property
+
+import numpy as np
+
+from edgeuq.arrays import Array
+from edgeuq.bundle import Head
+from edgeuq.uncertainty.normal import normal_scores
+from edgeuq.uncertainty.summary import Summary
+
+# In units of the target's stored scale. Rows that claim no spread get intervals of one width.
+_LEAST_REACH = 1e-9
+_ONE_STD_BELOW = 0.15865525393145707
+
+
+class Regression(Summary):
+    task = "regression"
+    answers: tuple[str, ...] = ("prediction",)
+
+    @staticmethod
+    def measures(head: Head, calibrated: bool = False) -> tuple[str, ...]:
+        return ("std", "aleatoric_std", *(("epistemic_std",) if head.sampler != "none" else ()))
+
+    @staticmethod
+    def accepts(calibrator: Array) -> bool:
+        return calibrator.shape == (1,) and bool(calibrator[0] > 0)
+
+    def in_target_units(self, outputs: Array) -> Array:
+        return outputs.astype(np.float64) * self.output.target_std + self.output.target_mean
+
+    @cached_property
+    def centres(self) -> Array:
+        """What each sample predicts: [rows, K]."""
+        return self.in_target_units(self.draws.samples[:, :, 0])
+
+    @cached_property
+    def noise_variance(self) -> Array:
+        """Before calibration, averaged over the samples: [rows]."""
+        raise NotImplementedError
+
+    @cached_property
+    def prediction(self) -> Array:
+        return np.asarray(np.add.reduce(self.centres, axis=1) / self.centres.shape[1])
+
+    @cached_property
+    def epistemic_std(self) -> Array:
+        return np.asarray(self.centres.std(axis=1))
+
+    @cached_property
+    def aleatoric_std(self) -> Array:
+        factor = 1.0 if self.calibrator is None else self.calibrator[0]
+        return np.asarray(np.sqrt(factor * self.noise_variance))
+
+    @cached_property
+    def std(self) -> Array:
+        return np.asarray(np.hypot(self.aleatoric_std, self.epistemic_std))
+
+    def standard_quantiles(self, levels: Sequence[float]) -> Array:
+        """How many `std` each level's quantile lies above the prediction."""
+        return normal_scores(levels)
+
+    def quantiles(self, levels: Sequence[float]) -> Array:
+        """Of the predicted distribution: [rows, levels]."""
+        offsets = self.std[:, None] * self.standard_quantiles(levels)
+        return np.asarray(self.prediction[:, None] + offsets)
+
+    @property
+    def interval_levels(self) -> tuple[float, float]:
+        """The quantiles that bound the interval which conformal prediction stretches."""
+        return _ONE_STD_BELOW, 1 - _ONE_STD_BELOW
+
+    def mistakes(self, truth: Array) -> Array:
+        return np.zeros(len(truth), bool)
+
+    def nonconformity(self, truth: Array, rule: str) -> Array:
+        """The factor by which the row's interval must stretch to reach its target."""
+        below, above = self._reach()
+        residuals = truth - self.prediction
+        return np.asarray(np.maximum(-residuals / below, residuals / above))
+
+    def covering(self, limits: Array | float, rule: str, keep_top: bool) -> dict[str, Array]:
+        below, above = self._reach()
+        centre = self.prediction
+        return {"lower": centre - limits * below, "upper": centre + limits * above}
+
+    def _reach(self) -> tuple[Array, Array]:
+        reach = self.std[:, None] * np.abs(self.standard_quantiles(self.interval_levels))
+        below, above = np.maximum(reach, _LEAST_REACH * self.output.target_std).T
+        return below, above
