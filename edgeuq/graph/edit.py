@@ -22,7 +22,7 @@ class Builder:
     def __init__(self, graph: ir.Graph) -> None:
         self.graph = graph
         self.before: ir.Node | None = None
-        self._taken = set(ir.convenience.create_value_mapping(graph))
+        self._taken = {*ir.convenience.create_value_mapping(graph), *(node.name for node in graph)}
         self._numbers = itertools.count()
 
     def __call__(self, op_type: str, *inputs: Any, domain: str = "", **attributes: Any) -> ir.Value:
