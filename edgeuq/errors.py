@@ -1,7 +1,13 @@
 """The error and the warning that edgeuq raises on purpose."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+
+# ONNX Runtime puts a status, a source file and a C++ signature before what went wrong.
+_RUNTIME_PREAMBLE = re.compile(
+    r"\[ONNXRuntimeError\] : \d+ : \w+ : |Status Message: |/\S+\.(?:cc|h):\d+ [^(\n]*\([^)\n]*\) ?"
+)
 
 
 class EdgeuqError(Exception):
@@ -26,7 +32,7 @@ def needs_extra(extra: str, purpose: str) -> Iterator[None]:
 
 def first_line(error: BaseException, limit: int = 300) -> str:
     """The gist of another library's error, short enough to quote in one of ours."""
-    lines = str(error).strip().splitlines()
+    lines = _RUNTIME_PREAMBLE.sub("", str(error)).strip().splitlines()
     return lines[0][:limit].rstrip(". ") if lines else type(error).__name__
 
 

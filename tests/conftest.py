@@ -23,6 +23,13 @@ def data_folder():
     return Path(os.environ["EDGEUQ_DATA"]).resolve()
 
 
+@pytest.fixture(scope="session")
+def gpu():
+    if not os.environ.get("EDGEUQ_GPU"):
+        pytest.skip("run `make test-gpu`, or set EDGEUQ_GPU to a device such as cuda")
+    return os.environ["EDGEUQ_GPU"]
+
+
 @pytest.fixture
 def run_cli(tmp_path, monkeypatch):
     """Runs `edgeuq` in an empty folder. The result has exit_code, stdout and stderr."""

@@ -13,7 +13,7 @@ def console(stderr: bool = False) -> "Console":
     from rich.console import Console
 
     # In a pipe there is no width to keep to, and wrapped lines defeat grep.
-    width = None if (sys.stderr if stderr else sys.stdout).isatty() else 200
+    width = None if (sys.stderr if stderr else sys.stdout).isatty() else 240
     return Console(stderr=stderr, markup=False, emoji=False, highlight=False, width=width)
 
 
