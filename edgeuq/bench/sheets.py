@@ -39,7 +39,10 @@ def default_quality(method: MethodResult) -> dict[str, Quality]:
 
 def quality_sheet(runs: Runs, *, wide: bool = False) -> Sheet | None:
     if any(run.task == "regression" for run in runs.values()):
-        note = "Lower is better. NLL is minus the log-likelihood of a Gaussian with the row's std."
+        note = (
+            "Lower is better. NLL is minus the log-likelihood. Level error is the calibration "
+            "error of the predicted quantiles."
+        )
         wanted = ("rmse", "nll", "pinball", "quantile_error")
         return _metric_sheet("Predictions", note, wanted, _by_method(runs))
     both = ("ece", "ece_equal_mass") if wide else ("ece",)

@@ -15,7 +15,7 @@ METRICS = {
     "brier": "Brier",
     "rmse": "RMSE",
     "pinball": "pinball",
-    "quantile_error": "calibration error",
+    "quantile_error": "level error",
     "interval_coverage": "coverage",
     "interval_width": "mean width",
     "error_auroc": "error AUROC",

@@ -59,7 +59,7 @@ def join_members(members: Sequence[Bundle], folder: Path) -> Bundle:
     if all(graph.noise for graph in graphs):
         heads["mc"] = Head(sampler="dropout", output=output, graphs=tuple(graphs))
     heads["ensemble"] = Head(sampler="members", output=output, graphs=tuple(graphs))
-    names = ", ".join(each.source["name"] for each in manifests)
+    names = ", ".join(dict.fromkeys(each.source["name"] for each in manifests))
     joined = replace(
         first,
         encoders=tuple(encoders),

@@ -50,18 +50,23 @@ class Quantiles(Regression):
 
     @cached_property
     def noise_variance(self) -> Array:
-        widths = self._sorted[:, :, -1] - self._sorted[:, :, 0]
-        return np.asarray(np.square(widths / np.ptp(normal_scores(self.interval_levels))).mean(1))
+        return np.asarray(np.square(self._stds).mean(axis=1))
 
     def standard_quantiles(self, levels: Sequence[float]) -> Array:
         offsets = self._interpolated(self._sorted.mean(axis=1), levels) - self.prediction[:, None]
-        own_std = np.sqrt(self.noise_variance)[:, None]
+        own_std = self._stds.mean(axis=1, keepdims=True)
         normal = np.broadcast_to(normal_scores(levels), offsets.shape).copy()
         return np.asarray(np.divide(offsets, own_std, out=normal, where=own_std > 0))
 
     @cached_property
     def _sorted(self) -> Array:
         return self.in_target_units(np.sort(self.draws.samples, axis=2))
+
+    @cached_property
+    def _stds(self) -> Array:
+        """Of the Gaussian with each sample's outer quantiles: [rows, K]."""
+        widths = self._sorted[:, :, -1] - self._sorted[:, :, 0]
+        return np.asarray(widths / np.ptp(normal_scores(self.interval_levels)))
 
     def _interpolated(self, quantiles: Array, levels: Sequence[float]) -> Array:
         known, wanted = normal_scores(self.output.levels), normal_scores(levels)

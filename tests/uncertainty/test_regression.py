@@ -1,0 +1,92 @@
+"""The regression kinds, their calibration and their intervals."""
+
+import numpy as np
+import pytest
+from scipy.stats import norm
+
+from edgeuq.bundle import Head, Noise, Output
+from edgeuq.calibration.method import calibrate_method
+from edgeuq.calibration.noise import tune_noise
+from edgeuq.uncertainty.kinds import OUTPUT_KINDS
+from edgeuq.uncertainty.samplers import SAMPLERS, Sampling
+from edgeuq.uncertainty.summary import Draws
+
+LEVELS = (0.1, 0.4, 0.8)
+OUTPUTS = {
+    "value": Output(kind="value", width=1),
+    "gaussian": Output(kind="gaussian", width=2),
+    "quantiles": Output(kind="quantiles", width=3, levels=LEVELS),
+}
+
+
+def draws(kind, means, stds):
+    """Gaussians [rows, K], as that kind of head would give them."""
+    columns = {
+        "value": [means],
+        "gaussian": [means, 2 * np.log(stds)],
+        "quantiles": [means + stds * norm.ppf(level) for level in LEVELS],
+    }
+    samples = np.stack(columns[kind], axis=2)
+    return Draws(samples, samples[:, 0])
+
+
+def summary(kind, means, stds, calibrator=None):
+    return OUTPUT_KINDS[kind](draws(kind, means, stds), OUTPUTS[kind], np.empty(0), calibrator)
+
+
+@pytest.mark.parametrize("kind", ["gaussian", "quantiles"])
+def test_the_parts_add_up_to_the_variance_of_the_mixture(kind):
+    means, stds = np.array([[1.0, 2.0, 6.0]]), np.array([[0.5, 3.0, 1.0]])
+    drawn = np.random.default_rng(0).normal(means, stds, (200_000, 3))
+    found = summary(kind, means, stds)
+    assert found.prediction[0] == pytest.approx(drawn.mean(), abs=0.01)
+    assert found.std[0] == pytest.approx(drawn.std(), abs=0.01)
+    assert found.epistemic_std[0] == pytest.approx(means.std())
+    levels = [0.01, 0.3, 0.99]
+    expected = norm.ppf(levels, found.prediction, found.std)
+    np.testing.assert_allclose(found.quantiles(levels)[0], expected)
+
+
+@pytest.mark.parametrize(("kind", "factor"), [("value", 9), ("gaussian", 36), ("quantiles", 36)])
+def test_calibration_finds_the_noise_beside_the_epistemic_part(kind, factor):
+    random = np.random.default_rng(0)
+    epistemic = random.uniform(0, 5, 20_000)
+    raw = summary(kind, np.outer(epistemic, [-1, 1]), np.full((20_000, 2), 0.5))
+    calibrator, _ = tune_noise(raw, random.normal(0, np.hypot(epistemic, 3)))
+    assert calibrator[0] == pytest.approx(factor, rel=0.05)
+
+
+@pytest.mark.parametrize("rows", [19, 58], ids=["untuned", "tuned"])
+@pytest.mark.parametrize("kind", OUTPUTS)
+def test_intervals_cover_as_promised_when_the_model_is_wrong(kind, rows):
+    """With 19 or 29 threshold rows, the mean coverage is exactly 0.9."""
+    random, covered = np.random.default_rng(1), []
+    head = Head(sampler="none", output=OUTPUTS[kind], graphs=())
+    for _ in range(300):
+        means, stds = random.normal(size=(rows + 200, 1)), random.uniform(0.5, 2, (rows + 200, 1))
+        targets = means[:, 0] + 3 * random.exponential(stds[:, 0] ** 2)
+        known = draws(kind, means[:rows], stds[:rows])
+        fit, _ = calibrate_method(Sampling(), head, known, targets[:rows], ())
+        new = summary(kind, means[rows:], stds[rows:], fit.calibrator if rows > 40 else None)
+        bounds = new.covering(fit.conformal_limits(0.9, 0), "lac", False)
+        covered.append((bounds["lower"] <= targets[rows:]) & (targets[rows:] <= bounds["upper"]))
+    assert np.mean(covered) == pytest.approx(0.9, abs=0.012)  # three standard errors
+
+
+def test_skewed_quantiles_give_a_skewed_interval():
+    samples = np.array([[[9.0, 10.0, 14.0]]])
+    output = Output(kind="quantiles", width=3, levels=(0.05, 0.5, 0.95))
+    found = OUTPUT_KINDS["quantiles"](Draws(samples, samples[:, 0]), output, np.empty(0))
+    bounds = found.covering(2.0, "lac", False)
+    assert (bounds["lower"][0], bounds["upper"][0]) == pytest.approx((8, 18))
+
+
+@pytest.mark.parametrize("k", [2, 5, 400])
+def test_normal_draws_have_exact_moments_and_independent_units(k):
+    noise = Noise(input="noise", key="laplace", shape=(6,))
+    first, *drawn = SAMPLERS["normal"].draws(noise, (6,), Sampling(k=k))
+    assert len(drawn) == k and not first.any()
+    np.testing.assert_allclose(np.mean(drawn, axis=0), 0, atol=1e-6)
+    np.testing.assert_allclose(np.std(drawn, axis=0), 1, atol=1e-6)
+    if k == 400:
+        np.testing.assert_allclose(np.corrcoef(np.transpose(drawn)), np.eye(6), atol=0.15)
