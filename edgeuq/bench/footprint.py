@@ -59,7 +59,8 @@ def serve() -> None:
     job: Job = pickle.load(sys.stdin.buffer)
     start = time.perf_counter()
     bundle = open_bundle(job.bundle)
-    engine = open_engine(bundle, job.device, job.settings.threads, job.settings.max_batch_tokens)
+    limits = job.settings.threads, job.settings.max_batch_tokens
+    engine = open_engine(bundle, job.device, *limits, job.sampling.early_exit)
     request = Request(engine, job.sampling)
     answer(request, job.rows.take(np.arange(1)))
     load_ms = 1000 * (time.perf_counter() - start)

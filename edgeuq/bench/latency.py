@@ -38,12 +38,12 @@ def answer(request: Request, rows: Dataset) -> None:
 def measure_latency(
     requests: Sequence[Request], sample: Dataset, clock: Clock = time.perf_counter
 ) -> list[Latency]:
-    """Each request's latency. They share one engine, and the first is the baseline."""
+    """Each request's latency. The first is the baseline."""
     whole, parts = _time_single_rows(requests, sample, clock)
     count = int(np.clip(_SECONDS / whole.mean(axis=0).max(), 2, None))
     batch = sample.take(np.arange(min(count, len(sample))))
     batch_seconds = _time_batches(requests, batch, clock)
-    preprocess, encoder, *heads = (1000 * np.median(parts, axis=0)).tolist()
+    parts_ms = (1000 * np.median(parts, axis=0)).tolist()
     return [
         Latency(
             timings=len(seconds),
@@ -58,7 +58,9 @@ def measure_latency(
             batch_rows=len(batch),
             rows_per_second=len(batch) / float(np.median(batched)),
         )
-        for seconds, head, batched in zip(whole.T, heads, batch_seconds.T, strict=True)
+        for seconds, (preprocess, encoder, head), batched in zip(
+            whole.T, parts_ms, batch_seconds.T, strict=True
+        )
     ]
 
 
@@ -82,7 +84,7 @@ def _answer(request: Request, inputs: Any) -> object:
 def _time_single_rows(
     requests: Sequence[Request], sample: Dataset, clock: Clock
 ) -> tuple[Array, Array]:
-    """Seconds for the whole call [rounds, requests], and for its parts [rounds, 2 + requests]."""
+    """Seconds for the whole call [rounds, requests], and for its parts [rounds, requests, 3]."""
     random = np.random.default_rng(0)
     whole, parts = [], []
     spent = 0.0
@@ -103,18 +105,25 @@ def _time_single_rows(
 
 def _time_parts(
     requests: Sequence[Request], row: Any, random: np.random.Generator, clock: Clock
-) -> list[float]:
+) -> list[tuple[float, float, float]]:
     engine = requests[0].engine
     start = clock()
     prepared = engine.prepare(row)
     ((positions, tokens),) = engine.batches(prepared, ())
     feed = prepared.feed(positions)
     fed = clock()
-    values = engine.encode(feed)
-    encoded = clock()
+    values, encoding = {}, {}
+    for engine in dict.fromkeys(request.engine for request in requests):
+        began = clock()
+        values[engine] = engine.encode(feed)[0]
+        encoding[engine] = clock() - began
     # Each gets its own copy, so that none is spared work that another has left in it.
-    heads = [partial(engine.sample, [dict(values[0])], each.method, tokens, 1) for each in requests]
-    return [fed - start, encoded - fed, *take_turns(heads, random, clock)]
+    heads = [
+        partial(each.engine.sample, [dict(values[each.engine])], each.method, tokens, 1)
+        for each in requests
+    ]
+    timed = zip(requests, take_turns(heads, random, clock).tolist(), strict=True)
+    return [(fed - start, encoding[request.engine], head) for request, head in timed]
 
 
 def _time_batches(requests: Sequence[Request], batch: Dataset, clock: Clock) -> Array:

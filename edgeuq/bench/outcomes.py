@@ -1,4 +1,4 @@
-"""One pass through the encoder for all methods, keeping only a few numbers a row."""
+"""One pass through each engine for all of its methods, keeping only a few numbers a row."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -24,6 +24,19 @@ class Outcomes:
 
 
 def gather_outcomes(
+    requests: Sequence[Request],
+    dataset: Dataset,
+    reduce: Reduce,
+    on_progress: Callable[[int], None],
+) -> list[Outcomes]:
+    found: dict[Request, Outcomes] = {}
+    for engine in dict.fromkeys(request.engine for request in requests):
+        own = [request for request in requests if request.engine is engine]
+        found.update(zip(own, _in_one_pass(own, dataset, reduce, on_progress), strict=True))
+    return [found[request] for request in requests]
+
+
+def _in_one_pass(
     requests: Sequence[Request],
     dataset: Dataset,
     reduce: Reduce,

@@ -1,4 +1,4 @@
-"""The quality of some requests on one engine, whatever their task."""
+"""The quality of some requests on one bundle, whatever their task."""
 
 import dataclasses
 from collections.abc import Callable, Sequence
@@ -42,7 +42,8 @@ def measure_quality(
 ) -> list[Judgement]:
     manifest = requests[0].engine.bundle.manifest
     task = TASKS[task_of(manifest)]
-    done, total = 0, len(data) + len(ood or ())
+    passes = len({request.engine for request in requests})
+    done, total = 0, passes * (len(data) + len(ood or ()))
 
     def advance(rows: int) -> None:
         nonlocal done

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Sequence
+from dataclasses import replace
 from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
@@ -20,6 +21,7 @@ from edgeuq.bench.wording import cautions
 from edgeuq.bundle import Bundle, open_bundle
 from edgeuq.errors import EdgeuqError, EdgeuqWarning
 from edgeuq.runtime.devices import find_device
+from edgeuq.runtime.staged import STAGED_METHODS
 from edgeuq.tables import ReadOptions
 from edgeuq.uncertainty.samplers import Sampling
 
@@ -35,6 +37,7 @@ def bench(
     k: int | Sequence[int] = 20,
     seed: int = 0,
     dropout_rate: float | None = None,
+    early_exit: bool | None = None,
     coverage: float = 0.95,
     max_error: float = 0.05,
     threads: int | None = None,
@@ -45,7 +48,8 @@ def bench(
     """Measure each bundle, device and method, and write the results to `output` if it is given.
 
     Without labels in `data`, or without `data`, only latency is measured. Without `method`,
-    all of each bundle's are; softmax always is, as the baseline.
+    all of each bundle's are; softmax always is, as the baseline. Early exit is measured wherever
+    it is fitted; `early_exit` can insist on it, or leave it out.
     """
     data_path, ood_path, target = (None if p is None else Path(p) for p in (data, ood, output))
     if ood_path and not data_path:
@@ -59,6 +63,8 @@ def bench(
         raise EdgeuqError(f"Cannot write {target}. Name a file in a folder that exists.")
     device_names = _distinct_devices(_several(device))
     samplings = _samplings(opened, _several(method), _several(k), seed, dropout_rate)
+    if early_exit is not False:
+        _add_early_exit(samplings, opened, required=bool(early_exit))
     entrants = _entrants(opened, samplings, data_path, ood_path, reading or ReadOptions())
     settings = Settings(
         threads=threads, max_batch_tokens=max_batch_tokens, coverage=coverage, max_error=max_error
@@ -138,6 +144,17 @@ def _samplings(
     if dropout_rate is not None and dropout_rate not in rates:
         raise EdgeuqError("None of these methods samples dropout. Leave out --dropout-rate.")
     return samplings
+
+
+def _add_early_exit(
+    samplings: dict[str, list[Sampling]], bundles: dict[str, Bundle], required: bool
+) -> None:
+    fitted = [name for name, bundle in bundles.items() if bundle.manifest.early_exit]
+    if required and not fitted:
+        raise EdgeuqError("No bundle here has exits. Add them with: edgeuq fit exits DATA")
+    for name in fitted:
+        staged = [each for each in samplings[name] if each.method in STAGED_METHODS]
+        samplings[name] += [replace(each, early_exit=True) for each in (Sampling(), *staged)]
 
 
 def _entrants(

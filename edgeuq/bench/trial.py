@@ -108,7 +108,11 @@ def _count_truncated(engine: Engine, dataset: Dataset | None) -> int:
 def _measure(
     engine: Engine, entrant: Entrant, sample: Dataset, settings: Settings, on_progress: OnProgress
 ) -> list[_Measured]:
-    variants = make_variants(engine, entrant.samplings)
+    staged = None
+    if any(sampling.early_exit for sampling in entrant.samplings):
+        options = (str(engine.device), settings.threads, settings.max_batch_tokens)
+        staged = open_engine(entrant.bundle, *options, early_exit=True)
+    variants = make_variants(engine, entrant.samplings, staged)
     judged: dict[tuple[str, bool], Judgement] = {}
     if entrant.data.truth is not None or entrant.ood:
         requests = {(variant.name, False): variant.raw for variant in variants}
@@ -135,6 +139,7 @@ def _measure(
 
 def _candidates(bundle: str, device: Device, measured: _Measured) -> Iterator[Candidate]:
     """What needs the fewest flags comes first: calibrated, and with the default measure."""
+    encoder = f"{bundle} in stages" if measured.sampling.early_exit else bundle
     for judgement in filter(None, (measured.calibrated, measured.raw)):
         calibrated = judgement is measured.calibrated
         raw = ("--raw",) if measured.calibrated and not calibrated else ()
@@ -150,4 +155,4 @@ def _candidates(bundle: str, device: Device, measured: _Measured) -> Iterator[Ca
                 figure=resampled.estimate(),
                 mean_ms=measured.latency.mean_ms,
             )
-            yield Candidate(choice, str(device), metric, resampled, bundle, measured.draws)
+            yield Candidate(choice, str(device), metric, resampled, encoder, measured.draws)

@@ -1,4 +1,4 @@
-"""The ways of scoring that a bench compares on one engine."""
+"""The ways of scoring that a bench compares on one bundle and device."""
 
 import warnings
 from collections.abc import Sequence
@@ -26,10 +26,13 @@ class Variant:
     raw: Request
 
 
-def make_variants(engine: Engine, samplings: Sequence[Sampling]) -> list[Variant]:
+def make_variants(
+    plain: Engine, samplings: Sequence[Sampling], staged: Engine | None = None
+) -> list[Variant]:
     """The baseline, then each of those samplings that makes a difference to its method."""
     variants: dict[str, Variant] = {}
     for sampling in (Sampling(BASELINE), *samplings):
+        engine = staged if staged and sampling.early_exit else plain
         name, options = sampling.method, ["--method", sampling.method]
         if SAMPLERS[engine.method(sampling).head.sampler].random:
             name += f" K={sampling.k}"
@@ -38,6 +41,9 @@ def make_variants(engine: Engine, samplings: Sequence[Sampling]) -> list[Variant
         if sampling.dropout_rate is not None:
             name += f" rate={sampling.dropout_rate}"
             options += ["--dropout-rate", str(sampling.dropout_rate)]
+        if engine.early_exit:
+            name += " early-exit"
+            options += ["--early-exit"]
         if name not in variants:
             raw = Request(engine, sampling, raw=True)
             default = Request(engine, sampling) if is_calibrated(engine.bundle, sampling) else raw

@@ -1,7 +1,9 @@
 """The bundle: its manifest, and reading and writing it safely."""
 
 from edgeuq.bundle.manifest import (
+    EarlyExit,
     Encoder,
+    Exit,
     Graph,
     Head,
     HeadGraph,
@@ -25,7 +27,9 @@ __all__ = [
     "SUFFIX",
     "Bundle",
     "BundlePath",
+    "EarlyExit",
     "Encoder",
+    "Exit",
     "Graph",
     "Head",
     "HeadGraph",

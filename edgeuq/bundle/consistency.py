@@ -5,7 +5,7 @@ import math
 import re
 from collections.abc import Iterator, Sequence
 
-from edgeuq.bundle.manifest import Head, Manifest, NumberSettings, Output, TextSettings
+from edgeuq.bundle.manifest import EarlyExit, Head, Manifest, NumberSettings, Output, TextSettings
 
 _PLAIN_FILE_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,200}")
 
@@ -20,6 +20,8 @@ def faults(manifest: Manifest) -> Iterator[str]:
         yield "it needs inputs, an encoder and a 'softmax' head"
     for name, head in manifest.heads.items():
         yield from (f"the head {name!r} {fault}" for fault in _head_faults(head, manifest))
+    if manifest.early_exit and manifest.encoders and "softmax" in manifest.heads:
+        yield from _exit_faults(manifest.early_exit, manifest)
     yield from _input_faults(manifest)
 
 
@@ -27,6 +29,8 @@ def named_files(manifest: Manifest) -> set[str]:
     names = {stage.file for encoder in manifest.encoders for stage in encoder.stages}
     names |= {graph.file for head in manifest.heads.values() for graph in head.graphs}
     names |= {part.file for part in manifest.parts}
+    if plan := manifest.early_exit:
+        names |= {graph.file for graph in (*plan.stages, *(each.head for each in plan.exits))}
     if isinstance(manifest.preprocess, TextSettings):
         names.add(manifest.preprocess.tokenizer)
     if manifest.self_check is not None:
@@ -77,6 +81,24 @@ def _output_faults(output: Output, labels: int) -> Iterator[str]:
 def are_levels(levels: Sequence[float]) -> bool:
     ascending = len(levels) > 1 and all(low < high for low, high in itertools.pairwise(levels))
     return ascending and 0 < levels[0] < 0.5 < levels[-1] < 1
+
+
+def _exit_faults(plan: EarlyExit, manifest: Manifest) -> Iterator[str]:
+    blocks = [0, *(each.block for each in plan.exits), len(manifest.encoders[0].block_outputs)]
+    in_order = all(low < high for low, high in itertools.pairwise(blocks))
+    if len(plan.stages) != len(plan.exits) + 1 or not in_order:
+        yield "its exits do not lie between its stages"
+        return
+    offered = {item.name for item in manifest.inputs}
+    for stage, way_out in zip(plan.stages, plan.exits, strict=False):
+        needed = {way_out.margin, *way_out.head.inputs, *way_out.carried} - {*stage.outputs}
+        if not offered.issuperset({*stage.inputs, *needed}) or way_out.head.widest < 1:
+            yield f"its exit after {stage.file} reads what nothing provides"
+        offered = set(way_out.carried)
+    last, heads = plan.stages[-1], manifest.heads["softmax"].graphs
+    needed = {name for graph in heads for name in graph.inputs} - {*last.outputs}
+    if not offered.issuperset({*last.inputs, *needed}):
+        yield f"its last stage, {last.file}, reads what nothing provides"
 
 
 def _input_faults(manifest: Manifest) -> Iterator[str]:

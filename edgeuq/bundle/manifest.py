@@ -79,7 +79,7 @@ class Graph:
 class Encoder:
     stages: tuple[Graph, ...]
     sites: tuple[Site, ...] = ()
-    block_outputs: tuple[str, ...] = ()  # where the encoder can be cut into stages
+    block_outputs: tuple[str, ...] = ()  # of every repeated block, where a stage can end
     # [batch, width] outputs that fitted parts read: "last" is the input of the last linear
     # layer and "middle" is a middle block's output, averaged over tokens.
     views: dict[str, str] = field(default_factory=dict)
@@ -134,6 +134,26 @@ class Head:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Exit:
+    """The way out at the end of a stage."""
+
+    block: int  # how many blocks lie before it
+    margin: str  # an output of the stage: how far each row's top logit leads, with dropout off
+    head: HeadGraph  # for the rows that leave
+    carried: dict[str, int]  # what the other rows take along, with each value's batch axis
+
+
+@dataclass(frozen=True, kw_only=True)
+class EarlyExit:
+    """The first encoder again, in stages that read their weights from its file."""
+
+    stages: tuple[Graph, ...]
+    exits: tuple[Exit, ...]  # one after each stage but the last
+    threshold: float  # a row leaves where its margin reaches this
+    agreement: float  # with the full model, as the threshold was set for
+
+
+@dataclass(frozen=True, kw_only=True)
 class Part:
     """Something fitted after the export, in a file named by its content."""
 
@@ -158,6 +178,7 @@ class Manifest:
     preprocess: Preprocess
     encoders: tuple[Encoder, ...]
     heads: dict[str, Head]  # by method name
+    early_exit: EarlyExit | None = None
     parts: tuple[Part, ...] = ()
     self_check: str | None = None  # an .npz of inputs, with the outputs they gave at export
     source: dict[str, str] = field(default_factory=dict)

@@ -29,6 +29,7 @@ def calibrate(
     k: int | Sequence[int] = 20,
     seed: int = 0,
     dropout_rate: float | None = None,
+    early_exit: bool = False,
     sets: str = "lac",
     per_class: bool = False,
     output: BundlePath = None,
@@ -42,7 +43,7 @@ def calibrate(
     """Calibrate the methods named, or all, on labelled rows that the model was not trained on.
 
     The fits go into the bundle, or into a copy at `output`. Each replaces an earlier one for the
-    same sampling options.
+    same sampling options, of which `early_exit` is one.
     """
     if sets not in SET_RULES:
         raise EdgeuqError(f"sets must be one of {', '.join(SET_RULES)}, not {sets!r}.")
@@ -50,8 +51,8 @@ def calibrate(
     if not opened.manifest.labels and (per_class or sets != "lac"):
         raise EdgeuqError("This model predicts a number, so leave out --sets and --per-class.")
     target = check_output(opened, output, force)
-    engine = open_engine(opened, device, threads, max_batch_tokens)
-    names = [method] if isinstance(method, str) else method or tuple(opened.manifest.heads)
+    engine = open_engine(opened, device, threads, max_batch_tokens, early_exit)
+    names = [method] if isinstance(method, str) else method or engine.methods
     methods = _methods(engine, names, k if isinstance(k, Sequence) else [k], seed, dropout_rate)
     rows = read_all(Path(data), engine.spec, reading or ReadOptions())
     if (truth := read_truth(rows, opened)) is None:
@@ -64,7 +65,9 @@ def calibrate(
             stacklevel=2,
         )
     _warn_of_heads_fitted_to(rows, opened, methods)
-    novelty = _novelty_new_to(rows, opened)
+    if early_exit:
+        _warn_of_exits_fitted_to(rows, opened)
+    novelty = None if early_exit else _novelty_new_to(rows, opened)
     drawn = draw_all(engine, rows, methods, tuple(novelty.views) if novelty else (), on_progress)
 
     hashes = row_hashes(rows.inputs)
@@ -114,6 +117,17 @@ def _warn_of_heads_fitted_to(rows: Chunk, bundle: Bundle, methods: Sequence[Meth
                 EdgeuqWarning,
                 stacklevel=3,
             )
+
+
+def _warn_of_exits_fitted_to(rows: Chunk, bundle: Bundle) -> None:
+    seen = fits.rows_seen_in_fitting(bundle, rows.inputs, fits.EXITS)
+    if seen > _CHANCE_OVERLAP * len(rows.rows):
+        warnings.warn(
+            f"`fit exits` used {seen:,} of these rows, so no guarantee is exact with --early-exit. "
+            "Calibrate on new rows.",
+            EdgeuqWarning,
+            stacklevel=3,
+        )
 
 
 def _novelty_new_to(rows: Chunk, bundle: Bundle) -> Novelty | None:

@@ -20,6 +20,11 @@ _LEVEL = click.FloatRange(0, 1, min_open=True, max_open=True)
 @options.bundle(many=True)
 @options.sampling(many=True)
 @click.option(
+    "--early-exit/--no-early-exit",
+    default=None,
+    help="Also measure softmax and mc with early exit. Default: where exits are fitted.",
+)
+@click.option(
     "--coverage",
     type=_LEVEL,
     default=0.95,
@@ -40,6 +45,7 @@ def bench(
     k: tuple[int, ...],
     seed: int,
     dropout_rate: float | None,
+    early_exit: bool | None,
     coverage: float,
     max_error: float,
     reading: "ReadOptions",
@@ -67,6 +73,7 @@ def bench(
             k=k,
             seed=seed,
             dropout_rate=dropout_rate,
+            early_exit=early_exit,
             coverage=coverage,
             max_error=max_error,
             threads=threads,

@@ -20,6 +20,7 @@ from edgeuq.cli.terminal import print_table, progress
 )
 @click.option("--per-class", is_flag=True, help="Make --coverage hold for each class.")
 @options.sampling(many=True)
+@options.early_exit
 @stores_a_fit
 def calibrate(data: Path, **arguments: Any) -> None:
     """Calibrate probabilities or std, and enable score's --coverage and --max-error.

@@ -33,6 +33,10 @@ def _facts(manifest: Manifest) -> Iterator[tuple[str, str]]:
     for name, head in manifest.heads.items():
         measures = ", ".join(measure.replace("_", "-") for measure in measures_of(head))
         yield f"--method {name}", measures or "a prediction alone"
+    if plan := manifest.early_exit:
+        blocks = ", ".join(str(each.block) for each in plan.exits)
+        where = f"after block {blocks} of {len(manifest.encoders[0].block_outputs)}"
+        yield "--early-exit", f"{where}; fitted for an agreement of {plan.agreement}"
     for part in manifest.parts:
         if part.kind == CALIBRATION:
             yield "calibrated for", sampling_flags(part.fitted_to)

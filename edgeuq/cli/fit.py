@@ -5,12 +5,13 @@ import click
 
 from edgeuq.cli import options
 from edgeuq.cli.command import Command
+from edgeuq.cli.fit_exits import exits
 from edgeuq.cli.fit_heads import HEAD_COMMANDS
 from edgeuq.cli.fitting import stores_a_fit
 from edgeuq.cli.terminal import print_table, progress
 
 
-@click.group(commands=HEAD_COMMANDS)
+@click.group(commands=[*HEAD_COMMANDS, exits])
 def fit() -> None:
     """Fit a new part to a bundle, from a data file."""
 

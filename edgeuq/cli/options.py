@@ -73,6 +73,11 @@ def sampling(many: bool = False) -> Decorator:
     )
 
 
+def early_exit(callback: Callback) -> Callback:
+    text = "Let easy rows skip the later blocks. This needs `edgeuq fit exits`."
+    return click.option("--early-exit", is_flag=True, help=text)(callback)
+
+
 def reading(callback: Callback) -> Callback:
     """The options for a data file. The command receives them as one `reading: ReadOptions`."""
     names = ("text_column", "pair_column", "label_column", "header", "encoding", "input_format")

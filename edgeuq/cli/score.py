@@ -20,6 +20,7 @@ _LEVEL = click.FloatRange(0, 1, min_open=True, max_open=True)
 @click.option("--text", "texts", multiple=True, help="Score this text, not a file. May repeat.")
 @options.bundle()
 @options.sampling()
+@options.early_exit
 @click.option(
     "--measure",
     metavar="NAME",
@@ -63,6 +64,7 @@ def score(
     k: int,
     seed: int,
     dropout_rate: float | None,
+    early_exit: bool,
     measure: str | None,
     raw: bool,
     coverage: float | None,
@@ -97,7 +99,7 @@ def score(
     source = None if source == Path("-") else source
     opened = open_bundle(bundle)
     refuse_to_overwrite(output, source, opened.folder)
-    engine = open_engine(opened, device, threads, max_batch_tokens)
+    engine = open_engine(opened, device, threads, max_batch_tokens, early_exit)
     request = Request(
         engine,
         Sampling(method, k, seed, dropout_rate),

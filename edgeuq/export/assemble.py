@@ -56,16 +56,10 @@ def write_bundle(
     heads = {"softmax": Head(sampler="none", output=output, graphs=(parts.head,))}
     if parts.head.noise:
         heads["mc"] = Head(sampler="dropout", output=output, graphs=(parts.head,))
-    encoded = {
-        value.name
-        for stage in parts.stages
-        for node in parts.models[stage.file].graph
-        for value in node.outputs
-    }
     encoder = Encoder(
         stages=parts.stages,
         sites=tuple(blueprint.sites),
-        block_outputs=tuple(name for name in blueprint.block_outputs if name in encoded),
+        block_outputs=blueprint.block_outputs,
         views=blueprint.views,
     )
     manifest = Manifest(

@@ -103,23 +103,13 @@ def _read(
     else:
         order = shuffled(len(known.rows), "novelty")
         count = int(np.clip(_HELD_OUT_SHARE * len(order), _MIN_ROWS, _MOST_HELD_OUT))
-        known, held_out = _take(known, order[count:]), _take(known, order[:count])
+        known, held_out = known.take(np.sort(order[count:])), known.take(np.sort(order[:count]))
     if min(len(known.rows), len(held_out.rows)) < _MIN_ROWS:
         raise EdgeuqError(
             f"Novelty needs {_MIN_ROWS} rows to fit and {_MIN_ROWS} to hold out, and there are "
             f"{len(known.rows):,} and {len(held_out.rows):,}. Give more, and better thousands."
         )
     return known, held_out
-
-
-def _take(rows: Chunk, positions: Array) -> Chunk:
-    positions = np.sort(positions)
-    inputs = rows.inputs
-    return Chunk(
-        rows.rows[positions],
-        inputs[positions] if isinstance(inputs, np.ndarray) else [inputs[at] for at in positions],
-        rows.labels and [rows.labels[at] for at in positions],
-    )
 
 
 def _default_measure(method: Method, draws: Draws, labels: tuple[str, ...]) -> Array:

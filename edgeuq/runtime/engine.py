@@ -46,6 +46,8 @@ class Method:
 
 
 class Engine:
+    early_exit = False  # see staged.py
+
     def __init__(
         self,
         bundle: Bundle,
@@ -68,15 +70,20 @@ class Engine:
         # An ensemble's other encoders are loaded only for a method that reads them.
         self._stages = functools.cache(self._open_encoder)
         self.method: Callable[[Sampling], Method] = functools.lru_cache(8)(self._method)
-        self._capacity = functools.lru_cache(1024)(self._rows_that_fit)
+        self.capacity = functools.lru_cache(1024)(self._rows_that_fit)
         self._plain = self.method(Sampling())
+
+    @property
+    def methods(self) -> tuple[str, ...]:
+        return tuple(self.bundle.manifest.heads)
 
     def session(self, graph: Graph) -> Session:
         with self._opening:
             if graph.file not in self._sessions:
                 threads = 1 if graph.work < _LIGHT_WORK else self.threads
                 path = self.bundle.path(graph.file)
-                self._sessions[graph.file] = Session(path, self.device, threads)
+                spins = self.bundle.manifest.early_exit is None  # stages take turns on the cores
+                self._sessions[graph.file] = Session(path, self.device, threads, spins=spins)
             return self._sessions[graph.file]
 
     def draw(
@@ -110,7 +117,7 @@ class Engine:
     def batches(self, prepared: Prepared, methods: tuple[Method, ...]) -> list[tuple[Rows, int]]:
         if prepared.count == 1:
             return [(slice(0, 1), 0 if prepared.lengths is None else int(prepared.lengths[0]))]
-        capacity = functools.partial(self._capacity, methods)
+        capacity = functools.partial(self.capacity, methods)
         return list(plan_batches(prepared, capacity, self._padding))
 
     def encode(self, feed: Mapping[str, Array]) -> Values:
@@ -124,6 +131,10 @@ class Engine:
             return self._run_head(method.runs[0], values, tokens, budget)
         members = [self._run_head(run, values, tokens, budget) for run in method.runs]
         return _join_members(members, noisy=SAMPLERS[sampler].random)
+
+    def full_pass(self, feed: Mapping[str, Array], tokens: int) -> Array:
+        """[rows, outputs]: the model's own, through every block and with dropout off."""
+        return self._run_head(self._plain.runs[0], [self._run_encoder(0, feed)], tokens, 1)[:, 0]
 
     def _run_encoder(self, encoder: int, feed: Mapping[str, Tensor]) -> dict[str, Tensor]:
         values = dict(feed)

@@ -1,12 +1,13 @@
 """Finding the stored fits that apply to a request."""
 
 import dataclasses
+import hashlib
 import shlex
 from typing import Any
 
 import numpy as np
 
-from edgeuq.bundle import Bundle, Part
+from edgeuq.bundle import Bundle, EarlyExit, Part
 from edgeuq.runtime.parts import ROW_HASHES, damaged, read_arrays, read_part, row_hashes
 from edgeuq.tables import Inputs
 from edgeuq.uncertainty.calibration import Calibration
@@ -17,6 +18,7 @@ from edgeuq.uncertainty.samplers import SAMPLERS, Sampling
 CALIBRATION = "calibration"
 NOVELTY = "novelty"
 HEAD = "head"  # the record of a fitted head: which rows it saw
+EXITS = "exits"  # likewise for early exit
 
 
 def parts_of(bundle: Bundle, kind: str) -> list[Part]:
@@ -34,7 +36,15 @@ def calibration_key(bundle: Bundle, sampling: Sampling) -> dict[str, Any]:
     trained_rates = {noise.rate for graph in head.graphs for noise in graph.noise}
     if sampling.dropout_rate is not None and trained_rates != {sampling.dropout_rate}:
         key["dropout_rate"] = float(sampling.dropout_rate)
+    if sampling.early_exit and bundle.manifest.early_exit:
+        key |= exits_key(bundle.manifest.early_exit)
     return key
+
+
+def exits_key(plan: EarlyExit) -> dict[str, Any]:
+    """The files are named by their content, so their names stand for it."""
+    files = [graph.file for graph in (*plan.stages, *(each.head for each in plan.exits))]
+    return {EXITS: hashlib.sha256(repr((files, plan.threshold)).encode()).hexdigest()[:16]}
 
 
 def novelty_key(bundle: Bundle) -> dict[str, Any]:
@@ -44,7 +54,8 @@ def novelty_key(bundle: Bundle) -> dict[str, Any]:
 def sampling_flags(key: dict[str, Any]) -> str:
     """The options that select the calibration with this key."""
     names = [name for name in ("method", "k", "seed", "dropout_rate") if name in key]
-    return " ".join(f"--{name.replace('_', '-')} {key[name]}" for name in names)
+    flags = [f"--{name.replace('_', '-')} {key[name]}" for name in names]
+    return " ".join([*flags, "--early-exit"] if EXITS in key else flags)
 
 
 def calibrate_command(bundle: Bundle, sampling: Sampling) -> str:

@@ -9,8 +9,8 @@ from edgeuq.bundle import Bundle
 from edgeuq.errors import EdgeuqError, EdgeuqWarning, first_line
 from edgeuq.runtime.devices import PROVIDERS, find_device, is_built_in
 from edgeuq.runtime.engine import Engine
+from edgeuq.runtime.staged import StagedEngine
 from edgeuq.runtime.wheels import wheel_conflict
-from edgeuq.uncertainty.samplers import Sampling
 
 EXPECTED = "@outputs"  # the key of the stored outputs, beside the inputs' names
 # As a share of the largest output. Rounding stays well inside; saturation lands far outside.
@@ -18,16 +18,25 @@ _TOLERANCE = {"fp32": 1e-3, "fp16": 0.05, "int8": 0.1}
 
 
 def open_engine(
-    bundle: Bundle, device: str, threads: int | None, max_batch_tokens: int | None
+    bundle: Bundle,
+    device: str,
+    threads: int | None,
+    max_batch_tokens: int | None,
+    early_exit: bool = False,
 ) -> Engine:
     for name, value in (("threads", threads), ("max_batch_tokens", max_batch_tokens)):
         if value is not None and value < 1:
             raise EdgeuqError(f"{name} must be at least 1, not {value}.")
+    if early_exit and bundle.manifest.early_exit is None:
+        raise EdgeuqError(
+            f"{bundle.name} has no exits, which --early-exit needs. "
+            "Add them with: edgeuq fit exits DATA --holdout NEW_ROWS"
+        )
     if device == "auto":
         device = "cpu"
         if is_built_in(PROVIDERS["cuda"]) and bundle.manifest.precision != "int8":
             try:
-                return open_engine(bundle, "cuda", threads, max_batch_tokens)
+                return open_engine(bundle, "cuda", threads, max_batch_tokens, early_exit)
             except EdgeuqError as error:
                 warnings.warn(f"Using the CPU. {error}", EdgeuqWarning, stacklevel=4)
         elif conflict := wheel_conflict():
@@ -38,7 +47,8 @@ def open_engine(
             f"{bundle.name} is int8, and CUDA has no kernel for its dynamic quantisation, so it "
             "would run on the CPU. Export with --precision fp16 for a GPU, or use --device cpu."
         )
-    engine = Engine(bundle, find_device(device), threads, max_batch_tokens)
+    engine_class = StagedEngine if early_exit else Engine
+    engine = engine_class(bundle, find_device(device), threads, max_batch_tokens)
     if bundle.manifest.precision == "int8" or engine.device.kind != "cpu":
         self_check(engine)
     return engine
@@ -58,8 +68,7 @@ def self_check(engine: Engine) -> None:
             f"Cannot read {path}: {first_line(error)}. Check it with `edgeuq info --verify`."
         ) from error
     tokens = max(feed[i.name].shape[1] if "tokens" in i.shape else 0 for i in manifest.inputs)
-    outputs = engine.sample(engine.encode(feed), engine.method(Sampling()), tokens, len(expected))
-    difference = float(np.abs(outputs[:, 0] - expected).max())
+    difference = float(np.abs(engine.full_pass(feed, tokens) - expected).max())
     if not difference <= _TOLERANCE[manifest.precision] * max(float(np.abs(expected).max()), 1):
         raise EdgeuqError(
             f"On {engine.device}, {engine.bundle.name} does not give the outputs stored at its "

@@ -25,7 +25,7 @@ class Predictor:
 
     @property
     def methods(self) -> tuple[str, ...]:
-        return tuple(self._engine.bundle.manifest.heads)
+        return self._engine.methods
 
     @property
     def device(self) -> str:
@@ -91,10 +91,13 @@ def load(
     device: str = "auto",
     threads: int | None = None,
     max_batch_tokens: int | None = None,
+    early_exit: bool = False,
 ) -> Predictor:
     """Open a bundle: the one named, else $EDGEUQ_BUNDLE, else the only one in this folder.
 
     `auto` takes CUDA where it loads, else the CPU. A device that is named and does not load is
-    an error. `max_batch_tokens` bounds memory, and never changes a result.
+    an error. `max_batch_tokens` bounds memory, and never changes a result. With `early_exit`,
+    a row leaves at the first fitted exit that is sure of it, and its `exit` says where.
     """
-    return Predictor(open_engine(open_bundle(bundle), device, threads, max_batch_tokens))
+    opened = open_bundle(bundle)
+    return Predictor(open_engine(opened, device, threads, max_batch_tokens, early_exit))

@@ -11,6 +11,7 @@ from edgeuq.bundle import TextSettings
 from edgeuq.errors import EdgeuqError, EdgeuqWarning
 from edgeuq.runtime import fits
 from edgeuq.runtime.engine import Engine
+from edgeuq.runtime.staged import EXIT, refuse_deep_measure
 from edgeuq.uncertainty.calibration import Calibration
 from edgeuq.uncertainty.kinds import OUTPUT_KINDS, choose_measure, measures_of
 from edgeuq.uncertainty.samplers import Sampling
@@ -48,12 +49,14 @@ class Request:
         self.calibrated = fit is not None
         self._calibrator = fit.calibrator if fit and fit.calibrator.size else None
 
-        self._novelty = fits.read_novelty(bundle)
+        if engine.early_exit:
+            refuse_deep_measure(measure)
+        self._novelty = None if engine.early_exit else fits.read_novelty(bundle)
         fitted = self._novelty.measures(self._name) if self._novelty else ()
         self._own_measures = measures_of(self.method.head, self._calibrator is not None)
         self.measures = (*self._own_measures, *fitted)
         self.measure = choose_measure(self._name, manifest.heads, measure, self.measures)
-        self.views = tuple(self._novelty.views) if self._novelty else ()
+        self.views = tuple(self._novelty.views) if self._novelty else (EXIT,) * engine.early_exit
 
         self._sets = None
         if fit and coverage is not None:
@@ -70,7 +73,7 @@ class Request:
         samples = np.zeros((0, 1, self.method.head.output.width), np.float32)
         fitted = self._novelty.views if self._novelty else {}
         views = {name: np.zeros((0, len(clusters.mean))) for name, clusters in fitted.items()}
-        return self.summarise(Draws(samples, samples[:, 0], views))
+        return self.summarise(Draws(samples, samples[:, 0], views | {EXIT: np.zeros(0, int)}))
 
     def summarise(self, draws: Draws) -> Scores:
         summary = self._kind(draws, self.method.head.output, self._labels, self._calibrator)
@@ -83,6 +86,8 @@ class Request:
             measure, threshold = self._deferral
             uncertainty = added[measure] if measure in added else getattr(summary, measure)
             added["defer"] = uncertainty > threshold
+        if self.engine.early_exit:
+            added[EXIT] = draws.views[EXIT]
         return Scores(summary, self._own_measures, self.measure, added, self.calibrated)
 
     def _find_calibration(self, required: bool) -> Calibration | None:

@@ -26,6 +26,7 @@ class Session:
         *,
         profile_to: Path | None = None,
         optimise: bool = True,
+        spins: bool = True,
     ) -> None:
         runtime = onnxruntime()
         options = runtime.SessionOptions()
@@ -33,6 +34,8 @@ class Session:
         options.log_severity_level = 4
         # Memory patterns are planned per input shape, and nearly every batch has a new one.
         options.enable_mem_pattern = False
+        if not spins:  # between runs, where its idle threads would slow another session's
+            options.add_session_config_entry("session.force_spinning_stop", "1")
         if not optimise:
             options.graph_optimization_level = runtime.GraphOptimizationLevel.ORT_DISABLE_ALL
         if profile_to is not None:

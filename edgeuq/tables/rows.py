@@ -43,3 +43,12 @@ class Chunk:
     kept: dict[str, list[Any]] = field(default_factory=dict)  # all rows, skipped ones too
     errors: dict[int, str] = field(default_factory=dict)  # a skipped row's number, and why
     fraction_read: float | None = None  # of the whole input, where its size is known
+
+    def take(self, positions: Array) -> "Chunk":
+        """The good rows at these positions."""
+        inputs: Any = self.inputs
+        return Chunk(
+            self.rows[positions],
+            [inputs[at] for at in positions] if isinstance(inputs, list) else inputs[positions],
+            self.labels and [self.labels[at] for at in positions],
+        )

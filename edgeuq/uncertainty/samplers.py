@@ -26,6 +26,7 @@ class Sampling:
     k: int = 20
     seed: int = 0
     dropout_rate: float | None = None  # None keeps each site's trained rate
+    early_exit: bool = False  # set by the engine that runs in stages
 
     def __post_init__(self) -> None:
         if not isinstance(self.k, Integral) or not 1 <= self.k <= MAX_SAMPLES:

@@ -1,0 +1,169 @@
+"""From a file of unlabelled rows to exits that agree with the full model at a stated rate."""
+
+import dataclasses
+import os
+import warnings
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from edgeuq.bundle import Bundle, BundlePath, EarlyExit, Manifest, open_bundle, update_bundle
+from edgeuq.errors import EdgeuqError, EdgeuqWarning, needs_extra
+from edgeuq.fit.exits_threshold import Rule, choose_rule, rows_needed
+from edgeuq.runtime import fits
+from edgeuq.runtime.engine import Engine
+from edgeuq.runtime.opening import open_engine
+from edgeuq.runtime.parts import check_output, pack_part, row_hashes
+from edgeuq.runtime.whole_file import ShowStep
+from edgeuq.tables import Chunk, ReadOptions, read_all
+from edgeuq.uncertainty.keyed import shuffled
+
+if TYPE_CHECKING:
+    from edgeuq.fit.exits_study import Study
+
+_FEWEST_TRAINING_ROWS = 100
+_HELD_OUT_SHARE, _MOST_HELD_OUT = 0.25, 5000
+_LEAST_SPEED_UP = 1.05  # less is within the error of counting the work
+
+
+@dataclass(frozen=True, kw_only=True)
+class FittedExits:
+    """What `fit_exits` did. Its figures are those of the held-out rows."""
+
+    rows: int  # that trained the heads
+    held_out_rows: int
+    agreement: float  # as asked for
+    held_out_agreement: float
+    leaving: dict[int, float]  # by blocks run, the share of the rows; the last is the full depth
+    speed_up: float  # counted from the work that is skipped and added, not timed
+
+
+def fit_exits(
+    data: str | os.PathLike[str],
+    bundle: BundlePath = None,
+    *,
+    holdout: str | os.PathLike[str] | None = None,
+    agreement: float = 0.98,
+    output: BundlePath = None,
+    force: bool = False,
+    reading: ReadOptions | None = None,
+    device: str = "auto",
+    threads: int | None = None,
+    max_batch_tokens: int | None = None,
+    on_progress: ShowStep = lambda step, fraction: None,
+) -> FittedExits:
+    """Add exits, at which `agreement` of the answers are the full model's, with 90% confidence.
+
+    No labels are needed. The rows of `holdout`, else a part of `data`, set the threshold, and
+    must be new to the model. The exits go into the bundle, or into a copy at `output`.
+    """
+    if not 0 < agreement < 1:
+        raise EdgeuqError(f"--agreement must lie above 0 and below 1, not {agreement!r}.")
+    opened = open_bundle(bundle)
+    target = check_output(opened, output, force)
+    _check_suitable(opened)
+    with needs_extra("export", "Fitting exits"):
+        from edgeuq.fit.exits_study import study_exits
+    engine = open_engine(opened, device, threads, max_batch_tokens)
+    training, held_out = read_rows(engine, data, holdout, agreement, reading or ReadOptions())
+    study = study_exits(engine, training, held_out, on_progress)
+    return store_exits(study, agreement, target, force)
+
+
+def _check_suitable(bundle: Bundle) -> None:
+    manifest = bundle.manifest
+    if "members" in manifest.source:
+        why = "is an ensemble. Export one member, and fit its exits"
+    elif manifest.heads["softmax"].output.kind != "logits":
+        why = "gives no class logits, whose lead decides an exit. Try --precision int8 for speed"
+    elif len(manifest.encoders[0].block_outputs) < 2:
+        why = "has no repeated blocks, such as transformer layers. Try --precision int8 for speed"
+    elif not manifest.encoders[0].stages:
+        why = "samples dropout from its input on. Export it with --sample head"
+    else:
+        return
+    raise EdgeuqError(f"{bundle.name} cannot exit early: it {why}.")
+
+
+def read_rows(
+    engine: Engine,
+    data: str | os.PathLike[str],
+    holdout: str | os.PathLike[str] | None,
+    agreement: float,
+    reading: ReadOptions,
+) -> tuple[Chunk, Chunk]:
+    """The rows that train the heads, and the other rows that set the threshold."""
+    rows = read_all(Path(data), engine.spec, reading, labelled=False)
+    needed = rows_needed(agreement)
+    if holdout is None:
+        order = shuffled(len(rows.rows), "exits")
+        count = max(min(int(_HELD_OUT_SHARE * len(order)), _MOST_HELD_OUT), needed)
+        training, held_out = rows.take(order[count:]), rows.take(order[:count])
+    else:
+        held_out = read_all(Path(holdout), engine.spec, reading, labelled=False)
+        in_both = np.isin(row_hashes(rows.inputs), row_hashes(held_out.inputs))
+        training = rows.take(np.flatnonzero(~in_both))
+    if len(training.rows) < _FEWEST_TRAINING_ROWS or len(held_out.rows) < needed:
+        raise EdgeuqError(
+            f"Too few rows: an agreement of {agreement} needs {needed:,} to hold out and "
+            f"{_FEWEST_TRAINING_ROWS} others to train on, and there are {len(held_out.rows):,} and "
+            f"{len(training.rows):,}. Give more, and better thousands."
+        )
+    return training, held_out
+
+
+def store_exits(study: "Study", agreement: float, output: Path | None, force: bool) -> FittedExits:
+    rule = choose_rule(study.training_margins, study.held_out, study.costs, agreement)
+    if rule is None:
+        raise EdgeuqError(
+            f"There is no speed-up: the {len(study.held_out.sizes):,} held-out rows show no exit "
+            f"that saves work and keeps an agreement of {agreement}, so nothing was stored. "
+            "Give more rows, or ask for less agreement."
+        )
+    heads = zip(study.heads.items(), rule.is_open, strict=True)
+    staged = study.trunk.staged(dict(head for head, is_open in heads if is_open))
+    plan = EarlyExit(
+        stages=staged.stages, exits=staged.exits, threshold=rule.threshold, agreement=agreement
+    )
+    part, hashes = pack_part(fits.EXITS, fits.exits_key(plan), {}, study.row_hashes)
+
+    def change(manifest: Manifest) -> Manifest:
+        # A calibration of other exits would never apply again.
+        kept = [
+            each
+            for each in manifest.parts
+            if each.kind != fits.EXITS
+            and each.fitted_to.get(fits.EXITS) in (None, part.fitted_to[fits.EXITS])
+        ]
+        return dataclasses.replace(manifest, early_exit=plan, parts=(*kept, part))
+
+    files = staged.files | {part.file: hashes}
+    update_bundle(study.bundle, files, change, output=output, force=force)
+    fitted = _describe(study, rule, agreement)
+    if fitted.speed_up < _LEAST_SPEED_UP:
+        warnings.warn(
+            f"Expect no speed-up: the exits cost about as much as they save, or more. Score "
+            f"{study.bundle.name} without --early-exit, or fit with more rows or less agreement.",
+            EdgeuqWarning,
+            stacklevel=3,
+        )
+    return fitted
+
+
+def _describe(study: "Study", rule: Rule, agreement: float) -> FittedExits:
+    taken = rule.taken(study.held_out.margins)
+    blocks = [cut.block for cut in study.heads]
+    blocks.append(len(study.bundle.manifest.encoders[0].block_outputs))
+    return FittedExits(
+        rows=study.training_margins.shape[1],
+        held_out_rows=len(taken),
+        agreement=agreement,
+        held_out_agreement=1 - study.held_out.disagreements(rule) / len(taken),
+        leaving={
+            blocks[at]: float(np.mean(taken == at))
+            for at in np.flatnonzero([*rule.is_open, True]).tolist()
+        },
+        speed_up=study.held_out.speed_up(rule, study.costs),
+    )
