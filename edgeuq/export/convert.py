@@ -26,7 +26,6 @@ from edgeuq.graph.int8 import quantise
 from edgeuq.graph.reshapes import drop_idle_reshapes
 from edgeuq.graph.shapes import Shapes, probe_shapes
 from edgeuq.graph.shorten import shorten
-from edgeuq.graph.siblings import merge_siblings
 from edgeuq.graph.sites import marked
 from edgeuq.graph.structure import find_blocks
 from edgeuq.graph.views import add_views
@@ -106,7 +105,6 @@ def reduce_precision(converted: Converted, precision: Precision, scratch: Path) 
     """Rewrites the converted graph in place."""
     rewrite = quantise if precision == "int8" else to_half
     model, inputs = converted.model, converted.blueprint.inputs
-    merge_siblings(model)
     if not rewrite(model, _probe(model, inputs, scratch)):
         raise EdgeuqError(
             f"The model has no layer that {precision} would make smaller or faster. "

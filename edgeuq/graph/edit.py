@@ -1,7 +1,7 @@
 """Reading and adding nodes: the few moves that every rewrite makes."""
 
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -38,15 +38,6 @@ class Builder:
         else:
             self.graph.insert_before(self.before, node)
         return node.outputs[0]
-
-    def split(self, value: ir.Value, widths: list[int]) -> Sequence[ir.Value]:
-        """Cut a value along its last axis."""
-        node = self("Split", value, widths, axis=-1).producer()
-        assert node is not None
-        node.resize_outputs(len(widths))
-        for part in node.outputs:
-            part.name = self.fresh_name("part")
-        return node.outputs
 
     def constant(self, values: Any) -> ir.Value:
         array = np.asarray(values, np.int64 if isinstance(values, list | int) else None)

@@ -20,7 +20,6 @@ PRODUCT_LEVELS = 64
 _STORED_LEVELS = 127  # for weights that are only stored as int8, and multiplied as floats
 _SMALLEST_WEIGHT = 1024  # below this, quantising the input costs more than it saves
 _GELU_DIP, _GELU_ZERO = 0.17, 16  # how far GELU falls below 0, and the levels kept for that
-_WORTH_SMOOTHING = 2  # a factor that wins one bit
 _TINY = 1e-20  # stands in for the magnitude of a token that is all zeros
 
 
@@ -101,10 +100,7 @@ def _per_token(build: Builder, value: ir.Value, shapes: Shapes) -> _Tokens:
         # Half of that excess moves into the weights (SmoothQuant, Xiao et al. 2023).
         peaks = np.nan_to_num(shapes.peaks[name_of(value)], nan=0, posinf=0)
         factors = np.sqrt(np.maximum(peaks / (np.median(peaks) or np.inf), 1)).astype(np.float32)
-        if factors.max() > _WORTH_SMOOTHING:
-            value = build("Mul", value, 1 / factors)
-        else:
-            factors = np.ones(1, np.float32)
+        value = build("Mul", value, 1 / factors)
         zero, steps, least, magnitudes = 128, 127, _TINY, build("Abs", value)
     largest = build("Max", build("ReduceMax", magnitudes, [-1]), np.float32(least))
     step, zero_point = np.float32(1 / steps), np.uint8(zero)

@@ -32,8 +32,8 @@ class Session:
         options = runtime.SessionOptions()
         options.intra_op_num_threads = threads or 0
         options.log_severity_level = 4
-        # Memory patterns are planned per input shape, and nearly every batch has a new one.
-        options.enable_mem_pattern = False
+        # Hands out work in shrinking pieces, so that a core that is held up delays no other.
+        options.add_session_config_entry("session.dynamic_block_base", "4")
         if not spins:  # between runs, where its idle threads would slow another session's
             options.add_session_config_entry("session.force_spinning_stop", "1")
         if not optimise:

@@ -65,7 +65,7 @@ def test_int8_products_cannot_saturate(reduced):
     graph = onnx.load(reduced("int8") / "encoder.onnx").graph
     weights = {each.name: onnx.numpy_helper.to_array(each) for each in graph.initializer}
     products = [weights[n.input[1]] for n in graph.node if n.op_type == "MatMulIntegerToFloat"]
-    assert len(products) == 10
+    assert len(products) == 13
     assert all(2 * 255 * int(np.abs(each).max()) < 2**15 for each in products)
 
 
