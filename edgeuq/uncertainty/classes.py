@@ -1,11 +1,10 @@
 """What follows from class probabilities, whichever output kind gives them."""
 
-from functools import cached_property
-
 import numpy as np
 
 from edgeuq.arrays import Array
 from edgeuq.uncertainty.conformal import SET_RULES
+from edgeuq.uncertainty.lazy import cached_property
 from edgeuq.uncertainty.summary import Summary
 
 

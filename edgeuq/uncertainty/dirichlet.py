@@ -4,13 +4,12 @@ Their softmax is the Dirichlet's mean, so they are logits, and their energy is m
 its precision. A calibrator moves the mean and keeps the precision.
 """
 
-from functools import cached_property
-
 import numpy as np
 
 from edgeuq.arrays import Array
 from edgeuq.bundle import Head
 from edgeuq.uncertainty.classes import entropy
+from edgeuq.uncertainty.lazy import cached_property
 from edgeuq.uncertainty.logits import Logits
 
 _SHIFT = 10  # from here on, the digamma series below is good to 1e-12

@@ -1,10 +1,9 @@
 """The `gaussian` output kind. A sample holds a mean and the log of a variance."""
 
-from functools import cached_property
-
 import numpy as np
 
 from edgeuq.arrays import Array
+from edgeuq.uncertainty.lazy import cached_property
 from edgeuq.uncertainty.regression import Regression
 
 _LARGEST_LOG = 300  # far outside the data, a head's log-variance grows without bound

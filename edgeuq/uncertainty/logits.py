@@ -1,13 +1,12 @@
 """The `logits` output kind: class probabilities, and the measures of their uncertainty."""
 
-from functools import cached_property
-
 import numpy as np
 
 from edgeuq.arrays import Array
 from edgeuq.bundle import Head
 from edgeuq.uncertainty.classes import Classes, entropy
 from edgeuq.uncertainty.curve import apply_curve, gaps_below_top, is_curve
+from edgeuq.uncertainty.lazy import cached_property
 
 
 def softmax(logits: Array) -> Array:

@@ -2,11 +2,11 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 
 import numpy as np
 
 from edgeuq.arrays import Array
+from edgeuq.uncertainty.lazy import cached_property
 from edgeuq.uncertainty.ranks import is_rank_table, rank
 from edgeuq.uncertainty.summary import Summary
 

@@ -5,13 +5,13 @@ Gaussian's quantiles give back its mean and its standard deviation.
 """
 
 from collections.abc import Sequence
-from functools import cached_property
 
 import numpy as np
 
 from edgeuq.arrays import Array
 from edgeuq.bundle.consistency import are_levels
 from edgeuq.errors import EdgeuqError
+from edgeuq.uncertainty.lazy import cached_property
 from edgeuq.uncertainty.normal import normal_scores
 from edgeuq.uncertainty.regression import Regression
 

@@ -4,12 +4,12 @@ Everything is in the target's units. The calibrator is one factor on the noise v
 """
 
 from collections.abc import Sequence
-from functools import cached_property
 
 import numpy as np
 
 from edgeuq.arrays import Array
 from edgeuq.bundle import Head
+from edgeuq.uncertainty.lazy import cached_property
 from edgeuq.uncertainty.normal import normal_scores
 from edgeuq.uncertainty.summary import Summary
 

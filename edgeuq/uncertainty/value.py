@@ -1,11 +1,10 @@
 """The `value` output kind: one number a row, whose noise is unknown until it is calibrated."""
 
-from functools import cached_property
-
 import numpy as np
 
 from edgeuq.arrays import Array
 from edgeuq.bundle import Head
+from edgeuq.uncertainty.lazy import cached_property
 from edgeuq.uncertainty.regression import Regression
 
 

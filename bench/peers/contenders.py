@@ -1,0 +1,180 @@
+"""Each tool at its best, and as it is used by default. A contender maps rows to probabilities.
+
+This file runs in two environments, so each contender imports what it needs.
+"""
+
+import numpy as np
+
+MAX_TOKENS = 512
+K = 20
+
+
+def softmax(logits):
+    exponentials = np.exp(logits - logits.max(axis=1, keepdims=True))
+    return exponentials / exponentials.sum(axis=1, keepdims=True)
+
+
+def edgeuq_mc(path, threads, k=K, **options):
+    import edgeuq
+
+    model = edgeuq.load(path, device="cpu", threads=threads)
+
+    def predict(rows):
+        scores = model.score(rows, method="mc" if k else "softmax", k=k or 1, **options)
+        return scores.prediction, scores.uncertainty, scores.probabilities
+
+    return lambda rows: predict(rows)[-1]
+
+
+def edgeuq_bare_calls(path, threads):
+    """The two session calls that one row of numbers needs, with nothing around them."""
+    import json
+    from pathlib import Path
+
+    (head,) = json.loads(Path(path, "manifest.json").read_text())["heads"]["mc"]["graphs"]
+    encoder, sampler = (_session(f"{path}/{name}.onnx", 1) for name in ("encoder", "head"))
+    (noise,), (feature,), name = head["noise"], head["inputs"], encoder.get_inputs()[0].name
+    mask = np.ones((K + 1, *noise["shape"]), np.float32)
+
+    def predict(rows):
+        features = encoder.run([feature], {name: rows})[0]
+        return sampler.run(["samples"], {feature: features, noise["input"]: mask})[0][:, 0]
+
+    return predict
+
+
+def optimum_default(path, threads):
+    """As Optimum's documentation shows it: its own classes, and batches of 32 in file order."""
+    from optimum.onnxruntime import ORTModelForSequenceClassification
+    from transformers import AutoTokenizer
+
+    model = ORTModelForSequenceClassification.from_pretrained(
+        path, session_options=_session_options(threads)
+    )
+    tokenizer = AutoTokenizer.from_pretrained(path)
+
+    def logits(texts):
+        return model(**tokenizer(texts, padding=True, truncation=True, return_tensors="np")).logits
+
+    return lambda texts: softmax(
+        np.concatenate([logits(texts[i : i + 32]) for i in range(0, len(texts), 32)])
+    )
+
+
+def optimum_tuned(path, threads, batch_tokens=512):
+    """Optimum's graph in a bare session, which sheds the cost of its Python classes."""
+    from pathlib import Path
+
+    session = _session(str(next(Path(path).glob("*.onnx"))), threads)
+    return _sorted(path, batch_tokens, lambda feeds: [session.run(None, f)[0] for f in feeds])
+
+
+def openvino(path, threads, batch_tokens=512, hint="LATENCY"):
+    """With the THROUGHPUT hint, each core works on a batch of its own."""
+    import openvino as ov
+
+    settings = {"INFERENCE_NUM_THREADS": threads, "INFERENCE_PRECISION_HINT": "f32"}
+    settings |= {"NUM_STREAMS": threads} if hint == "THROUGHPUT" else {}
+    compiled = ov.compile_model(f"{path}/model.onnx", "CPU", settings | {"PERFORMANCE_HINT": hint})
+    request, queue, results = compiled.create_infer_request(), ov.AsyncInferQueue(compiled), {}
+    queue.set_callback(lambda done, i: results.update({i: done.get_output_tensor().data.copy()}))
+
+    def run(feeds):
+        if hint == "LATENCY":
+            return [request.infer(feed)[0] for feed in feeds]
+        for index, feed in enumerate(feeds):
+            queue.start_async(feed, index)
+        queue.wait_all()
+        return [results[index] for index in range(len(feeds))]
+
+    return _sorted(path, batch_tokens, run)
+
+
+def pytorch(path, threads, batch_tokens=512, copies=0):
+    """With `copies`, MC dropout as it is usually done: that many copies of a row in one batch."""
+    import torch
+    from transformers import AutoModelForSequenceClassification
+
+    torch.set_num_threads(threads)
+    model = AutoModelForSequenceClassification.from_pretrained(path).train(copies > 0)
+
+    @torch.inference_mode()
+    def run(feed):
+        rows = len(feed["input_ids"])
+        tensors = {n: torch.tensor(a).repeat_interleave(copies or 1, 0) for n, a in feed.items()}
+        return (
+            model(**tensors).logits.softmax(1).reshape(rows, copies or 1, -1).mean(1).log().numpy()
+        )
+
+    return _sorted(path, batch_tokens, lambda feeds: list(map(run, feeds)))
+
+
+def onnxruntime_numbers(path, threads):
+    session = _session(path, threads)
+    name = session.get_inputs()[0].name
+    return lambda rows: softmax(_in_blocks(lambda x: session.run(None, {name: x})[0], rows))
+
+
+def openvino_numbers(path, threads):
+    import openvino as ov
+
+    settings = {"INFERENCE_NUM_THREADS": threads, "INFERENCE_PRECISION_HINT": "f32"}
+    request = ov.compile_model(path, "CPU", settings).create_infer_request()
+    return lambda rows: softmax(_in_blocks(lambda x: request.infer(x)[0], rows))
+
+
+def pytorch_numbers(path, threads):
+    import torch
+
+    torch.set_num_threads(threads)
+    model = torch.load(path, weights_only=False).train()  # written by this benchmark
+
+    @torch.inference_mode()
+    def run(rows):
+        return model(torch.tensor(rows)[:, None].expand(-1, K, -1)).softmax(2).mean(1).numpy()
+
+    return lambda rows: _in_blocks(run, rows, 256)
+
+
+def _in_blocks(run, rows, size=4096):
+    if len(rows) <= size:
+        return run(rows)
+    return np.concatenate([run(rows[i : i + size]) for i in range(0, len(rows), size)])
+
+
+def _sorted(path, batch_tokens, run):
+    """Tokenise, sort by length, fill batches up to a number of tokens, and restore the order."""
+    from tokenizers import Tokenizer
+
+    tokenizer = Tokenizer.from_file(f"{path}/tokenizer.json")
+    tokenizer.no_padding()
+    tokenizer.enable_truncation(MAX_TOKENS)
+
+    def predict(texts):
+        encoded = tokenizer.encode_batch_fast(texts) if texts[1:] else [tokenizer.encode(texts[0])]
+        ids = [each.ids for each in encoded]
+        order = sorted(range(len(ids)), key=lambda row: -len(ids[row]))
+        feeds, start = [], 0
+        while start < len(order):
+            width = len(ids[order[start]])
+            rows = [ids[row] for row in order[start : start + max(1, batch_tokens // width)]]
+            padded = np.array([row + [0] * (width - len(row)) for row in rows])
+            feeds.append({"input_ids": padded, "attention_mask": (padded != 0).astype(np.int64)})
+            start += len(rows)
+        return softmax(np.concatenate(run(feeds))[np.argsort(order)])
+
+    return predict
+
+
+def _session_options(threads):
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = threads
+    return options
+
+
+def _session(path, threads):
+    import onnxruntime
+
+    return onnxruntime.InferenceSession(path, _session_options(threads))

@@ -1,0 +1,170 @@
+"""Time edgeuq and its peers in turn, with the same threads, on Linux.
+
+    python bench/peers/run.py DATA [--only sst2 imdb tabular]
+
+The peers are installed in an environment of their own. Prepared models are kept in --work, so a
+second run only times. Results go to bench/results/peers.json, one workload at a time.
+"""
+
+import argparse
+import json
+import os
+import statistics
+import subprocess
+import sys
+import time
+from contextlib import ExitStack
+from pathlib import Path
+
+import numpy as np
+import tables
+from preparation import prepare
+from workloads import WORKLOADS, Contender, Workload
+
+from edgeuq.bench.machine import describe_machine
+
+HERE = Path(__file__).parent
+SETTLE_SECONDS = 0.3  # an idle thread pool spins for a while, and would slow the next contender
+
+
+class Worker:
+    def __init__(self, contender: Contender, threads: int, **changes):
+        arguments = contender.arguments | changes | {"threads": threads}
+        self._process = subprocess.Popen(
+            [contender.python, HERE / "worker.py", json.dumps([contender.function, arguments])],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            text=True,
+        )
+
+    def ask(self, rows, **request):
+        given = {"file": str(rows)} if isinstance(rows, Path) else {"rows": rows}
+        print(json.dumps(given | request), file=self._process.stdin, flush=True)
+        return json.loads(self._process.stdout.readline())
+
+    def time(self, rows, **request):
+        time.sleep(SETTLE_SECONDS)
+        return self.ask(rows, **request)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self._process.communicate()
+
+
+def best_settings(contender: Contender, workload: Workload, threads: int) -> dict:
+    """Those of a peer's settings that are fastest on a sample of the rows."""
+
+    def seconds(settings):
+        with Worker(contender, threads, **settings) as worker:
+            return min(worker.time(workload.tuning_rows)["seconds"][0] for _ in range(2))
+
+    return min(contender.settings, key=seconds) if contender.settings else {}
+
+
+def measure(workload: Workload, threads: int, rounds: int) -> dict:
+    results = {each.name: {"row_seconds": [], "file_seconds": []} for each in workload.contenders}
+    with ExitStack() as stack:
+        workers = {}
+        for each in workload.contenders:
+            settings = results[each.name]["settings"] = best_settings(each, workload, threads)
+            workers[each.name] = stack.enter_context(Worker(each, threads, **settings))
+            workers[each.name].ask(workload.turns[0], singly=not each.slow)
+        for turn, rows in enumerate(workload.turns):
+            for each in workload.contenders:
+                if each.one_row and not (each.slow and turn):
+                    seconds = workers[each.name].time(rows, singly=True)["seconds"]
+                    results[each.name]["row_seconds"] += seconds
+        for round_ in range(rounds):
+            for each in workload.contenders:
+                if each.whole_file and not (each.unsorted and round_):
+                    answer = workers[each.name].time(workload.rows)
+                    results[each.name]["file_seconds"] += answer["seconds"]
+                    results[each.name]["probabilities"] = np.array(answer["probabilities"])
+                    print(f"{each.name}: {answer['seconds'][0]:.2f} s", file=sys.stderr)
+    reference = results[workload.contenders[0].name]["probabilities"]
+    return {name: summarise(result, reference, workload) for name, result in results.items()}
+
+
+def summarise(result: dict, reference: np.ndarray, workload: Workload) -> dict:
+    summary = {"settings": result["settings"], "file_seconds": result["file_seconds"]}
+    if rows := np.array(result["row_seconds"]).tolist():
+        summary["row_ms"] = {
+            "rows": len(rows),
+            "mean": 1e3 * statistics.fmean(rows),
+            "p50": 1e3 * statistics.median(rows),
+            "p95": 1e3 * float(np.percentile(rows, 95)),
+            "p50_first_turn": 1e3 * statistics.median(rows[: workload.rows_a_turn]),
+        }
+    if (found := result.get("probabilities")) is not None:
+        summary["same_labels"] = float(np.mean(found.argmax(1) == reference.argmax(1)))
+        summary["mean_change"] = float(np.abs(found - reference).max(1).mean())
+    return summary
+
+
+def first_answer(contender: Contender, workload: Workload, threads: int) -> dict:
+    """From the start of a new process, with the files in the page cache."""
+    runs = []
+    for _ in range(3):
+        start = time.perf_counter()
+        with Worker(contender, threads) as worker:
+            kib = worker.ask(workload.turns[0][:1], warm=False)["kib"]
+            runs.append({"seconds": time.perf_counter() - start, "mib": kib / 1024})
+    return sorted(runs, key=lambda run: run["seconds"])[1]
+
+
+def matmul_peak(path: Path, threads: int) -> float:
+    """GFLOP/s of one large product in ONNX Runtime, at its best."""
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = threads
+    session = onnxruntime.InferenceSession(path, options)
+    feed, seconds = {"x": np.ones((2048, 2048), np.float32)}, []
+    for _ in range(20):
+        start = time.perf_counter()
+        session.run(None, feed)
+        seconds.append(time.perf_counter() - start)
+    return 2 * 2048**3 / min(seconds) / 1e9
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path, help="the folder that holds sst2/ and imdb/")
+    parser.add_argument("--only", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--threads", type=int, default=os.cpu_count())
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--work", type=Path, default=Path("build/peers"))
+    parser.add_argument("--output", type=Path, default=HERE.parent / "results/peers.json")
+    parser.add_argument("--prepare-only", action="store_true")
+    arguments = parser.parse_args()
+    threads, work = arguments.threads, arguments.work.resolve()
+    os.environ.update(ORT_DISABLE_TELEMETRY="1", OPENVINO_TELEMETRY_OPTOUT="1")
+    os.environ.update(RAYON_NUM_THREADS=str(threads), TRANSFORMERS_VERBOSITY="error")
+
+    versions = prepare(work, arguments.data)
+    if arguments.prepare_only:
+        return
+    stored = json.loads(arguments.output.read_text()) if arguments.output.exists() else {}
+    for name in arguments.only:
+        workload = WORKLOADS[name](work, arguments.data)
+        stored[name] = {
+            "processor": describe_machine().processor,
+            "threads": threads,
+            "versions": versions,
+            "facts": workload.facts,
+            "contenders": measure(workload, threads, arguments.rounds),
+            "first_answer": {
+                each.name: first_answer(each, workload, threads)
+                for each in workload.contenders
+                if each.cold_start
+            },
+            "matmul_gflops": matmul_peak(work / "matmul.onnx", threads),
+        }
+        arguments.output.write_text(json.dumps(stored, indent=1) + "\n")
+    print(tables.as_markdown(stored))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,64 @@
+"""The results as Markdown: a table for each workload, and the ratios that follow from it."""
+
+import statistics
+from collections.abc import Iterator
+
+import workloads as names
+
+
+def as_markdown(stored: dict) -> str:
+    return "\n".join(line for name, result in stored.items() for line in _section(name, result))
+
+
+def _section(name: str, result: dict) -> Iterator[str]:
+    yield f"\n### {name}: {result['facts']}\n"
+    yield "| | Row p50, ms | Mean | p95 | File, s | Same labels | Mean change |"
+    yield "| --- | --: | --: | --: | --: | --: | --: |"
+    for contender, found in result["contenders"].items():
+        cells = [f"{found['row_ms'][key]:.3g}" for key in ("p50", "mean", "p95")]
+        if found["file_seconds"]:
+            cells += [
+                f"{_file(found):.3g}",
+                f"{found['same_labels']:.2%}",
+                f"{found['mean_change']:.4f}",
+            ]
+        yield f"| {contender} | {' | '.join([*cells, '', '', ''][:6])} |"
+    yield ""
+    for contender, run in result["first_answer"].items():
+        yield f"- First answer, {contender}: {run['seconds']:.2f} s, {run['mib']:.0f} MiB"
+    for what, ratio in _ratios(result):
+        yield f"- {what}: {ratio:.3f}"
+
+
+def _file(found: dict) -> float:
+    return statistics.median(found["file_seconds"]) if found["file_seconds"] else float("inf")
+
+
+def _ratios(result: dict) -> Iterator[tuple[str, float]]:
+    found = result["contenders"]
+    row = {name: each["row_ms"] for name, each in found.items()}
+    peers = [name for name in found if not name.startswith("edgeuq")]
+    for ours in (names.OURS, names.OURS_INT8, names.OURS_EXITS):
+        rivals = [name for name in peers if ("int8" in name) == ("int8" in ours)]
+        if ours in found and rivals:
+            for key in ("p50", "mean"):
+                fastest = min(row[name][key] for name in rivals)
+                yield f"{ours}: speed-up on the fastest peer, row {key}", fastest / row[ours][key]
+            fastest = min(_file(found[name]) for name in rivals)
+            yield f"{ours}: speed-up on the fastest peer, file", fastest / _file(found[ours])
+    ours = row[names.OURS]
+    if names.O2_UNSORTED in found:
+        seconds = _file(found[names.OURS])
+        yield "Speed-up on Optimum O2 in file order", _file(found[names.O2_UNSORTED]) / seconds
+        peak = result["matmul_gflops"]
+        yield (
+            f"Share of the MatMul peak, {peak:.0f} GFLOP/s",
+            result["facts"]["gflop"] / seconds / peak,
+        )
+    if names.COPIES in found:
+        yield "Speed-up on PyTorch MC", row[names.COPIES]["p50_first_turn"] / ours["p50_first_turn"]
+    if names.MANY in found:
+        yield "K = 20 over softmax", ours["p50"] / row[names.SOFTMAX]["p50"]
+        yield "K = 1,000 over softmax", row[names.MANY]["p50"] / row[names.SOFTMAX]["p50"]
+    if names.BARE in found:
+        yield "One row over the two session calls", ours["p50"] / row[names.BARE]["p50"]
