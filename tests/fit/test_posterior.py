@@ -82,7 +82,7 @@ def test_bbb_reaches_the_exact_posterior_where_there_is_one(linear):
 
 
 def test_laplace_agrees_with_laplace_torch():
-    laplace = pytest.importorskip("laplace", reason="laplace-torch is not installed")
+    laplace = pytest.importorskip("laplace", reason="install tests/references.txt")
     output = Output(kind="logits", width=3)
     problem = posed(output, lambda x: x @ LAYER, lambda x: (x @ LAYER).argmax(axis=1))
     precision = problem.posterior.prior_precision
