@@ -11,7 +11,7 @@ import numpy as np
 
 from edgeuq.bundle import Bundle, BundlePath, EarlyExit, Manifest, open_bundle, update_bundle
 from edgeuq.errors import EdgeuqError, EdgeuqWarning, needs_extra
-from edgeuq.fit.exits_threshold import Rule, choose_rule, rows_needed
+from edgeuq.fit.exits_threshold import Rule, choose_rule, logit_scales, rows_needed
 from edgeuq.runtime import fits
 from edgeuq.runtime.engine import Engine
 from edgeuq.runtime.opening import open_engine
@@ -123,7 +123,11 @@ def store_exits(study: "Study", agreement: float, output: Path | None, force: bo
             "Give more rows, or ask for less agreement."
         )
     heads = zip(study.heads.items(), rule.is_open, strict=True)
-    staged = study.trunk.staged(dict(head for head, is_open in heads if is_open))
+    scales = logit_scales(rule, study.held_out.margins, study.full_margins)
+    staged = study.trunk.staged(
+        dict(head for head, is_open in heads if is_open),
+        dict(zip(study.heads, scales, strict=True)),
+    )
     plan = EarlyExit(
         stages=staged.stages, exits=staged.exits, threshold=rule.threshold, agreement=agreement
     )

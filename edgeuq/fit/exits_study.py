@@ -49,6 +49,7 @@ class Study:
     costs: Costs
     training_margins: Array  # [exits, rows], in a random order
     held_out: HeldOut
+    full_margins: Array  # [held-out rows]
     row_hashes: Array
 
 
@@ -64,13 +65,13 @@ def study_exits(engine: Engine, training: Chunk, held_out: Chunk, show: ShowStep
                 "so its encoder has no block to skip. Export a deeper model, or with --sample head."
             )
         heads, margins = _teach(engine, trunk, training, scratch, show)
-        answers = _examine(engine, trunk, heads, held_out, scratch, show)
+        answers, full_margins = _examine(engine, trunk, heads, held_out, scratch, show)
     costs = Costs(
         depths=np.array([cut.depth * trunk.share for cut in heads]),
         tolls=np.array([trunk.toll(cut, weights) for cut, weights in heads.items()]),
     )
     hashes = np.concatenate([row_hashes(rows.inputs) for rows in (training, held_out)])
-    return Study(bundle, trunk, heads, costs, margins, answers, hashes)
+    return Study(bundle, trunk, heads, costs, margins, answers, full_margins, hashes)
 
 
 def _teach(
@@ -102,15 +103,17 @@ def _examine(
     rows: Chunk,
     scratch: Path,
     show: ShowStep,
-) -> HeldOut:
+) -> tuple[HeldOut, Array]:
     """With the operators and the precision that scoring uses, so that the test is of those."""
     shape = (len(heads), len(rows.rows))
     margins, differs = np.empty(shape, np.float32), np.empty(shape, bool)
+    full_margins = np.empty(len(rows.rows))
     for batch, values, logits in _encode(engine, trunk.with_exits(heads), rows, scratch, show):
+        full_margins[batch] = np.ptp(np.sort(logits)[:, -2:], axis=1)
         for at, cut in enumerate(heads):
             margins[at, batch] = values[exit_value(cut, "margin")]
             differs[at, batch] = values[exit_value(cut, "logits")].argmax(1) != logits.argmax(1)
-    return HeldOut(margins, differs, _sizes(_prepare(engine, rows)))
+    return HeldOut(margins, differs, _sizes(_prepare(engine, rows))), full_margins
 
 
 def _encode(

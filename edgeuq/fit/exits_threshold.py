@@ -16,6 +16,7 @@ from edgeuq.uncertainty.deferral import CONFIDENCE, binomial_cdf
 
 _THRESHOLDS = np.geomspace(30, 0.01, 800)  # each 1% under the last
 _PLANNING_ROWS = 2000
+_ROWS_TO_SCALE = 10
 # On a model so small that the calls outweigh it, no exit would ever open. Such a model gets its
 # exits all the same, with an expected speed-up that counts their whole cost.
 _LARGEST_PLANNED_TOLL = 0.03
@@ -62,6 +63,17 @@ class HeldOut:
     def speed_up(self, rule: Rule, costs: Costs) -> float:
         prices = rule.prices(costs)[rule.taken(self.margins)]
         return 1 / float(np.average(prices, weights=self.sizes))
+
+
+def logit_scales(rule: Rule, margins: Array, full_margins: Array) -> list[float]:
+    """For each exit, the factor that makes it as sure as the full model is of the rows that leave.
+
+    Otherwise an overconfident model's hardest rows, which go all the way, would rank as surer than
+    the easy ones, and no one calibration would suit both. It changes no row's exit or answer.
+    """
+    taken = rule.taken(margins)
+    ratios = [full_margins[taken == at] / own[taken == at] for at, own in enumerate(margins)]
+    return [float(np.median(each)) if len(each) >= _ROWS_TO_SCALE else 1.0 for each in ratios]
 
 
 def rows_needed(agreement: float) -> int:

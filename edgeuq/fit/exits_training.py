@@ -47,7 +47,7 @@ class _Head(nn.Module):
     def forward(self, positions: Tensor) -> Tensor:
         projected = nn.functional.linear(positions.float(), *self.folded())
         attention = projected[..., :_POOLS].softmax(dim=1)
-        features = projected[..., _POOLS:].relu().unflatten(2, (_POOLS, -1))
+        features = torch.unflatten(projected[..., _POOLS:].relu(), 2, (_POOLS, -1))
         pooled = (features * attention[..., None]).sum(dim=1).flatten(1)
         logits: Tensor = self.last(nn.functional.dropout(pooled, DROPOUT_RATE, self.training))
         return logits

@@ -65,14 +65,15 @@ def add_decision(
     return pooled, logits, build("MatMul", best, np.array([1, -1], np.float32))
 
 
-def sampling_head(features: str, weights: ExitWeights) -> ir.Model:
+def sampling_head(features: str, weights: ExitWeights, scale: float) -> ir.Model:
     """From pooled features, and a mask for each draw, to [batch, draws, classes]."""
     width, classes = weights.logits.shape
     inputs = [ir.val(features, _FLOAT, ["batch", width]), ir.val(MASK, _FLOAT, ["draws", width])]
     graph = ir.Graph(inputs, [], nodes=[], opset_imports={"": OPSET}, name="exit")
     build = Builder(graph)
     dropped = build("Mul", build("Unsqueeze", inputs[0], [1]), inputs[1])
-    samples = build("Add", build("MatMul", dropped, weights.logits), weights.logit_bias)
+    products = build("MatMul", dropped, scale * weights.logits)
+    samples = build("Add", products, scale * weights.logit_bias)
     offer(graph, samples, SAMPLES, ["batch", "draws", classes])
     return ir.Model(graph, ir_version=10)
 

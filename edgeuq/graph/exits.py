@@ -81,7 +81,8 @@ class Trunk:
             offer(graph, margin, exit_value(cut, "margin"), ["batch"])
         return model
 
-    def staged(self, heads: Mapping[Cut, ExitWeights]) -> Staged:
+    def staged(self, heads: Mapping[Cut, ExitWeights], scales: Mapping[Cut, float]) -> Staged:
+        """`scales` multiply the logits that each exit gives out, but not its margin."""
         files: dict[str, bytes] = {}
 
         def store(stem: str, model: ir.Model) -> str:
@@ -99,7 +100,7 @@ class Trunk:
         )
         exits = []
         for cut, weights in heads.items():
-            head = exit_heads.sampling_head(exit_value(cut, "features"), weights)
+            head = exit_heads.sampling_head(exit_value(cut, "features"), weights, scales[cut])
             exits.append(self._exit(cut, weights, head, store(f"exit{cut.block}", head)))
         return Staged(stages, tuple(exits), files)
 

@@ -96,6 +96,13 @@ def test_the_stored_stages_do_what_the_fit_tested(fitted, staged):
     np.testing.assert_allclose(early.samples[deep], full.samples[deep], atol=1e-5)
 
 
+def test_an_exit_is_as_sure_as_the_full_model_of_the_rows_that_leave_there(staged):
+    scores = [edgeuq.load(staged, early_exit=on).score(texts(400, 2)) for on in (False, True)]
+    full, early = (np.ptp(np.sort(each.samples[:, 0])[:, -2:], axis=1) for each in scores)
+    first = scores[1].exit == scores[1].exit.min()
+    assert np.median(full[first] / early[first]) == pytest.approx(1, abs=1e-4)
+
+
 @pytest.mark.parametrize("method", ["softmax", "mc"])
 def test_a_row_does_not_depend_on_its_batch(staged, method):
     assert_rows_are_independent(staged, texts(150, 3), 1e-5, method=method)
