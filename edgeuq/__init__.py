@@ -9,13 +9,24 @@ from edgeuq.version import VERSION as __version__
 if TYPE_CHECKING:
     from edgeuq.runtime.predictor import Predictor, load
     from edgeuq.runtime.survey import devices
+    from edgeuq.tables import ReadOptions
     from edgeuq.uncertainty.scores import Scores
 
-__all__ = ["EdgeuqError", "EdgeuqWarning", "Predictor", "Scores", "__version__", "devices", "load"]
+__all__ = [
+    "EdgeuqError",
+    "EdgeuqWarning",
+    "Predictor",
+    "ReadOptions",
+    "Scores",
+    "__version__",
+    "devices",
+    "load",
+]
 
 # Imported on first use, so that `edgeuq --help` loads neither NumPy nor ONNX Runtime.
 _HOMES = {
     "Predictor": "edgeuq.runtime.predictor",
+    "ReadOptions": "edgeuq.tables",
     "Scores": "edgeuq.uncertainty.scores",
     "devices": "edgeuq.runtime.survey",
     "load": "edgeuq.runtime.predictor",

@@ -2,27 +2,7 @@
 
 import numpy as np
 
-WORDS = [
-    "a",
-    "fine",
-    "dull",
-    "film",
-    "plot",
-    "cast",
-    "the",
-    "was",
-    "is",
-    "not",
-    "very",
-    "good",
-    "bad",
-    "and",
-    "but",
-    "it",
-    "ends",
-    "well",
-    "long",
-]
+WORDS = "a fine dull film plot cast the was is not very good bad and but it ends well long".split()
 CENTRES = np.array([[1.5, 0, 0, 0], [0, 1.5, 0, 0], [0, 0, 1.5, 0]])
 
 

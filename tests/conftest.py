@@ -84,6 +84,18 @@ def text_bundle(export_once, tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def sampled_everywhere(export_once, tmp_path_factory):
+    """The same BERT, with every dropout site sampled."""
+
+    def arguments():
+        from tests.models import save_transformer
+
+        return {"source": save_transformer("bert", tmp_path_factory.mktemp("all")), "sample": "all"}
+
+    return export_once("all", arguments)
+
+
+@pytest.fixture(scope="session")
 def sst2_bundle(export_once, data_folder):
     source = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
     return export_once("sst2", lambda: {"source": source})

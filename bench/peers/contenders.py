@@ -14,13 +14,13 @@ def softmax(logits):
     return exponentials / exponentials.sum(axis=1, keepdims=True)
 
 
-def edgeuq_mc(path, threads, k=K, **options):
+def edgeuq_mc(path, threads, k=K, early_exit=False):
     import edgeuq
 
-    model = edgeuq.load(path, device="cpu", threads=threads)
+    model = edgeuq.load(path, device="cpu", threads=threads, early_exit=early_exit)
 
     def predict(rows):
-        scores = model.score(rows, method="mc" if k else "softmax", k=k or 1, **options)
+        scores = model.score(rows, method="mc" if k else "softmax", k=k or 1)
         return scores.prediction, scores.uncertainty, scores.probabilities
 
     return lambda rows: predict(rows)[-1]

@@ -9,10 +9,13 @@ second run only times. Results go to bench/results/peers.json, one workload at a
 import argparse
 import json
 import os
+import select
+import signal
 import statistics
 import subprocess
 import sys
 import time
+from collections import defaultdict
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -24,10 +27,13 @@ from workloads import WORKLOADS, Contender, Workload
 from edgeuq.bench.machine import describe_machine
 
 HERE = Path(__file__).parent
-SETTLE_SECONDS = 0.3  # an idle thread pool spins for a while, and would slow the next contender
+TURN_SECONDS = 0.25
+SLOW_EVERY = 8  # a slow contender takes one turn in so many
 
 
 class Worker:
+    """A contender's process. It is suspended between turns, since an idle thread pool spins."""
+
     def __init__(self, contender: Contender, threads: int, **changes):
         arguments = contender.arguments | changes | {"threads": threads}
         self._process = subprocess.Popen(
@@ -37,20 +43,44 @@ class Worker:
             text=True,
         )
 
-    def ask(self, rows, **request):
+    def send(self, rows, **request) -> None:
         given = {"file": str(rows)} if isinstance(rows, Path) else {"rows": rows}
+        self._process.send_signal(signal.SIGCONT)
         print(json.dumps(given | request), file=self._process.stdin, flush=True)
-        return json.loads(self._process.stdout.readline())
 
-    def time(self, rows, **request):
-        time.sleep(SETTLE_SECONDS)
-        return self.ask(rows, **request)
+    def run(self, seconds: float | None = None) -> dict | None:
+        """Let it work for so long. Gives its answer, once it has one."""
+        self._process.send_signal(signal.SIGCONT)
+        done = select.select([self._process.stdout], [], [], seconds)[0]
+        answer = json.loads(self._process.stdout.readline()) if done else None
+        self._process.send_signal(signal.SIGSTOP)
+        return answer
+
+    def ask(self, rows, **request) -> dict:
+        self.send(rows, **request)
+        return self.run()
 
     def __enter__(self):
         return self
 
     def __exit__(self, *_):
-        self._process.communicate()
+        self._process.kill()
+        self._process.wait()
+
+
+def share_the_machine(workers: dict[str, Worker], rows) -> dict[str, tuple[float, dict]]:
+    """Each one's seconds and answer for a whole file, from short turns, so that drift cancels."""
+    seconds, answers = dict.fromkeys(workers, 0.0), {}
+    while waiting := [name for name in workers if name not in answers]:
+        for name in waiting:
+            start = time.perf_counter()
+            if not seconds[name]:
+                workers[name].send(rows, warm=False)
+            if answer := workers[name].run(TURN_SECONDS):
+                answers[name] = answer
+            seconds[name] += time.perf_counter() - start
+    # One that finished in a single turn has timed itself, without the cost of asking it.
+    return {n: (min(seconds[n], answers[n]["seconds"][0]), answers[n]) for n in workers}
 
 
 def best_settings(contender: Contender, workload: Workload, threads: int) -> dict:
@@ -58,13 +88,13 @@ def best_settings(contender: Contender, workload: Workload, threads: int) -> dic
 
     def seconds(settings):
         with Worker(contender, threads, **settings) as worker:
-            return min(worker.time(workload.tuning_rows)["seconds"][0] for _ in range(2))
+            return min(worker.ask(workload.tuning_rows)["seconds"][0] for _ in range(2))
 
     return min(contender.settings, key=seconds) if contender.settings else {}
 
 
 def measure(workload: Workload, threads: int, rounds: int) -> dict:
-    results = {each.name: {"row_seconds": [], "file_seconds": []} for each in workload.contenders}
+    results = {each.name: defaultdict(list) for each in workload.contenders}
     with ExitStack() as stack:
         workers = {}
         for each in workload.contenders:
@@ -73,21 +103,21 @@ def measure(workload: Workload, threads: int, rounds: int) -> dict:
             workers[each.name].ask(workload.turns[0], singly=not each.slow)
         for turn, rows in enumerate(workload.turns):
             for each in workload.contenders:
-                if each.one_row and not (each.slow and turn):
-                    seconds = workers[each.name].time(rows, singly=True)["seconds"]
+                if not (each.slow and turn % SLOW_EVERY):
+                    seconds = workers[each.name].ask(rows, singly=True)["seconds"]
                     results[each.name]["row_seconds"] += seconds
+                    results[each.name]["slow_turns"] += [] if turn % SLOW_EVERY else seconds
         for round_ in range(rounds):
-            for each in workload.contenders:
-                if each.whole_file and not (each.unsorted and round_):
-                    answer = workers[each.name].time(workload.rows)
-                    results[each.name]["file_seconds"] += answer["seconds"]
-                    results[each.name]["probabilities"] = np.array(answer["probabilities"])
-                    print(f"{each.name}: {answer['seconds'][0]:.2f} s", file=sys.stderr)
+            timed = [c for c in workload.contenders if c.whole_file and not (c.unsorted and round_)]
+            shared = share_the_machine({c.name: workers[c.name] for c in timed}, workload.rows)
+            for name, (seconds, answer) in shared.items():
+                results[name]["file_seconds"].append(seconds)
+                results[name]["probabilities"] = np.array(answer["probabilities"])
     reference = results[workload.contenders[0].name]["probabilities"]
-    return {name: summarise(result, reference, workload) for name, result in results.items()}
+    return {name: summarise(result, reference) for name, result in results.items()}
 
 
-def summarise(result: dict, reference: np.ndarray, workload: Workload) -> dict:
+def summarise(result: dict, reference: np.ndarray) -> dict:
     summary = {"settings": result["settings"], "file_seconds": result["file_seconds"]}
     if rows := np.array(result["row_seconds"]).tolist():
         summary["row_ms"] = {
@@ -95,7 +125,7 @@ def summarise(result: dict, reference: np.ndarray, workload: Workload) -> dict:
             "mean": 1e3 * statistics.fmean(rows),
             "p50": 1e3 * statistics.median(rows),
             "p95": 1e3 * float(np.percentile(rows, 95)),
-            "p50_first_turn": 1e3 * statistics.median(rows[: workload.rows_a_turn]),
+            "p50_slow_turns": 1e3 * statistics.median(result["slow_turns"]),
         }
     if (found := result.get("probabilities")) is not None:
         summary["same_labels"] = float(np.mean(found.argmax(1) == reference.argmax(1)))
@@ -134,7 +164,7 @@ def main() -> None:
     parser.add_argument("data", type=Path, help="the folder that holds sst2/ and imdb/")
     parser.add_argument("--only", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--threads", type=int, default=os.cpu_count())
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=1)
     parser.add_argument("--work", type=Path, default=Path("build/peers"))
     parser.add_argument("--output", type=Path, default=HERE.parent / "results/peers.json")
     parser.add_argument("--prepare-only", action="store_true")

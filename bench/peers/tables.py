@@ -56,7 +56,7 @@ def _ratios(result: dict) -> Iterator[tuple[str, float]]:
             result["facts"]["gflop"] / seconds / peak,
         )
     if names.COPIES in found:
-        yield "Speed-up on PyTorch MC", row[names.COPIES]["p50_first_turn"] / ours["p50_first_turn"]
+        yield "Speed-up on PyTorch MC", row[names.COPIES]["p50_slow_turns"] / ours["p50_slow_turns"]
     if names.MANY in found:
         yield "K = 20 over softmax", ours["p50"] / row[names.SOFTMAX]["p50"]
         yield "K = 1,000 over softmax", row[names.MANY]["p50"] / row[names.SOFTMAX]["p50"]

@@ -27,9 +27,8 @@ class Contender:
     function: str
     arguments: dict
     settings: list[dict] = field(default_factory=list)  # to choose the fastest from
-    one_row: bool = True
     whole_file: bool = True
-    slow: bool = False  # timed on the first turn's rows only
+    slow: bool = False  # timed on fewer rows
     unsorted: bool = False  # so far behind that one round is enough
     cold_start: bool = False
 
@@ -38,7 +37,6 @@ class Contender:
 class Workload:
     rows: Any
     turns: list  # groups of rows that are timed one by one
-    rows_a_turn: int
     tuning_rows: Any
     contenders: list[Contender]
     facts: dict
@@ -76,10 +74,9 @@ def _text_workload(work, texts, contenders, one_by_one, rows_a_turn, tuning_rows
     return Workload(
         texts,
         [texts[start : start + rows_a_turn] for start in range(0, one_by_one, rows_a_turn)],
-        rows_a_turn,
         sorted(texts, key=len)[len(texts) // 2 :][:tuning_rows],
         contenders,
-        {"rows": len(texts), "tokens": sum(lengths), "gflop": _gflop(work, lengths)},
+        {"rows": len(texts), "tokens": sum(lengths), "gflop": round(_gflop(work, lengths))},
     )
 
 
@@ -99,7 +96,7 @@ def _gflop(work: Path, lengths: list[int]) -> float:
 
 def sst2(work: Path, data: Path) -> Workload:
     texts = read_all(data / "sst2/validation.csv", RowSpec("text")).inputs
-    contenders = _text_contenders(work, [256, 512, 1024])
+    contenders = _text_contenders(work, [256, 768])
     contenders[1:1] = [
         _ours(work, SOFTMAX, "sst2", {"k": 0}, whole_file=False),
         _ours(work, MANY, "sst2", {"k": 1000}, whole_file=False),
@@ -109,7 +106,7 @@ def sst2(work: Path, data: Path) -> Workload:
         _peer(work, "PyTorch, sorted", "pytorch", "optimum/pytorch", unsorted=True),
         _peer(work, DEFAULT, "optimum_default", "optimum/plain", unsorted=True, cold_start=True),
     ]
-    return _text_workload(work, texts, contenders, 200, 20, 60)
+    return _text_workload(work, texts, contenders, 160, 2, 40)
 
 
 def exits(work: Path, data: Path) -> Workload:
@@ -118,18 +115,18 @@ def exits(work: Path, data: Path) -> Workload:
     contenders = [each for each in _text_contenders(work, []) if "int8" in each.name]
     contenders.insert(0, _ours(work, OURS, "sst2", unsorted=True))
     contenders.insert(2, _ours(work, OURS_EXITS, "sst2-int8-exits", {"early_exit": True}))
-    return _text_workload(work, texts, contenders, 300, 30, 0)
+    return _text_workload(work, texts, contenders, 300, 3, 0)
 
 
 def imdb(work: Path, data: Path) -> Workload:
     texts = read_all(data / "imdb/validation.csv.gz", RowSpec("text"), limit=32).inputs
-    return _text_workload(work, texts, _text_contenders(work, [256, 1024]), 12, 4, 4)
+    return _text_workload(work, texts, _text_contenders(work, [256, 1024]), 12, 1, 3)
 
 
 def tabular(work: Path, data: Path) -> Workload:
     rows = np.random.default_rng(0).standard_normal((200_000, FEATURES), np.float32)
     np.save(work / "rows.npy", rows)
-    np.save(work / "turn.npy", rows[:2000])
+    np.save(work / "turn.npy", rows[:300])
     bare = {"path": str(work / "mlp.edgeuq")}
     contenders = [
         _ours(work, OURS, "mlp"),
@@ -139,8 +136,8 @@ def tabular(work: Path, data: Path) -> Workload:
         _peer(work, "ONNX Runtime", "onnxruntime_numbers", "mlp.onnx"),
         _peer(work, "OpenVINO", "openvino_numbers", "mlp.onnx"),
     ]
-    turns = [work / "turn.npy"] * 5
-    return Workload(work / "rows.npy", turns, 2000, None, contenders, {"rows": len(rows)})
+    turns = [work / "turn.npy"] * 30
+    return Workload(work / "rows.npy", turns, None, contenders, {"rows": len(rows)})
 
 
 WORKLOADS = {"sst2": sst2, "imdb": imdb, "tabular": tabular, "exits": exits}

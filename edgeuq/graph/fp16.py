@@ -9,37 +9,9 @@ from edgeuq.graph.structure import weighted_layers
 
 # LayerNormalization and Softmax accumulate in fp32 whatever they are given.
 _SAFE_IN_HALF = frozenset(
-    [
-        "Add",
-        "AveragePool",
-        "BatchNormalization",
-        "Concat",
-        "Conv",
-        "Div",
-        "Erf",
-        "Flatten",
-        "Gather",
-        "Gelu",
-        "Gemm",
-        "GlobalAveragePool",
-        "Identity",
-        "LayerNormalization",
-        "MatMul",
-        "MaxPool",
-        "Mul",
-        "MultiHeadAttention",
-        "Relu",
-        "Reshape",
-        "Sigmoid",
-        "Slice",
-        "Softmax",
-        "Split",
-        "Squeeze",
-        "Sub",
-        "Tanh",
-        "Transpose",
-        "Unsqueeze",
-    ]
+    "Add AveragePool BatchNormalization Concat Conv Div Erf Flatten Gather Gelu Gemm "
+    "GlobalAveragePool Identity LayerNormalization MatMul MaxPool Mul MultiHeadAttention "
+    "Relu Reshape Sigmoid Slice Softmax Split Squeeze Sub Tanh Transpose Unsqueeze".split()
 )
 # Masks fill with the lowest float32. As -inf, a row that is all padding would give NaN.
 _LOWEST_FILL = np.float32(-3e4)

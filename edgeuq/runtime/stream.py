@@ -111,6 +111,6 @@ def _without(chunk: Chunk, error: BadRowError) -> Chunk:
         inputs = np.delete(inputs, error.position, axis=0)
     else:
         del inputs[error.position]
-    errors = chunk.errors | {int(chunk.rows[error.position]): error.reason}
+    errors = chunk.errors | {int(chunk.rows[error.position]): str(numbered(error, chunk.rows))}
     rows = np.delete(chunk.rows, error.position)
     return dataclasses.replace(chunk, rows=rows, inputs=inputs, errors=dict(sorted(errors.items())))

@@ -43,7 +43,7 @@ def table_chunks(
 
         rows = np.arange(first_row, first_row + count)
         if errors and options.on_error == "stop":
-            raise EdgeuqError(f"{errors[min(errors)]}, or add --on-error skip.")
+            raise EdgeuqError(f"{errors[min(errors)]}, or score with --on-error skip.")
         if errors:
             good = ~np.isin(rows, list(errors))
             rows = rows[good]

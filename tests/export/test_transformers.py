@@ -74,12 +74,6 @@ def test_long_texts_are_truncated_and_counted(text_bundle, words, recwarn):
     np.testing.assert_allclose(scores.probabilities[0], cut.probabilities[0], atol=1e-5)
 
 
-@pytest.fixture(scope="module")
-def sampled_everywhere(export_once, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("all")
-    return export_once("all", lambda: {"source": save_transformer("bert", folder), "sample": "all"})
-
-
 def test_all_samples_every_site_whatever_the_padding(sampled_everywhere):
     sites = open_bundle(sampled_everywhere).manifest.encoders[0].sites
     assert [site.frozen for site in sites] == [None] * 8

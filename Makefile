@@ -1,0 +1,61 @@
+PYTHON ?= python3
+DEVICE ?= cuda
+MODEL := distilbert/distilbert-base-uncased-finetuned-sst-2-english
+BIN := .venv/bin
+GPU_BIN := .venv-gpu/bin
+PINNED := --quiet --constraint constraints.txt
+EXTRAS := export,images,parquet,report,dev
+ifeq ($(shell uname -sm),Linux x86_64)
+GPU_WHEEL := build/gpu-wheel/installed
+endif
+
+.PHONY: test lint demo test-gpu clean
+
+test: lint $(GPU_WHEEL)
+	EDGEUQ_GPU_WHEEL=$(CURDIR)/build/gpu-wheel $(BIN)/pytest -q -n auto --dist loadfile
+
+lint: .venv/installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+demo: demo/sst2.edgeuq
+	$(BIN)/edgeuq score examples/reviews.csv -b $< --method mc --k 20
+	$(BIN)/edgeuq bench examples/reviews.csv -b $< -o demo/results.json
+	$(BIN)/edgeuq report demo/results.json -o demo/report.html
+
+demo/sst2.edgeuq: | .venv/installed
+	mkdir -p demo
+	$(BIN)/edgeuq export $(MODEL) -o $@
+
+# Parity with the CPU, then latency. For a GPU without CUDA: make test-gpu DEVICE=webgpu
+test-gpu: .venv-gpu/$(DEVICE)-installed
+	EDGEUQ_GPU=$(DEVICE) $(GPU_BIN)/pytest -q -m gpu
+	mkdir -p demo
+	$(GPU_BIN)/edgeuq export $(MODEL) -o demo/gpu-fp32.edgeuq --force
+	$(GPU_BIN)/edgeuq export $(MODEL) -o demo/gpu-fp16.edgeuq --force \
+		--precision fp16 --example examples/reviews.csv
+	$(GPU_BIN)/edgeuq bench examples/reviews.csv -b demo/gpu-fp32.edgeuq -b demo/gpu-fp16.edgeuq \
+		--device cpu --device $(DEVICE) -o demo/gpu.json
+
+.venv/installed: pyproject.toml constraints.txt tests/references.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install $(PINNED) --editable ".[cpu,$(EXTRAS)]"
+	$(BIN)/pip install --quiet --no-deps --requirement tests/references.txt
+	touch $@
+
+# The CPU and GPU wheels of ONNX Runtime cannot share an environment.
+.venv-gpu/$(DEVICE)-installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv --clear .venv-gpu
+	$(GPU_BIN)/pip install $(PINNED) --editable \
+		".[$(if $(filter cuda% tensorrt%,$(DEVICE)),cuda,cpu),$(EXTRAS)]"
+	touch $@
+
+# Without a GPU, this wheel falls back to the CPU in silence, which the tests must see refused.
+build/gpu-wheel/installed: constraints.txt | .venv/installed
+	$(BIN)/pip install $(PINNED) --upgrade --no-deps --target $(@D) onnxruntime-gpu
+	touch $@
+
+clean:
+	rm -rf .venv .venv-gpu build demo

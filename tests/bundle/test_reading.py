@@ -1,0 +1,115 @@
+"""Damaged, foreign and newer bundles."""
+
+import json
+import random
+import shutil
+
+import pytest
+
+import edgeuq
+from edgeuq import EdgeuqError
+
+
+@pytest.fixture
+def bundle(mlp_bundle, copy_of):
+    return copy_of(mlp_bundle)
+
+
+def edit(bundle, change):
+    manifest = json.loads((bundle / "manifest.json").read_text())
+    change(manifest)
+    (bundle / "manifest.json").write_text(json.dumps(manifest))
+
+
+def truncate(path):
+    path.write_bytes(path.read_bytes()[:100])
+
+
+def link_outside(path):
+    path.symlink_to(path.rename(path.parent.parent / "outside"))
+
+
+def escape(manifest):
+    manifest["files"]["../head.onnx"] = manifest["files"]["head.onnx"]
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (shutil.rmtree, "does not exist"),
+        (lambda b: (b / "manifest.json").unlink(), "not a bundle"),
+        (lambda b: (b / "head.onnx").unlink(), "head.onnx is missing"),
+        (lambda b: truncate(b / "encoder.onnx"), "encoder.onnx has 100 bytes"),
+        (lambda b: truncate(b / "manifest.json"), "Cannot read"),
+        (lambda b: edit(b, lambda m: m.update(format_version=99, new=1)), "Upgrade edgeuq"),
+        (lambda b: edit(b, lambda m: m.update(labels="abc")), "'labels' cannot be"),
+        (lambda b: edit(b, escape), "leaves the bundle's folder"),
+        (lambda b: link_outside(b / "head.onnx"), "is a link"),
+    ],
+)
+def test_damage_is_named_in_one_line(bundle, run_cli, tmp_path, damage, message):
+    (tmp_path / "out.csv").write_text("earlier")
+    damage(bundle)
+    done = run_cli("score", "-b", bundle, "-o", "out.csv", input="1,2,3,4\n")
+    assert (done.exit_code, done.stderr.count("\n")) == (1, 1)
+    assert message in done.stderr
+    assert (tmp_path / "out.csv").read_text() == "earlier"
+
+
+def test_verify_finds_a_changed_byte(bundle, run_cli):
+    assert "match their checksums" in run_cli("info", "--verify").stdout
+    content = bytearray((bundle / "encoder.onnx").read_bytes())
+    content[len(content) // 2] ^= 1
+    (bundle / "encoder.onnx").write_bytes(content)
+    assert run_cli("info").exit_code == 0
+    done = run_cli("info", "--verify")
+    assert done.exit_code == 1 and "encoder.onnx does not match its checksum" in done.stderr
+
+
+def test_weights_outside_the_folder_are_never_read(bundle):
+    import onnx
+
+    from edgeuq.bundle import open_bundle, seal
+
+    manifest, path = open_bundle(bundle).manifest, bundle / "encoder.onnx"
+    onnx.save(onnx.load(path), path, save_as_external_data=True, location="weights")
+    (bundle / "weights").rename(bundle.parent / "weights")
+    model = onnx.load(path, load_external_data=False)
+    for entry in (entry for tensor in model.graph.initializer for entry in tensor.external_data):
+        entry.value = "../weights" if entry.key == "location" else entry.value
+    path.write_bytes(model.SerializeToString())
+    seal(bundle, manifest)
+    with pytest.raises(EdgeuqError, match=r"cannot load encoder\.onnx"):
+        edgeuq.load(bundle)
+
+
+def test_the_bundle_is_found_by_flag_then_variable_then_folder(
+    bundle, text_bundle, run_cli, monkeypatch
+):
+    assert run_cli("info").stdout.startswith("mlp.edgeuq")
+    shutil.copytree(bundle, "other.edgeuq")
+    assert "mlp.edgeuq, other.edgeuq" in run_cli("info").stderr
+    monkeypatch.setenv("EDGEUQ_BUNDLE", str(text_bundle))
+    assert run_cli("info").stdout.startswith("text.edgeuq")
+    assert run_cli("info", "-b", "other.edgeuq").stdout.startswith("other.edgeuq")
+
+
+def test_any_changed_field_scores_or_gives_a_clear_error(bundle):
+    original, rng, refused = (bundle / "manifest.json").read_text(), random.Random(0), 0
+    values = [None, -1, 0, 2**40, 1.5, "", "x", [], {}, True, ["tokens"], [0]]
+
+    def change(node):
+        key = rng.choice(list(node) if isinstance(node, dict) else range(len(node)))
+        if node[key] and isinstance(node[key], dict | list) and rng.random() < 0.85:
+            change(node[key])
+        else:
+            node[key] = rng.choice(values)
+
+    for _ in range(500):
+        (bundle / "manifest.json").write_text(original)
+        edit(bundle, change)
+        try:
+            assert len(edgeuq.load(bundle).score([[1, 2, 3, 4]], method="mc").fields()) > 3
+        except EdgeuqError:
+            refused += 1
+    assert 300 < refused < 500
