@@ -13,7 +13,6 @@ import select
 import signal
 import statistics
 import subprocess
-import sys
 import time
 from collections import defaultdict
 from contextlib import ExitStack

@@ -1,5 +1,8 @@
 """Sources that are graphs already: ONNX, Optimum's folders, TorchScript and .pt2."""
 
+import os
+import shutil
+
 import numpy as np
 import onnx
 import pytest
@@ -119,3 +122,18 @@ def test_a_bundle_holds_no_path_of_the_exporting_machine(text_bundle):
     for path in text_bundle.iterdir():
         assert b"site-packages" not in path.read_bytes()
         assert str(text_bundle.parent).encode() not in path.read_bytes()
+
+
+def test_weights_over_2_gb(tmp_path):
+    if os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") < 16e9:
+        pytest.skip("needs 16 GB of memory")
+    table = torch.zeros(530_000, 1024)
+    table[-5:] = torch.randn(5, 1024)
+    layers = [torch.nn.Flatten(), torch.nn.Dropout(0.2), torch.nn.Linear(1024, 3)]
+    model = torch.nn.Sequential(torch.nn.Embedding.from_pretrained(table), *layers).eval()
+    ids = torch.arange(529_995, 530_000)[:, None]
+    result = quiet_export(model, tmp_path / "m.edgeuq", example=ids)
+    assert (result.path / "encoder.onnx.data").stat().st_size > 2**31
+    samples = edgeuq.load(result.path).score(ids.numpy()).samples[:, 0]
+    np.testing.assert_allclose(samples, model(ids).detach(), atol=1e-5)
+    shutil.rmtree(result.path)
