@@ -8,14 +8,16 @@ second run only times. Results go to bench/results/peers.json, one workload at a
 
 import argparse
 import json
+import math
 import os
+import random
 import select
 import signal
 import statistics
 import subprocess
 import time
 from collections import defaultdict
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from pathlib import Path
 
 import numpy as np
@@ -27,6 +29,7 @@ from edgeuq.bench.machine import describe_machine
 
 HERE = Path(__file__).parent
 TURN_SECONDS = 0.25
+PROCESSES = 5  # in turn, for each contender that could be the fastest
 SLOW_EVERY = 8  # a slow contender takes one turn in so many
 
 
@@ -59,10 +62,7 @@ class Worker:
         self.send(rows, **request)
         return self.run()
 
-    def __enter__(self):
-        return self
-
-    def __exit__(self, *_):
+    def close(self) -> None:
         self._process.kill()
         self._process.wait()
 
@@ -86,7 +86,7 @@ def best_settings(contender: Contender, workload: Workload, threads: int) -> dic
     """Those of a peer's settings that are fastest on a sample of the rows."""
 
     def seconds(settings):
-        with Worker(contender, threads, **settings) as worker:
+        with closing(Worker(contender, threads, **settings)) as worker:
             return min(worker.ask(workload.tuning_rows)["seconds"][0] for _ in range(2))
 
     return min(contender.settings, key=seconds) if contender.settings else {}
@@ -94,14 +94,22 @@ def best_settings(contender: Contender, workload: Workload, threads: int) -> dic
 
 def measure(workload: Workload, threads: int, rounds: int) -> dict:
     results = {each.name: defaultdict(list) for each in workload.contenders}
+    for each in workload.contenders:
+        results[each.name]["settings"] = best_settings(each, workload, threads)
+    rng, workers = random.Random(0), {}
     with ExitStack() as stack:
-        workers = {}
-        for each in workload.contenders:
-            settings = results[each.name]["settings"] = best_settings(each, workload, threads)
-            workers[each.name] = stack.enter_context(Worker(each, threads, **settings))
-            workers[each.name].ask(workload.turns[0], singly=not each.slow)
         for turn, rows in enumerate(workload.turns):
-            for each in workload.contenders:
+            order = rng.sample(workload.contenders, len(workload.contenders))
+            # Two processes with one model differ by up to 5%, by where their weights lie in memory.
+            restart = turn % math.ceil(len(workload.turns) / PROCESSES) == 0
+            for each in order:
+                if not turn or (restart and not each.slow and not each.unsorted):
+                    if turn:
+                        workers[each.name].close()
+                    worker = Worker(each, threads, **results[each.name]["settings"])
+                    workers[each.name] = stack.enter_context(closing(worker))
+                    worker.ask(rows, singly=True)
+            for each in order:
                 if not (each.slow and turn % SLOW_EVERY):
                     seconds = workers[each.name].ask(rows, singly=True)["seconds"]
                     results[each.name]["row_seconds"] += seconds
@@ -137,7 +145,7 @@ def first_answer(contender: Contender, workload: Workload, threads: int) -> dict
     runs = []
     for _ in range(3):
         start = time.perf_counter()
-        with Worker(contender, threads) as worker:
+        with closing(Worker(contender, threads)) as worker:
             kib = worker.ask(workload.turns[0][:1], warm=False)["kib"]
             runs.append({"seconds": time.perf_counter() - start, "mib": kib / 1024})
     return sorted(runs, key=lambda run: run["seconds"])[1]

@@ -1,5 +1,6 @@
 """The results as Markdown: a table for each workload, and the ratios that follow from it."""
 
+import itertools
 import statistics
 from collections.abc import Iterator
 
@@ -58,7 +59,7 @@ def _ratios(result: dict) -> Iterator[tuple[str, float]]:
     if names.COPIES in found:
         yield "Speed-up on PyTorch MC", row[names.COPIES]["p50_slow_turns"] / ours["p50_slow_turns"]
     if names.MANY in found:
-        yield "K = 20 over softmax", ours["p50"] / row[names.SOFTMAX]["p50"]
-        yield "K = 1,000 over softmax", row[names.MANY]["p50"] / row[names.SOFTMAX]["p50"]
+        for name, key in itertools.product((names.OURS, names.MANY), ("p50", "mean")):
+            yield f"{name} over softmax, row {key}", row[name][key] / row[names.SOFTMAX][key]
     if names.BARE in found:
         yield "One row over the two session calls", ours["p50"] / row[names.BARE]["p50"]

@@ -2,10 +2,11 @@
 
 import re
 import unicodedata
+import warnings
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
-from edgeuq.errors import EdgeuqError
+from edgeuq.errors import EdgeuqError, EdgeuqWarning
 from edgeuq.tables.rows import ReadOptions, RowSpec
 from edgeuq.tables.shapes import row_width
 from edgeuq.tables.table import Table, show, show_all
@@ -75,6 +76,15 @@ def choose_columns(table: Table, spec: RowSpec, options: ReadOptions, labelled: 
         inputs = free
     else:
         inputs = [at for at in free if at not in weak_labels]
+    is_row = len(inputs) == row_width(spec) and len(inputs) > 1
+    if spec.kind == "numbers" and table.names and not spec.features and is_row:
+        warnings.warn(
+            f"The columns {show_all([names[at] for at in inputs])} are read in that order, since "
+            'the bundle has no feature names. To match by name, export with "features" in '
+            "--preprocess.",
+            EdgeuqWarning,
+            stacklevel=2,
+        )
 
     if labelled and label is None:
         candidates = [at for at in labels or weak_labels if at not in inputs]

@@ -137,3 +137,11 @@ def test_help_imports_neither_numpy_nor_onnxruntime():
     done = subprocess.run(command, capture_output=True, text=True, check=True)
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert "click" in imported and not imported & {"numpy", "onnxruntime"}
+
+
+def test_named_columns_that_cannot_be_matched_bring_a_warning(mlp_bundle, run_cli):
+    named, bare = (
+        run_cli("score", "-b", mlp_bundle, input=f"{h}1,2,3,4\n") for h in ("d,c,b,a\n", "")
+    )
+    assert "'d', 'c', 'b', 'a' are read in that order" in named.stderr
+    assert (named.stdout, bare.stderr) == (bare.stdout, "")
