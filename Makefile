@@ -11,8 +11,10 @@ endif
 
 .PHONY: test lint demo test-gpu clean
 
+# Each worker has a core, so more threads would only fight over them.
 test: lint $(GPU_WHEEL)
-	EDGEUQ_GPU_WHEEL=$(CURDIR)/build/gpu-wheel $(BIN)/pytest -q -n auto --dist loadfile
+	OMP_NUM_THREADS=1 EDGEUQ_GPU_WHEEL=$(CURDIR)/build/gpu-wheel \
+		$(BIN)/pytest -q -n auto --dist loadfile
 
 lint: .venv/installed
 	$(BIN)/ruff check .
