@@ -14,6 +14,10 @@ _SIGNAL_STATUS = 128  # plus the signal's number, as a shell reports it
 _SIGPIPE = 13
 
 
+class _Terminated(KeyboardInterrupt):
+    """SIGTERM, which unwinds as Ctrl-C does: partial files go, and no handler of errors sees it."""
+
+
 class Command(click.Command):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -36,8 +40,9 @@ class Command(click.Command):
             # Python flushes standard output again as it exits, and would complain then.
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
             ctx.exit(_SIGNAL_STATUS + _SIGPIPE)
-        except KeyboardInterrupt:
-            ctx.exit(_SIGNAL_STATUS + signal.SIGINT)
+        except KeyboardInterrupt as stop:
+            number = signal.SIGTERM if isinstance(stop, _Terminated) else signal.SIGINT
+            ctx.exit(_SIGNAL_STATUS + number)
         except (click.ClickException, click.exceptions.Exit):
             raise
         except Exception as error:
@@ -49,7 +54,7 @@ class Command(click.Command):
 
 
 def _terminate(number: int, frame: object) -> NoReturn:
-    sys.exit(_SIGNAL_STATUS + number)  # as an exception, so that partial files are removed
+    raise _Terminated
 
 
 def _show_warning(message: Warning | str, *where: Any, **more: Any) -> None:

@@ -117,7 +117,7 @@ def export(
                 reading=reading,
                 on_progress=show,
             )
-    except (KeyboardInterrupt, SystemExit):
+    except KeyboardInterrupt:
         click.echo("The export was interrupted. Earlier files are unchanged.", err=True)
         raise
 
