@@ -56,6 +56,23 @@ _LEVEL = click.FloatRange(0, 1, min_open=True, max_open=True)
 )
 @options.reading
 @options.device()
+@click.option(
+    "--engine",
+    type=click.Choice(["local", "ray"]),
+    default="local",
+    show_default=True,
+    help="ray spreads the rows over worker processes, on this machine or on a cluster.",
+)
+@click.option(
+    "--address",
+    metavar="HOST:PORT",
+    help="The Ray cluster, or auto for the one that runs here. Default: start one for this job.",
+)
+@click.option(
+    "--workers",
+    type=click.IntRange(1),
+    help="At most this many Ray workers, of --threads cores each (1). Default: as many as fit.",
+)
 def score(
     source: Path | None,
     texts: tuple[str, ...],
@@ -78,56 +95,57 @@ def score(
     device: str,
     threads: int | None,
     max_batch_tokens: int | None,
+    engine: Literal["local", "ray"],
+    address: str | None,
+    workers: int | None,
 ) -> None:
     """Predict each row, with its uncertainty.
 
     INPUT is a data file or a folder of images. Without it, rows come from standard input, and
     each is answered as it arrives.
     """
-    import numpy as np
-
-    from edgeuq.atomic import refuse_to_overwrite
-    from edgeuq.bundle import open_bundle
-    from edgeuq.runtime.opening import open_engine
-    from edgeuq.runtime.request import Request
-    from edgeuq.runtime.stream import write_scores
-    from edgeuq.tables import Chunk, read_chunks
-    from edgeuq.uncertainty.samplers import Sampling
+    from edgeuq import scoring
 
     if texts and (source or keep):
         raise click.UsageError("--text stands in for INPUT, so it takes neither INPUT nor --keep.")
+    if engine != "ray" and (address is not None or workers is not None):
+        raise click.UsageError("--address and --workers are for Ray. Add --engine ray.")
     source = None if source == Path("-") else source
-    opened = open_bundle(bundle)
-    refuse_to_overwrite(output, source, opened.folder)
-    engine = open_engine(opened, device, threads, max_batch_tokens, early_exit)
-    request = Request(
-        engine,
-        Sampling(method, k, seed, dropout_rate),
-        measure,
-        raw=raw,
-        coverage=coverage,
-        max_error=max_error,
-        keep_top=keep_top,
-    )
-    if texts and engine.spec.kind != "text":
-        raise click.UsageError("This model does not take text. Give it INPUT, not --text.")
-
-    typing = not texts and source is None and sys.stdin.isatty()
-    if typing:
-        click.echo("Type one row a line, and Ctrl-D to finish.", err=True)
-    reading = dataclasses.replace(reading, keep=keep, on_error=on_error)
-    typed = [Chunk(np.arange(1, len(texts) + 1), list(texts))]
+    typing = not texts and source is None and sys.stdin is not None and sys.stdin.isatty()
     with progress(enabled=not typing and not texts) as show:
-        scored, skipped = write_scores(
-            request,
-            typed if texts else read_chunks(source, engine.spec, reading),
-            output,
-            output_format,
-            skip_bad_rows=on_error == "skip",
-            on_progress=lambda rows, fraction: show(f"{rows:,} rows", fraction),
-            before_writing=lambda: show("", None) if not output and sys.stdout.isatty() else None,
+        scored, skipped = scoring.score(
+            source,
+            bundle,
+            texts=texts,
+            output=output,
+            output_format=output_format,
+            method=method,
+            k=k,
+            seed=seed,
+            dropout_rate=dropout_rate,
+            early_exit=early_exit,
+            measure=measure,
+            raw=raw,
+            coverage=coverage,
+            keep_top=keep_top,
+            max_error=max_error,
+            reading=dataclasses.replace(reading, keep=keep, on_error=on_error),
+            device=device,
+            threads=threads,
+            max_batch_tokens=max_batch_tokens,
+            engine=engine,
+            address=address,
+            workers=workers,
+            on_progress=_prompt if typing else show,
         )
     if skipped:
         click.echo(f"Warning: {skipped:,} rows were skipped; their `error` says why.", err=True)
     if output:
         click.echo(f"Wrote {scored + skipped:,} rows to {output}", err=True)
+
+
+def _prompt(step: str, fraction: float | None) -> None:
+    from edgeuq.scoring.pipeline import READING
+
+    if step == READING:
+        click.echo("Type one row a line, and Ctrl-D to finish.", err=True)

@@ -1,15 +1,14 @@
 """Scoring a stream of chunks in input order, with memory that does not grow with the file."""
 
 import dataclasses
-from collections.abc import Callable, Iterable, Iterator
-from pathlib import Path
+from collections.abc import Callable, Generator, Iterable, Iterator
 
 import numpy as np
 
 from edgeuq.arrays import Array
 from edgeuq.errors import BadRowError, EdgeuqError
-from edgeuq.runtime.request import Request, warn_of_truncation
-from edgeuq.tables import Chunk, open_results
+from edgeuq.runtime.request import Request
+from edgeuq.tables import Chunk
 
 _SAMPLE_VALUES = 2**21  # held at once, however large K and the number of classes are
 _IMAGES = 32  # a bad image is only found in its batch, which is then scored again without it
@@ -18,30 +17,41 @@ _IMAGES = 32  # a bad image is only found in its batch, which is then scored aga
 OnProgress = Callable[[int, float | None], None]
 
 
-def write_scores(
+@dataclasses.dataclass(frozen=True)
+class Scored:
+    """Consecutive rows, and the fields of those that were not skipped."""
+
+    chunk: Chunk
+    fields: dict[str, Array]
+    truncated: int
+
+
+def score_chunks(
+    request: Request, chunks: Iterable[Chunk], skip_bad_rows: bool, on_progress: OnProgress
+) -> Generator[Scored, None, None]:
+    progress = Progress(on_progress)
+    for chunk in chunks:
+        progress.begin(chunk)
+        for part in split(chunk, rows_at_once(request)):
+            yield score_part(request, part, skip_bad_rows, progress.advance)
+
+
+def score_part(
     request: Request,
-    chunks: Iterable[Chunk],
-    output: Path | None = None,
-    output_format: str | None = None,
-    *,
-    skip_bad_rows: bool = False,
-    on_progress: OnProgress = lambda rows, fraction: None,
-    before_writing: Callable[[], None] = lambda: None,
-) -> tuple[int, int]:
-    """Score and write every row. Returns how many were scored, and how many skipped."""
-    tally = _Tally(on_progress)
-    labels = request.engine.bundle.manifest.labels
-    with open_results(output, output_format, labels, skips=skip_bad_rows) as results:
-        for chunk in chunks:
-            tally.begin(chunk)
-            for part in _parts(chunk, _rows_at_once(request)):
-                part, fields = _score(request, part, skip_bad_rows, tally)
-                before_writing()
-                results.write(part, fields)
-                tally.scored += len(part.rows)
-                tally.skipped += len(part.errors)
-    warn_of_truncation(request.engine, tally.truncated, tally.scored)
-    return tally.scored, tally.skipped
+    chunk: Chunk,
+    skip_bad_rows: bool,
+    on_rows: Callable[[int], None] | None = None,
+) -> Scored:
+    while len(chunk.rows):
+        try:
+            scores = request.score(chunk.inputs, on_rows)
+        except BadRowError as error:
+            if not skip_bad_rows:
+                raise numbered(error, chunk.rows) from error
+            chunk = without(chunk, error)
+        else:
+            return Scored(chunk, scores.fields(), scores.truncated)
+    return Scored(chunk, request.no_scores().fields(), 0)
 
 
 def numbered(error: BadRowError, rows: Array) -> EdgeuqError:
@@ -49,9 +59,8 @@ def numbered(error: BadRowError, rows: Array) -> EdgeuqError:
     return EdgeuqError(f"Row {rows[error.position]}: {error.reason}")
 
 
-class _Tally:
+class Progress:
     def __init__(self, on_progress: OnProgress) -> None:
-        self.scored = self.skipped = self.truncated = 0
         self._on_progress = on_progress
         self._done = 0
         self._read = 0
@@ -68,12 +77,12 @@ class _Tally:
         self._on_progress(self._done, fraction)
 
 
-def _rows_at_once(request: Request) -> int:
+def rows_at_once(request: Request) -> int:
     rows = max(1, _SAMPLE_VALUES // (request.method.draws * request.method.head.output.width))
     return min(rows, _IMAGES) if request.engine.spec.kind == "image" else rows
 
 
-def _parts(chunk: Chunk, size: int) -> Iterator[Chunk]:
+def split(chunk: Chunk, size: int) -> Iterator[Chunk]:
     if len(chunk.rows) <= size:
         yield chunk
         return
@@ -89,23 +98,7 @@ def _parts(chunk: Chunk, size: int) -> Iterator[Chunk]:
         )
 
 
-def _score(
-    request: Request, chunk: Chunk, skip_bad_rows: bool, tally: _Tally
-) -> tuple[Chunk, dict[str, Array]]:
-    while len(chunk.rows):
-        try:
-            scores = request.score(chunk.inputs, tally.advance)
-        except BadRowError as error:
-            if not skip_bad_rows:
-                raise numbered(error, chunk.rows) from error
-            chunk = _without(chunk, error)
-        else:
-            tally.truncated += scores.truncated
-            return chunk, scores.fields()
-    return chunk, request.no_scores().fields()
-
-
-def _without(chunk: Chunk, error: BadRowError) -> Chunk:
+def without(chunk: Chunk, error: BadRowError) -> Chunk:
     inputs = chunk.inputs.copy()
     if isinstance(inputs, np.ndarray):
         inputs = np.delete(inputs, error.position, axis=0)

@@ -1,0 +1,5 @@
+"""Scoring a whole source into a file, in this process or on a Ray cluster."""
+
+from edgeuq.scoring.pipeline import score
+
+__all__ = ["score"]

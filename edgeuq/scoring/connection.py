@@ -1,0 +1,160 @@
+"""Joining a Ray cluster, or starting one that neither listens nor calls beyond this machine."""
+
+import ipaddress
+import logging
+import os
+import re
+import signal
+import socket
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from types import ModuleType
+from typing import Any
+from unittest import mock
+
+from edgeuq.errors import EdgeuqError, first_line, needs_extra
+
+_ADDRESS = re.compile(r"(?:\[(?P<ipv6>[0-9a-fA-F:.]+)\]|(?P<host>[\w.-]+)):(?P<port>[0-9]{1,5})")
+_CONNECT_SECONDS = 10
+_NO_USAGE_REPORTS = {"RAY_USAGE_STATS_ENABLED": "0"}
+# Ray's switch for a cluster of one machine, on Linux too. Without it, Ray swaps 127.0.0.1 for the
+# address of the route to 8.8.8.8, and listens on every interface.
+_LOOPBACK_ONLY = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+
+
+def check_address(address: str | None) -> None:
+    if address is None or address == "auto":
+        return
+    match = _ADDRESS.fullmatch(address)
+    if match is None or not 0 < int(match["port"]) < 2**16:
+        raise EdgeuqError(
+            f"--address must be auto, or HOST:PORT as `ray start --head` prints it, not "
+            f"{address!r}. Ray Data does not run through ray:// or the dashboard's address."
+        )
+
+
+def import_ray() -> ModuleType:
+    with needs_extra("ray", "--engine ray"):
+        import ray
+        import ray.data
+    return ray
+
+
+@contextmanager
+def connected(address: str | None) -> Iterator[None]:
+    """Ray, ready to use. A connection that the caller made earlier is used, and left open."""
+    ray = import_ray()
+    with ExitStack() as stack:
+        stack.enter_context(mock.patch.dict(os.environ, _NO_USAGE_REPORTS))
+        stack.enter_context(_silenced("ray", "ray.data"))
+        if not ray.is_initialized():
+            stack.callback(ray.shutdown, wait_for_processes=True)
+            with _keeping_sigterm_handler():
+                if address is None:
+                    _start(ray)
+                else:
+                    _join(ray, address)
+        elif address not in (None, "auto", joined := ray.get_runtime_context().gcs_address):
+            raise EdgeuqError(
+                f"This process has already joined the Ray cluster at {joined}. "
+                "Leave out the address, or call ray.shutdown() first."
+            )
+        yield
+
+
+def _start(ray: ModuleType) -> None:
+    # With the dashboard and usage reports both off, Ray still starts the dashboard's process,
+    # which then asks three clouds' metadata services where it runs. No option prevents that.
+    no_dashboard = mock.patch("ray._private.node.Node.start_api_server")
+    try:
+        with _on_loopback(), no_dashboard:
+            # A TPU, if Ray looked for one, would be described by a metadata service too.
+            _init(ray, "local", include_dashboard=False, resources={"TPU": 0})
+    except Exception as error:
+        raise EdgeuqError(
+            f"Ray did not start: {first_line(error)}. Check that `ray start --head` works here, "
+            "or use --engine local."
+        ) from error
+
+
+def _join(ray: ModuleType, address: str) -> None:
+    try:
+        with ExitStack() as stack:
+            if address != "auto" and _is_this_machine_alone(address):
+                stack.enter_context(_on_loopback())
+            _init(ray, address)
+    except EdgeuqError:
+        raise
+    except Exception as error:
+        raise _refusal(address, error) from error
+
+
+def _init(ray: ModuleType, address: str, **options: Any) -> None:
+    # Workers' output would land among the results.
+    ray.init(address, log_to_driver=False, configure_logging=False, **options)
+
+
+def _is_this_machine_alone(address: str) -> bool:
+    """Whether the address is a loopback one. Ray would retry a dead one for many minutes."""
+    match = _ADDRESS.fullmatch(address)
+    assert match is not None
+    host, port = match["ipv6"] or match["host"], int(match["port"])
+    try:
+        with socket.create_connection((host, port), _CONNECT_SECONDS) as probe:
+            return ipaddress.ip_address(probe.getpeername()[0]).is_loopback
+    except OSError as error:
+        raise EdgeuqError(
+            f"No Ray cluster answers at {address}: {error.strerror or error}. Check it with "
+            "`ray status`, or leave out --address to use this machine alone."
+        ) from error
+
+
+def _refusal(address: str, error: Exception) -> EdgeuqError:
+    versions = re.findall(r"Ray: (\S+)\s+Python: (\S+)", str(error))
+    if len(versions) == 2:
+        theirs, ours = (f"Ray {ray} on Python {python}" for ray, python in versions)
+        return EdgeuqError(
+            f"The cluster at {address} runs {theirs}, and this is {ours}. "
+            "Install the same versions on both."
+        )
+    return EdgeuqError(
+        f"Cannot join the Ray cluster at {address}: {first_line(error.__cause__ or error)}. "
+        "Run this on one of its machines; `ray start --address HOST:PORT --num-cpus 0` makes "
+        "this machine one."
+    )
+
+
+@contextmanager
+def _on_loopback() -> Iterator[None]:
+    """Ray's processes read the variable. This one read it when it imported Ray."""
+    here = mock.patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False)
+    with mock.patch.dict(os.environ, _LOOPBACK_ONLY), here:
+        yield
+
+
+@contextmanager
+def _silenced(*loggers: str) -> Iterator[None]:
+    """Keeps Ray's log off the terminal. Its files, under /tmp/ray, still get all of it."""
+
+    def nothing(record: logging.LogRecord) -> bool:
+        return False
+
+    with ExitStack() as stack:
+        for name in loggers:
+            for handler in logging.getLogger(name).handlers:
+                if isinstance(handler, logging.StreamHandler):
+                    handler.addFilter(nothing)
+                    stack.callback(handler.removeFilter, nothing)
+        yield
+
+
+@contextmanager
+def _keeping_sigterm_handler() -> Iterator[None]:
+    """Ray installs its own, which prints a stack and changes the exit status."""
+    handler = signal.getsignal(signal.SIGTERM)
+    try:
+        yield
+    finally:
+        if handler is not None and threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, handler)

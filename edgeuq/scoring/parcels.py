@@ -1,0 +1,122 @@
+"""What travels to workers, which share no disk with the driver: the bundle, and rows."""
+
+import dataclasses
+import tempfile
+import warnings
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import ray
+
+from edgeuq.bundle import Bundle, Manifest, open_bundle
+from edgeuq.bundle.reading import MANIFEST_FILE
+from edgeuq.errors import BadRowError, EdgeuqError, first_line
+from edgeuq.runtime.request import Request
+from edgeuq.runtime.stream import Scored, numbered, rows_at_once, score_part, split, without
+from edgeuq.scoring.job import Job
+from edgeuq.tables import Chunk
+
+_PIECE_BYTES = 2**25  # of a bundle's file, or of images, in one object
+_TEXTS = 512  # seconds of work for a core, so that a few thousand already keep several busy
+
+
+@dataclass(frozen=True)
+class JobParcel:
+    job: Job
+    name: str
+    manifest: Manifest
+    files: dict[str, list[Any]]  # each one's pieces, in Ray's object store
+
+    @classmethod
+    def pack(cls, job: Job, bundle: Bundle) -> "JobParcel":
+        paths = [bundle.folder / MANIFEST_FILE, *map(bundle.path, bundle.manifest.files)]
+        files = {path.name: [ray.put(piece) for piece in _pieces(path)] for path in paths}
+        return cls(job, bundle.name, bundle.manifest, files)
+
+    def open(self) -> Request:
+        """The copy is needed only while it loads, so a worker that is killed leaves nothing."""
+        with tempfile.TemporaryDirectory(prefix="edgeuq-", ignore_cleanup_errors=True) as scratch:
+            folder = Path(scratch, self.name)
+            folder.mkdir()
+            for name, pieces in self.files.items():
+                with (folder / name).open("wb") as file:
+                    file.writelines(ray.get(piece) for piece in pieces)
+            bundle = open_bundle(folder)
+            if bundle.manifest != self.manifest:
+                raise EdgeuqError(f"{self.name} was changed as the job began. Run it again.")
+            with warnings.catch_warnings(action="ignore"):  # the driver has given them
+                return self.job.open(bundle)
+
+
+@dataclass(frozen=True)
+class RowParcel:
+    chunk: Chunk
+    images: list[bytes]  # the contents of the files that the chunk names
+
+    def score(self, request: Request, skip_bad_rows: bool) -> Scored:
+        if not self.images:
+            return score_part(request, self.chunk, skip_bad_rows)
+        with tempfile.TemporaryDirectory(prefix="edgeuq-") as scratch:
+            copies = [Path(scratch, f"{at}.image") for at in range(len(self.images))]
+            for copy, content in zip(copies, self.images, strict=True):
+                copy.write_bytes(content)
+            originals = dict(zip(copies, self.chunk.inputs, strict=True))
+
+            def renamed(message: str) -> str:
+                for copy, original in originals.items():
+                    message = message.replace(str(copy), str(original))
+                return message
+
+            try:
+                scored = score_part(
+                    request, dataclasses.replace(self.chunk, inputs=copies), skip_bad_rows
+                )
+            except EdgeuqError as error:
+                raise EdgeuqError(renamed(str(error))) from error
+        chunk = dataclasses.replace(
+            scored.chunk,
+            inputs=[originals[copy] for copy in scored.chunk.inputs],
+            errors={row: renamed(why) for row, why in scored.chunk.errors.items()},
+        )
+        return dataclasses.replace(scored, chunk=chunk)
+
+
+def pack_rows(request: Request, chunk: Chunk, skip_bad_rows: bool) -> Iterator[RowParcel]:
+    size, kind = rows_at_once(request), request.engine.spec.kind
+    if kind == "text":
+        size = min(size, _TEXTS)
+    elif kind == "image":
+        size = min(size, max(1, _PIECE_BYTES // _largest_file(chunk.inputs)))
+    for part in split(chunk, size):
+        yield _with_images(part, skip_bad_rows) if kind == "image" else RowParcel(part, [])
+
+
+def _with_images(chunk: Chunk, skip_bad_rows: bool) -> RowParcel:
+    images: list[bytes] = []
+    paths: list[Any] = list(chunk.inputs)
+    for path in paths:
+        try:
+            images.append(path.read_bytes())
+        except OSError as error:
+            bad = BadRowError(len(images), f"Cannot read {path}: {first_line(error)}. Replace it.")
+            if not skip_bad_rows:
+                raise numbered(bad, chunk.rows) from error
+            chunk = without(chunk, bad)
+    return RowParcel(chunk, images)
+
+
+def _largest_file(paths: Any) -> int:
+    largest = 1
+    for path in paths:
+        with suppress(OSError):  # reading it will say so
+            largest = max(largest, path.stat().st_size)
+    return largest
+
+
+def _pieces(path: Path) -> Iterator[bytes]:
+    with path.open("rb") as file:
+        while piece := file.read(_PIECE_BYTES):
+            yield piece

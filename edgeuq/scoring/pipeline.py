@@ -1,0 +1,144 @@
+"""From a source of rows to written results."""
+
+import dataclasses
+import os
+import select
+import sys
+from collections.abc import Generator, Iterable, Sequence
+from contextlib import closing
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+
+from edgeuq.atomic import refuse_to_overwrite
+from edgeuq.bundle import BundlePath, open_bundle
+from edgeuq.errors import EdgeuqError
+from edgeuq.runtime.given_rows import ShowStep
+from edgeuq.runtime.request import Request, warn_of_truncation
+from edgeuq.runtime.stream import Scored, score_chunks
+from edgeuq.scoring.connection import check_address, import_ray
+from edgeuq.scoring.job import Job
+from edgeuq.tables import Chunk, ReadOptions, open_results, read_chunks
+from edgeuq.uncertainty.samplers import Sampling
+
+READING = "Reading"  # the step that begins once the options have been accepted
+
+
+def score(
+    data: str | os.PathLike[str] | None = None,
+    bundle: BundlePath = None,
+    *,
+    texts: Sequence[str] = (),
+    output: str | os.PathLike[str] | None = None,
+    output_format: str | None = None,
+    method: str = "softmax",
+    k: int = 20,
+    seed: int = 0,
+    dropout_rate: float | None = None,
+    early_exit: bool = False,
+    measure: str | None = None,
+    raw: bool = False,
+    coverage: float | None = None,
+    keep_top: bool = False,
+    max_error: float | None = None,
+    reading: ReadOptions | None = None,
+    device: str = "auto",
+    threads: int | None = None,
+    max_batch_tokens: int | None = None,
+    engine: Literal["local", "ray"] = "local",
+    address: str | None = None,
+    workers: int | None = None,
+    on_progress: ShowStep = lambda step, fraction: None,
+) -> tuple[int, int]:
+    """Score `data`, else `texts`, else standard input, into `output` or standard output.
+
+    Returns how many rows were scored, and how many skipped. With `engine="ray"`, up to `workers`
+    processes share the rows: on the cluster at `address`, else on the one that this process has
+    joined, else on one that is started on this machine for the call.
+    """
+    source, target = (None if path is None else Path(path) for path in (data, output))
+    reading = reading or ReadOptions()
+    if texts and (source or reading.keep):
+        raise EdgeuqError("`texts` stands in for `data`, so it takes neither `data` nor `keep`.")
+    _check_engine(engine, address, workers)
+    job = Job(
+        sampling=Sampling(method, k, seed, dropout_rate),
+        early_exit=early_exit,
+        measure=measure,
+        raw=raw,
+        coverage=coverage,
+        keep_top=keep_top,
+        max_error=max_error,
+        skip_bad_rows=reading.on_error == "skip",
+        device=device,
+        threads=threads,
+        max_batch_tokens=max_batch_tokens,
+    )
+    opened = open_bundle(bundle)
+    refuse_to_overwrite(target, source, opened.folder)
+    # For Ray too, so that bad options fail before a cluster is busy. The driver needs no GPU.
+    request = (job if engine == "local" else dataclasses.replace(job, device="cpu")).open(opened)
+
+    chunks: Iterable[Chunk]
+    if not texts:
+        chunks = read_chunks(source, request.engine.spec, reading)
+    elif request.engine.spec.kind == "text":
+        rows = [texts] if isinstance(texts, str) else list(texts)
+        chunks = [Chunk(np.arange(1, len(rows) + 1), rows)]
+    else:
+        raise EdgeuqError("This model does not take text. Give it INPUT, not --text.")
+
+    def on_rows(rows: int, fraction: float | None) -> None:
+        on_progress(f"{rows:,} rows", fraction)
+
+    if engine == "local":
+        parts = score_chunks(request, chunks, job.skip_bad_rows, on_rows)
+    else:
+        from edgeuq.scoring.driver import score_on_ray
+
+        would_wait = (lambda: False) if source or texts else _standard_input_is_idle
+        parts = score_on_ray(request, job, chunks, address, workers, would_wait, on_rows)
+    return _write(request, parts, target, output_format, job.skip_bad_rows, on_progress)
+
+
+def _check_engine(engine: str, address: str | None, workers: int | None) -> None:
+    if engine not in ("local", "ray"):
+        raise EdgeuqError(f"engine must be local or ray, not {engine!r}.")
+    if engine == "local" and (address is not None or workers is not None):
+        raise EdgeuqError('`address` and `workers` are for Ray. Add engine="ray".')
+    if workers is not None and workers < 1:
+        raise EdgeuqError(f"workers must be at least 1, not {workers}.")
+    if engine == "ray":
+        check_address(address)
+        import_ray()
+
+
+def _standard_input_is_idle() -> bool:
+    try:
+        return not select.select([sys.stdin], [], [], 0)[0]
+    except (OSError, ValueError):  # a stream in memory, or a pipe on Windows
+        return False
+
+
+def _write(
+    request: Request,
+    parts: Generator[Scored, None, None],
+    output: Path | None,
+    output_format: str | None,
+    skips: bool,
+    on_progress: ShowStep,
+) -> tuple[int, int]:
+    scored = skipped = truncated = 0
+    labels = request.engine.bundle.manifest.labels
+    with open_results(output, output_format, labels, skips=skips) as results, closing(parts):
+        on_progress(READING, None)
+        for part in parts:
+            if output is None and sys.stdout.isatty():
+                on_progress("", None)  # the results take the bar's place
+            results.write(part.chunk, part.fields)
+            scored += len(part.chunk.rows)
+            skipped += len(part.chunk.errors)
+            truncated += part.truncated
+    warn_of_truncation(request.engine, truncated, scored)
+    return scored, skipped
