@@ -12,9 +12,9 @@ import numpy as np
 from edgeuq.arrays import Array
 from edgeuq.bundle import open_bundle
 from edgeuq.calibration.curves import fit_curve, tune_curve
+from edgeuq.runtime.given_rows import read_truth
 from edgeuq.runtime.opening import open_engine
 from edgeuq.runtime.request import Request
-from edgeuq.runtime.whole_file import read_truth
 from edgeuq.tables import read_all
 from edgeuq.uncertainty.curve import apply_curve
 from edgeuq.uncertainty.logits import softmax
@@ -59,9 +59,12 @@ def main() -> None:
     engine = open_engine(open_bundle(arguments.bundle), "cpu", None, None)
     request = Request(engine, Sampling(), coverage=0.95, max_error=0.05)
     known, test = (read_all(path, engine.spec) for path in (arguments.calibration, arguments.test))
-    scores, truth = request.score(test.inputs), read_truth(test, engine.bundle)
+    scores, truth = request.score(test.inputs), read_truth(test, engine.bundle.manifest.labels)
     print_figures(scores, truth)
-    logits, labels = request.score(known.inputs).samples, read_truth(known, engine.bundle)
+    logits, labels = (
+        request.score(known.inputs).samples,
+        read_truth(known, engine.bundle.manifest.labels),
+    )
     print_other_splits(logits, labels, scores.samples, truth)
 
 

@@ -16,8 +16,8 @@ import edgeuq
 from edgeuq.bench.machine import describe_machine
 from edgeuq.bundle import open_bundle
 from edgeuq.fit.exits import read_rows, store_exits
+from edgeuq.runtime.given_rows import read_truth
 from edgeuq.runtime.opening import open_engine
-from edgeuq.runtime.whole_file import read_truth
 from edgeuq.tables import ReadOptions, RowSpec, read_all
 from edgeuq.uncertainty.ranking import auroc
 
@@ -54,7 +54,7 @@ def in_turns(models: list[edgeuq.Predictor], turns: list[list[list[str]]], metho
 def measure(arguments: argparse.Namespace) -> None:
     bundles, method = [open_bundle(path) for path in arguments.bundle], arguments.method
     rows = read_all(arguments.data / arguments.task / "test.csv", RowSpec("text"))
-    truth = np.array(bundles[0].manifest.labels)[read_truth(rows, bundles[0])]
+    truth = np.array(bundles[0].manifest.labels)[read_truth(rows, bundles[0].manifest.labels)]
     models = [edgeuq.load(bundles[0].folder, device="cpu")]
     models += [edgeuq.load(each.folder, device="cpu", early_exit=True) for each in bundles]
 

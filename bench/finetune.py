@@ -14,6 +14,7 @@ import transformers
 
 
 def read_labelled(path: Path) -> tuple[list[str], list[str]]:
+    csv.field_size_limit(2**30)
     opener = gzip.open if path.suffix == ".gz" else open
     with opener(path, "rt", encoding="utf-8", newline="") as stream:
         rows = list(csv.DictReader(stream))
@@ -38,6 +39,7 @@ def main() -> None:
     parser.add_argument("--model", default="sentence-transformers/all-MiniLM-L6-v2")
     parser.add_argument("--epochs", type=int, default=3)
     parser.add_argument("--max-tokens", type=int, default=64)
+    parser.add_argument("--max-rows", type=int, help="train on a random sample of this size")
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
 
@@ -45,7 +47,13 @@ def main() -> None:
     rng = random.Random(arguments.seed)
     texts, labels = read_labelled(arguments.train)
     index = {name: position for position, name in enumerate(sorted(set(labels)))}
-    tokenizer = transformers.AutoTokenizer.from_pretrained(arguments.model)
+    if arguments.max_rows and arguments.max_rows < len(texts):
+        sample = rng.sample(list(zip(texts, labels, strict=True)), arguments.max_rows)
+        texts, labels = zip(*sample, strict=True)
+    # Saved with the tokenizer, so that an export cuts texts where training did.
+    tokenizer = transformers.AutoTokenizer.from_pretrained(
+        arguments.model, model_max_length=arguments.max_tokens
+    )
     model = transformers.AutoModelForSequenceClassification.from_pretrained(
         arguments.model, label2id=index, id2label={i: name for name, i in index.items()}
     ).train()
@@ -61,11 +69,7 @@ def main() -> None:
     )
     for step, rows in enumerate(batches):
         encoded = tokenizer(
-            [texts[row] for row in rows],
-            padding=True,
-            truncation=True,
-            max_length=arguments.max_tokens,
-            return_tensors="pt",
+            [texts[row] for row in rows], padding=True, truncation=True, return_tensors="pt"
         )
         loss = model(**encoded, labels=torch.tensor([index[labels[row]] for row in rows])).loss
         loss.backward()

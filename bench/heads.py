@@ -22,10 +22,10 @@ from edgeuq.fit.examples import Encoded, Examples, encode, hold_out
 from edgeuq.fit.heads import store_head
 from edgeuq.fit.recipe import make_recipe
 from edgeuq.runtime.engine import Engine
+from edgeuq.runtime.given_rows import read_truth
 from edgeuq.runtime.opening import open_engine
-from edgeuq.runtime.parts import row_hashes
 from edgeuq.runtime.request import Request
-from edgeuq.runtime.whole_file import read_truth
+from edgeuq.runtime.row_hashes import row_hashes
 from edgeuq.tables import Chunk, read_all
 from edgeuq.uncertainty import metrics
 from edgeuq.uncertainty.ranking import auroc
@@ -45,7 +45,7 @@ def encoded_training_rows(engine: Engine, folder: Path, cache: Path) -> Encoded:
     if not path.exists():
         rows = read(engine, folder, "train")
         truth = np.zeros(len(rows.rows), int)
-        truth = truth if folder.name == NOVEL else read_truth(rows, engine.bundle)
+        truth = truth if folder.name == NOVEL else read_truth(rows, engine.bundle.manifest.labels)
         cache.mkdir(exist_ok=True)
         np.savez(path, **vars(encode(engine, rows, truth, lambda step, fraction: None)))
     return Encoded(**np.load(path))
@@ -74,7 +74,7 @@ def fit(engine: Engine, arguments: argparse.Namespace) -> None:
 
 def judge(engine: Engine, arguments: argparse.Namespace) -> None:
     known, novel = (read(engine, arguments.data / name, "test") for name in (arguments.task, NOVEL))
-    labels = read_truth(known, engine.bundle)
+    labels = read_truth(known, engine.bundle.manifest.labels)
     requests = every_method(engine)
     methods = tuple(request.method for request in requests.values())
     drawn = engine.draw(engine.prepare(known.inputs + novel.inputs), methods, ("last", "middle"))

@@ -7,6 +7,7 @@ from edgeuq.errors import EdgeuqError, EdgeuqWarning
 from edgeuq.version import VERSION as __version__
 
 if TYPE_CHECKING:
+    from edgeuq.runtime.encoded import EncodedRows
     from edgeuq.runtime.predictor import Predictor, load
     from edgeuq.runtime.survey import devices
     from edgeuq.tables import ReadOptions
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
 __all__ = [
     "EdgeuqError",
     "EdgeuqWarning",
+    "EncodedRows",
     "Predictor",
     "ReadOptions",
     "Scores",
@@ -25,6 +27,7 @@ __all__ = [
 
 # Imported on first use, so that `edgeuq --help` loads neither NumPy nor ONNX Runtime.
 _HOMES = {
+    "EncodedRows": "edgeuq.runtime.encoded",
     "Predictor": "edgeuq.runtime.predictor",
     "ReadOptions": "edgeuq.tables",
     "Scores": "edgeuq.uncertainty.scores",

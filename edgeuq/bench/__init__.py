@@ -1,8 +1,18 @@
 """Quality and latency of every method, a recommendation, and a page that reports them."""
 
+from edgeuq.bench.evaluation import compare, evaluate
 from edgeuq.bench.page import report
-from edgeuq.bench.results import Results
+from edgeuq.bench.results import Estimate, Quality, Results
 from edgeuq.bench.running import bench
 from edgeuq.bench.storage import read_results
 
-__all__ = ["Results", "bench", "read_results", "report"]
+__all__ = [
+    "Estimate",
+    "Quality",
+    "Results",
+    "bench",
+    "compare",
+    "evaluate",
+    "read_results",
+    "report",
+]

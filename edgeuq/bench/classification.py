@@ -32,27 +32,35 @@ def reduce(scores: Scores, labels: Array) -> Columns:
     return columns
 
 
-def judge(outcomes: Outcomes, labels: Array, names: Sequence[str]) -> Judgement:
+def judge(
+    outcomes: Outcomes, labels: Array, names: Sequence[str], resample_holdout_f1: bool = False
+) -> Judgement:
+    """Intervals for the held-out macro-F1 take several times as long as all the others."""
     columns = outcomes.answers
     predicted, confidence = columns["predicted"], columns["confidence"]
     correct = predicted == labels
     means = [name for name in ("nll", "brier", "set_size") if name in columns]
     overall = bootstrap(
         lambda rows: (
-            {"macro_f1": metrics.macro_f1(predicted[rows], labels[rows])}
+            {"accuracy": correct[rows].mean()}
+            | {"macro_f1": metrics.macro_f1(predicted[rows], labels[rows])}
             | {name: columns[name][rows].mean() for name in means}
         ),
         len(labels),
     )
-    figures = {"accuracy": share(correct)} | {n: each.estimate() for n, each in overall.items()}
+    figures = {n: each.estimate() for n, each in overall.items()} | {"accuracy": share(correct)}
     for name, equal_mass in (("ece", False), ("ece_equal_mass", True)):
         bins = metrics.confidence_bins(confidence, equal_mass=equal_mass)
         figures[name] = calibration_error(bins, correct - confidence)
 
-    resampled: dict[tuple[str, str | None], Resampled] = {("nll", None): overall["nll"]}
+    resampled: dict[tuple[str, str | None], Resampled] = {
+        (name, None): each for name, each in overall.items()
+    }
     measures = {}
     for measure, uncertainty in outcomes.measures.items():
         found = _finding_errors(uncertainty, ~correct)
+        if resample_holdout_f1:
+            found |= _holdout_f1(uncertainty, predicted, labels)
         resampled |= {(metric, measure): each for metric, each in found.items()}
         measures[measure] = MeasureQuality(
             metrics={metric: each.estimate() for metric, each in found.items()},
@@ -80,9 +88,26 @@ def _finding_errors(uncertainty: Array, wrong: Array) -> dict[str, Resampled]:
 
     def statistics(rows: Array) -> dict[str, float]:
         tally = ranking.tally(levels[rows], wrong[rows])
-        return {"error_auroc": tally.auroc(), "aurc": tally.risks().mean()}
+        risks = tally.risks()
+        return {"error_auroc": tally.auroc(), "aurc": risks.mean()} | {
+            f"holdout_accuracy_{percent}": 1 - risks[ranking.rows_kept(len(rows), percent) - 1]
+            for percent in HOLDOUT_PERCENTS
+        }
 
     return bootstrap(statistics, len(wrong))
+
+
+def _holdout_f1(uncertainty: Array, predicted: Array, labels: Array) -> dict[str, Resampled]:
+    def statistics(rows: Array) -> dict[str, float]:
+        ranked, answers, truth = uncertainty[rows], predicted[rows], labels[rows]
+        return {
+            f"holdout_macro_f1_{percent}": metrics.macro_f1(
+                answers, truth, ranking.holdout_weights(ranked, percent)
+            )
+            for percent in HOLDOUT_PERCENTS
+        }
+
+    return bootstrap(statistics, len(labels))
 
 
 def _holding_out(

@@ -1,11 +1,9 @@
-"""The rows that a bench scores: read from a file, or made up where there is none."""
+"""The rows that a bench scores: given, or made up where none are."""
 
 import hashlib
-import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,8 +12,10 @@ from edgeuq.arrays import Array
 from edgeuq.bench.results import Data
 from edgeuq.bundle import ImageSettings, Manifest, TextSettings
 from edgeuq.errors import BadRowError, EdgeuqError
+from edgeuq.runtime.given_rows import GivenRows, file_of, name_of, read_given, read_truth
 from edgeuq.runtime.preprocess import row_spec
-from edgeuq.tables import ReadOptions, match_labels, parse_targets, read_all
+from edgeuq.runtime.row_hashes import row_hashes
+from edgeuq.tables import ReadOptions
 
 _GENERATED_ROWS = 1024
 _GENERATED_VALUES = 2**22
@@ -52,31 +52,18 @@ class Dataset:
 
     def describe(self) -> Data:
         digest = hashlib.sha256(b"" if self.truth is None else self.truth.tobytes())
-        if isinstance(self.inputs, np.ndarray):
-            digest.update(self.inputs.tobytes())
-        else:
-            for row in self.inputs:
-                digest.update(row.read_bytes() if isinstance(row, Path) else _encoded(row))
+        digest.update(row_hashes(self.inputs).tobytes())
         labelled = self.truth is not None
         return Data(name=self.name, id=digest.hexdigest()[:16], rows=len(self), labelled=labelled)
 
 
-def _encoded(texts: str | tuple[str, str]) -> bytes:
-    return json.dumps(texts).encode()
-
-
 def read_dataset(
-    path: Path, manifest: Manifest, options: ReadOptions, *, labelled: bool = True
+    given: GivenRows, manifest: Manifest, options: ReadOptions | None, *, labelled: bool = True
 ) -> Dataset:
-    spec = row_spec(manifest.preprocess, manifest.inputs)
-    chunk = read_all(path, spec, options, labelled=labelled)
-    if chunk.labels is None or not labelled:
-        truth = None
-    elif manifest.labels:
-        truth = match_labels(chunk.labels, chunk.rows, manifest.labels)
-    else:
-        truth = parse_targets(chunk.labels, chunk.rows)
-    return Dataset(path.absolute().name, chunk.inputs, chunk.rows, truth)
+    chunk = read_given(given, manifest, options, labelled=labelled, takes_encoded=False)
+    truth = read_truth(chunk, manifest.labels) if labelled else None
+    name = path.absolute().name if (path := file_of(given)) else name_of(given)
+    return Dataset(name, chunk.inputs, chunk.rows, truth)
 
 
 def generate_dataset(manifest: Manifest) -> Dataset:

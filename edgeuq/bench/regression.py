@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from edgeuq.arrays import Array
-from edgeuq.bench.intervals import LEVEL, bootstrap, share
+from edgeuq.bench.intervals import LEVEL, Resampled, bootstrap, share
 from edgeuq.bench.judgement import Judgement
 from edgeuq.bench.outcomes import Columns, Outcomes
 from edgeuq.bench.results import Estimate, Point, Quality
@@ -46,13 +46,16 @@ def judge(outcomes: Outcomes, targets: Array, names: Sequence[str]) -> Judgement
         len(targets),
     )
     figures = {name: each.estimate() for name, each in overall.items()}
+    resampled: dict[tuple[str, str | None], Resampled] = {
+        (name, None): each for name, each in overall.items()
+    }
     if "covered" in columns:
         figures["interval_coverage"] = share(columns["covered"])
     if "nll" not in columns:
-        return Judgement(Quality(metrics=figures))
+        return Judgement(Quality(metrics=figures), resampled)
     figures["quantile_error"] = _quantile_error(columns["quantiles_below"])
     quality = Quality(metrics=figures, curves=_interval_curves(columns, targets - predicted))
-    return Judgement(quality, {("nll", None): overall["nll"]})
+    return Judgement(quality, resampled)
 
 
 def _quantile_error(quantiles_below: Array) -> Estimate:

@@ -21,16 +21,17 @@ from edgeuq.bench.wording import cautions
 from edgeuq.bundle import Bundle, open_bundle
 from edgeuq.errors import EdgeuqError, EdgeuqWarning
 from edgeuq.runtime.devices import find_device
+from edgeuq.runtime.given_rows import GivenRows, file_of, name_of
 from edgeuq.runtime.staged import STAGED_METHODS
 from edgeuq.tables import ReadOptions
 from edgeuq.uncertainty.samplers import Sampling
 
 
 def bench(
-    data: FilePath | None = None,
+    data: GivenRows | None = None,
     bundle: FilePath | Sequence[FilePath] = (),
     *,
-    ood: FilePath | None = None,
+    ood: GivenRows | None = None,
     output: FilePath | None = None,
     device: str | Sequence[str] = "auto",
     method: str | Sequence[str] = (),
@@ -51,21 +52,22 @@ def bench(
     all of each bundle's are; softmax always is, as the baseline. Early exit is measured wherever
     it is fitted; `early_exit` can insist on it, or leave it out.
     """
-    data_path, ood_path, target = (None if p is None else Path(p) for p in (data, ood, output))
-    if ood_path and not data_path:
+    target = None if output is None else Path(output)
+    if ood is not None and data is None:
         raise EdgeuqError("--ood needs ordinary rows to compare with. Give DATA too.")
     for flag, level in (("--coverage", coverage), ("--max-error", max_error)):
         if not 0 < level < 1:
             raise EdgeuqError(f"{flag} must lie above 0 and below 1, not {level!r}.")
     opened = open_bundles(_several(bundle))
-    refuse_to_overwrite(target, data_path, ood_path, *(each.folder for each in opened.values()))
+    folders = [each.folder for each in opened.values()]
+    refuse_to_overwrite(target, file_of(data), file_of(ood), *folders)
     if target and (target.is_dir() or not target.absolute().parent.is_dir()):
         raise EdgeuqError(f"Cannot write {target}. Name a file in a folder that exists.")
     device_names = _distinct_devices(_several(device))
     samplings = _samplings(opened, _several(method), _several(k), seed, dropout_rate)
     if early_exit is not False:
         _add_early_exit(samplings, opened, required=bool(early_exit))
-    entrants = _entrants(opened, samplings, data_path, ood_path, reading or ReadOptions())
+    entrants = _entrants(opened, samplings, data, ood, reading)
     settings = Settings(
         threads=threads, max_batch_tokens=max_batch_tokens, coverage=coverage, max_error=max_error
     )
@@ -83,7 +85,7 @@ def bench(
         created=datetime.now(UTC).isoformat(timespec="seconds"),
         machine=describe_machine(),
         settings=settings,
-        data=entrants[0].data.describe() if data_path else None,
+        data=entrants[0].data.describe() if data is not None else None,
         ood=entrants[0].ood.describe() if entrants[0].ood else None,
         runs=tuple(runs),
         recommendations=tuple(recommend(candidates)),
@@ -160,12 +162,12 @@ def _add_early_exit(
 def _entrants(
     bundles: dict[str, Bundle],
     samplings: dict[str, list[Sampling]],
-    data: Path | None,
-    ood: Path | None,
-    reading: ReadOptions,
+    data: GivenRows | None,
+    ood: GivenRows | None,
+    reading: ReadOptions | None,
 ) -> list[Entrant]:
     manifests = [bundle.manifest for bundle in bundles.values()]
-    if data and len({(task_of(each), each.preprocess.kind) for each in manifests}) > 1:
+    if data is not None and len({(task_of(each), each.preprocess.kind) for each in manifests}) > 1:
         raise EdgeuqError(
             "These bundles differ in their task or their kind of input, so one data file cannot "
             "compare them. Bench each by itself."
@@ -175,11 +177,14 @@ def _entrants(
             name,
             bundle,
             samplings[name],
-            read_dataset(data, manifest, reading) if data else generate_dataset(manifest),
-            read_dataset(ood, manifest, reading, labelled=False) if ood else None,
+            generate_dataset(manifest) if data is None else read_dataset(data, manifest, reading),
+            None if ood is None else read_dataset(ood, manifest, reading, labelled=False),
         )
         for (name, bundle), manifest in zip(bundles.items(), manifests, strict=True)
     ]
-    if data and len({(len(e.data), e.data.truth is None, len(e.ood or ())) for e in entrants}) > 1:
-        raise EdgeuqError(f"These bundles read different rows from {data}. Bench each by itself.")
+    sizes = {(len(each.data), each.data.truth is None, len(each.ood or ())) for each in entrants}
+    if data is not None and len(sizes) > 1:
+        raise EdgeuqError(
+            f"These bundles read different rows from {name_of(data)}. Bench each by itself."
+        )
     return entrants

@@ -1,19 +1,19 @@
-"""From a labelled file to stored calibrations, with one pass through the encoder."""
+"""From labelled rows to stored calibrations, with one pass through the encoder."""
 
-import os
 import warnings
 from collections.abc import Sequence
-from pathlib import Path
 
 from edgeuq.bundle import Bundle, BundlePath, open_bundle
+from edgeuq.calibration.curves import PIECES
 from edgeuq.calibration.method import MIN_ROWS_TO_TUNE, CalibratedMethod, calibrate_method
 from edgeuq.errors import EdgeuqError, EdgeuqWarning
 from edgeuq.runtime import fits
+from edgeuq.runtime.encoded import hashes_of
 from edgeuq.runtime.engine import Engine, Method
+from edgeuq.runtime.given_rows import GivenRows, ShowStep, draw_all, read_given, require_truth
 from edgeuq.runtime.opening import open_engine
-from edgeuq.runtime.parts import check_output, pack_part, row_hashes, store_parts
-from edgeuq.runtime.whole_file import ShowStep, draw_all, read_truth
-from edgeuq.tables import Chunk, ReadOptions, read_all
+from edgeuq.runtime.parts import check_output, pack_part, store_parts
+from edgeuq.tables import Chunk, ReadOptions
 from edgeuq.uncertainty.conformal import SET_RULES
 from edgeuq.uncertainty.novelty import Novelty
 from edgeuq.uncertainty.samplers import Sampling
@@ -22,7 +22,7 @@ _CHANCE_OVERLAP = 0.05  # files drawn apart still share a few common rows
 
 
 def calibrate(
-    data: str | os.PathLike[str],
+    data: GivenRows,
     bundle: BundlePath = None,
     *,
     method: str | Sequence[str] = (),
@@ -30,6 +30,7 @@ def calibrate(
     seed: int = 0,
     dropout_rate: float | None = None,
     early_exit: bool = False,
+    calibrator: str = "auto",
     sets: str = "lac",
     per_class: bool = False,
     output: BundlePath = None,
@@ -47,16 +48,19 @@ def calibrate(
     """
     if sets not in SET_RULES:
         raise EdgeuqError(f"sets must be one of {', '.join(SET_RULES)}, not {sets!r}.")
+    if calibrator not in PIECES:
+        raise EdgeuqError(f"calibrator must be one of {', '.join(PIECES)}, not {calibrator!r}.")
     opened = open_bundle(bundle)
-    if not opened.manifest.labels and (per_class or sets != "lac"):
-        raise EdgeuqError("This model predicts a number, so leave out --sets and --per-class.")
+    if not opened.manifest.labels and (per_class or sets != "lac" or calibrator != "auto"):
+        raise EdgeuqError(
+            "This model predicts a number, so leave out --calibrator, --sets and --per-class."
+        )
     target = check_output(opened, output, force)
     engine = open_engine(opened, device, threads, max_batch_tokens, early_exit)
     names = [method] if isinstance(method, str) else method or engine.methods
     methods = _methods(engine, names, k if isinstance(k, Sequence) else [k], seed, dropout_rate)
-    rows = read_all(Path(data), engine.spec, reading or ReadOptions())
-    if (truth := read_truth(rows, opened)) is None:
-        raise EdgeuqError(f"Found no labels in {data}. Name their column with --label-column.")
+    rows = read_given(data, opened.manifest, reading)
+    truth = require_truth(rows, opened.manifest.labels, data)
     if len(truth) < MIN_ROWS_TO_TUNE:
         warnings.warn(
             f"{len(truth)} rows are too few to tune a calibrator, so the outputs stay as they "
@@ -70,7 +74,7 @@ def calibrate(
     novelty = None if early_exit else _novelty_new_to(rows, opened)
     drawn = draw_all(engine, rows, methods, tuple(novelty.views) if novelty else (), on_progress)
 
-    hashes = row_hashes(rows.inputs)
+    hashes = hashes_of(rows.inputs)
     parts, reports = [], []
     for chosen, draws in zip(methods, drawn, strict=True):
         on_progress(f"Calibrating {chosen.sampling.method}", None)
@@ -80,6 +84,7 @@ def calibrate(
             draws,
             truth,
             opened.manifest.labels,
+            family=calibrator,
             sets=sets,
             per_class=per_class,
             novelty=novelty,

@@ -12,7 +12,7 @@ from edgeuq.errors import EdgeuqWarning
 from edgeuq.uncertainty.curve import apply_curve, gaps_below_top, piece_lengths
 
 MAX_TEMPERATURE = 20.0  # and its inverse is the least
-_PIECES = (1, 3, 6)
+PIECES = {"auto": (1, 3, 6), "temperature": (1,)}  # the candidates of each --calibrator
 _FOLDS = 5
 _ROWS_TO_BEND = 50  # for each piece
 _STIFFNESS = 0.5  # the precision of a Gaussian prior on each slope, in units of 1 / T
@@ -20,9 +20,9 @@ _STIFFNESS = 0.5  # the precision of a Gaussian prior on each slope, in units of
 _FIT_VALUES, _FOLD_VALUES = 2**22, 2**18
 
 
-def tune_curve(logits: Array, labels: Array) -> tuple[Array, str]:
+def tune_curve(logits: Array, labels: Array, family: str = "auto") -> tuple[Array, str]:
     """The curve with the least cross-validated NLL, and its name. Rows must be in random order."""
-    candidates = [n for n in _PIECES if n == 1 or n * _ROWS_TO_BEND <= len(labels)]
+    candidates = [n for n in PIECES[family] if n == 1 or n * _ROWS_TO_BEND <= len(labels)]
     few = _first_samples(logits, _FOLD_VALUES)
     pieces = min(candidates, key=lambda pieces: _cross_validated_loss(few, labels, pieces))
     curve = fit_curve(_first_samples(logits, _FIT_VALUES), labels, pieces)

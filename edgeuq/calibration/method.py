@@ -22,10 +22,10 @@ from edgeuq.uncertainty.summary import Draws
 
 MIN_ROWS_TO_TUNE = 40
 
-# By task: from the tuning rows' summary and truth to a calibrator, and its name.
-_TUNERS: dict[str, Callable[[Any, Array], tuple[Array, str]]] = {
-    "classification": lambda s, truth: tune_curve(s.draws.samples, truth),
-    "regression": tune_noise,
+# By task: from the tuning rows' summary and truth, and a family, to a calibrator and its name.
+_TUNERS: dict[str, Callable[[Any, Array, str], tuple[Array, str]]] = {
+    "classification": lambda s, truth, family: tune_curve(s.draws.samples, truth, family),
+    "regression": lambda s, truth, family: tune_noise(s, truth),
 }
 
 
@@ -78,6 +78,7 @@ def calibrate_method(
     truth: Array,
     labels: tuple[str, ...],
     *,
+    family: str = "auto",
     sets: str = "lac",
     per_class: bool = False,
     novelty: Novelty | None = None,
@@ -89,7 +90,7 @@ def calibrate_method(
     calibrator, name = None, "none"
     if len(tuning):
         raw = kind(draws.take(tuning), head.output, names)
-        calibrator, name = _TUNERS[kind.task](raw, truth[tuning])
+        calibrator, name = _TUNERS[kind.task](raw, truth[tuning], family)
 
     summary = kind(draws, head.output, names, calibrator)
     measures = {measure: getattr(summary, measure) for measure in measures_of(head)}

@@ -12,6 +12,13 @@ from edgeuq.cli.terminal import print_table, progress
 @click.command(cls=Command)
 @click.argument("data", type=options.PATH)
 @click.option(
+    "--calibrator",
+    type=click.Choice(["auto", "temperature"]),
+    default="auto",
+    show_default=True,
+    help="auto takes a temperature or a richer curve, whichever cross-validates better.",
+)
+@click.option(
     "--sets",
     type=click.Choice(["lac", "aps"]),
     default="lac",

@@ -1,21 +1,24 @@
 """The rows that a head is trained on, each encoded once."""
 
-import os
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 import numpy as np
 
 from edgeuq.arrays import Array
 from edgeuq.errors import EdgeuqError
+from edgeuq.runtime.encoded import hashes_of
 from edgeuq.runtime.engine import Engine
-from edgeuq.runtime.parts import row_hashes
-from edgeuq.runtime.whole_file import ShowStep, draw_all, read_truth
-from edgeuq.tables import Chunk, ReadOptions, read_all
+from edgeuq.runtime.given_rows import (
+    GivenRows,
+    ShowStep,
+    draw_all,
+    name_of,
+    read_given,
+    require_truth,
+)
+from edgeuq.tables import Chunk, ReadOptions
 from edgeuq.uncertainty.keyed import shuffled
 from edgeuq.uncertainty.samplers import Sampling
-
-FilePath = str | os.PathLike[str]
 
 _MIN_ROWS = 5  # on each side of a split
 _HELD_OUT_SHARE, _MOST_HELD_OUT = 0.15, 1500
@@ -49,10 +52,10 @@ class Examples:
 
 def read_examples(
     engine: Engine,
-    data: FilePath,
-    holdout: FilePath | None,
-    ood: FilePath | None,
-    reading: ReadOptions,
+    data: GivenRows,
+    holdout: GivenRows | None,
+    ood: GivenRows | None,
+    reading: ReadOptions | None,
     show: ShowStep,
 ) -> Examples:
     if "last" not in engine.bundle.manifest.encoders[0].views:
@@ -67,7 +70,7 @@ def read_examples(
     encoded = [encode(engine, rows, truth, show) for rows, truth in known]
     examples = Examples(
         hold_out(encoded[0]) if holdout is None else Split(*encoded),
-        np.concatenate([row_hashes(rows.inputs) for rows, _ in known]),
+        np.concatenate([hashes_of(rows.inputs) for rows, _ in known]),
     )
     return replace(examples, ood=hold_out(encode(engine, *novel, show))) if novel else examples
 
@@ -84,15 +87,15 @@ def hold_out(rows: Encoded) -> Split:
 
 
 def _read(
-    engine: Engine, path: FilePath, reading: ReadOptions, sides: int, *, labelled: bool
+    engine: Engine, given: GivenRows, reading: ReadOptions | None, sides: int, *, labelled: bool
 ) -> tuple[Chunk, Array]:
-    rows = read_all(Path(path), engine.spec, reading, labelled=labelled)
+    manifest = engine.bundle.manifest
+    rows = read_given(given, manifest, reading, labelled=labelled)
     if len(rows.rows) < sides * _MIN_ROWS:
         raise EdgeuqError(
-            f"Fitting needs {sides * _MIN_ROWS} rows of {path}, which has {len(rows.rows)}. "
-            "Give more, and better hundreds."
+            f"Fitting needs {sides * _MIN_ROWS} rows, and {name_of(given)} has "
+            f"{len(rows.rows)}. Give more, and better hundreds."
         )
-    truth = read_truth(rows, engine.bundle) if labelled else np.zeros(len(rows.rows), np.int64)
-    if truth is None:
-        raise EdgeuqError(f"Found no labels in {path}. Name their column with --label-column.")
-    return rows, truth
+    if not labelled:
+        return rows, np.zeros(len(rows.rows), np.int64)
+    return rows, require_truth(rows, manifest.labels, given)

@@ -1,7 +1,6 @@
 """From a file of unlabelled rows to exits that agree with the full model at a stated rate."""
 
 import dataclasses
-import os
 import warnings
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,11 +12,12 @@ from edgeuq.bundle import Bundle, BundlePath, EarlyExit, Manifest, open_bundle, 
 from edgeuq.errors import EdgeuqError, EdgeuqWarning, needs_extra
 from edgeuq.fit.exits_threshold import Rule, choose_rule, logit_scales, rows_needed
 from edgeuq.runtime import fits
+from edgeuq.runtime.encoded import hashes_of
 from edgeuq.runtime.engine import Engine
+from edgeuq.runtime.given_rows import GivenRows, ShowStep, read_given
 from edgeuq.runtime.opening import open_engine
-from edgeuq.runtime.parts import check_output, pack_part, row_hashes
-from edgeuq.runtime.whole_file import ShowStep
-from edgeuq.tables import Chunk, ReadOptions, read_all
+from edgeuq.runtime.parts import check_output, pack_part
+from edgeuq.tables import Chunk, ReadOptions
 from edgeuq.uncertainty.keyed import shuffled
 
 if TYPE_CHECKING:
@@ -41,10 +41,10 @@ class FittedExits:
 
 
 def fit_exits(
-    data: str | os.PathLike[str],
+    data: GivenRows,
     bundle: BundlePath = None,
     *,
-    holdout: str | os.PathLike[str] | None = None,
+    holdout: GivenRows | None = None,
     agreement: float = 0.98,
     output: BundlePath = None,
     force: bool = False,
@@ -67,7 +67,7 @@ def fit_exits(
     with needs_extra("export", "Fitting exits"):
         from edgeuq.fit.exits_study import study_exits
     engine = open_engine(opened, device, threads, max_batch_tokens)
-    training, held_out = read_rows(engine, data, holdout, agreement, reading or ReadOptions())
+    training, held_out = read_rows(engine, data, holdout, agreement, reading)
     study = study_exits(engine, training, held_out, on_progress)
     return store_exits(study, agreement, target, force)
 
@@ -89,21 +89,23 @@ def _check_suitable(bundle: Bundle) -> None:
 
 def read_rows(
     engine: Engine,
-    data: str | os.PathLike[str],
-    holdout: str | os.PathLike[str] | None,
+    data: GivenRows,
+    holdout: GivenRows | None,
     agreement: float,
-    reading: ReadOptions,
+    reading: ReadOptions | None,
 ) -> tuple[Chunk, Chunk]:
     """The rows that train the heads, and the other rows that set the threshold."""
-    rows = read_all(Path(data), engine.spec, reading, labelled=False)
+    rows = read_given(data, engine.bundle.manifest, reading, labelled=False, takes_encoded=False)
     needed = rows_needed(agreement)
     if holdout is None:
         order = shuffled(len(rows.rows), "exits")
         count = max(min(int(_HELD_OUT_SHARE * len(order)), _MOST_HELD_OUT), needed)
         training, held_out = rows.take(order[count:]), rows.take(order[:count])
     else:
-        held_out = read_all(Path(holdout), engine.spec, reading, labelled=False)
-        in_both = np.isin(row_hashes(rows.inputs), row_hashes(held_out.inputs))
+        held_out = read_given(
+            holdout, engine.bundle.manifest, reading, labelled=False, takes_encoded=False
+        )
+        in_both = np.isin(hashes_of(rows.inputs), hashes_of(held_out.inputs))
         training = rows.take(np.flatnonzero(~in_both))
     if len(training.rows) < _FEWEST_TRAINING_ROWS or len(held_out.rows) < needed:
         raise EdgeuqError(

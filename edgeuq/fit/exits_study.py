@@ -22,13 +22,13 @@ from edgeuq.graph.stages import Cut
 from edgeuq.graph.storage import save_graph
 from edgeuq.runtime.batching import plan_batches
 from edgeuq.runtime.engine import Engine
-from edgeuq.runtime.parts import row_hashes
+from edgeuq.runtime.given_rows import ShowStep
 from edgeuq.runtime.prepared import Prepared
 from edgeuq.runtime.request import warn_of_truncation
+from edgeuq.runtime.row_hashes import row_hashes
 from edgeuq.runtime.session import Session
 from edgeuq.runtime.stream import numbered
 from edgeuq.runtime.text import token_feed
-from edgeuq.runtime.whole_file import ShowStep
 from edgeuq.tables import Chunk
 from edgeuq.uncertainty.keyed import shuffled
 from edgeuq.uncertainty.logits import softmax

@@ -1,4 +1,4 @@
-"""From a labelled file to a new method in the bundle."""
+"""From labelled rows to a new method in the bundle."""
 
 import warnings
 from collections.abc import Sequence
@@ -10,12 +10,12 @@ import numpy as np
 from edgeuq.arrays import Array
 from edgeuq.bundle import Bundle, BundlePath, Head, Manifest, Output, open_bundle, update_bundle
 from edgeuq.errors import EdgeuqError, EdgeuqWarning, needs_extra
-from edgeuq.fit.examples import FilePath, read_examples
+from edgeuq.fit.examples import read_examples
 from edgeuq.fit.recipe import make_recipe
 from edgeuq.runtime import fits
+from edgeuq.runtime.given_rows import GivenRows, ShowStep
 from edgeuq.runtime.opening import open_engine
 from edgeuq.runtime.parts import check_output, pack_part
-from edgeuq.runtime.whole_file import ShowStep
 from edgeuq.tables import ReadOptions
 from edgeuq.uncertainty.classes import Classes
 from edgeuq.uncertainty.kinds import OUTPUT_KINDS, measures_of
@@ -40,11 +40,11 @@ class FittedHead:
 
 def fit_head(
     method: str,
-    data: FilePath,
+    data: GivenRows,
     bundle: BundlePath = None,
     *,
-    holdout: FilePath | None = None,
-    ood: FilePath | None = None,
+    holdout: GivenRows | None = None,
+    ood: GivenRows | None = None,
     members: int | None = None,
     anchored: bool = True,
     output_kind: str | None = None,
@@ -80,7 +80,7 @@ def fit_head(
     with needs_extra("export", "Fitting a head"):
         from edgeuq.fit.training import train_head
     engine = open_engine(opened, device, threads, max_batch_tokens)
-    examples = read_examples(engine, data, holdout, ood, reading or ReadOptions(), on_progress)
+    examples = read_examples(engine, data, holdout, ood, reading, on_progress)
     del engine  # training has no use for the encoder, or for its memory
     trained = train_head(recipe, examples, opened.manifest, on_progress)
 

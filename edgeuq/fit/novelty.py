@@ -1,8 +1,6 @@
-"""From a file of known rows to a stored novelty fit."""
+"""From known rows to a stored novelty fit."""
 
-import os
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 
@@ -11,11 +9,12 @@ from edgeuq.bundle import BundlePath, open_bundle
 from edgeuq.errors import EdgeuqError
 from edgeuq.fit.mahalanobis import fit_distances
 from edgeuq.runtime import fits
+from edgeuq.runtime.encoded import hashes_of
 from edgeuq.runtime.engine import Engine, Method
+from edgeuq.runtime.given_rows import GivenRows, ShowStep, draw_all, read_given, read_truth
 from edgeuq.runtime.opening import open_engine
-from edgeuq.runtime.parts import check_output, pack_part, row_hashes, store_parts
-from edgeuq.runtime.whole_file import ShowStep, draw_all, read_truth
-from edgeuq.tables import Chunk, ReadOptions, read_all
+from edgeuq.runtime.parts import check_output, pack_part, store_parts
+from edgeuq.tables import Chunk, ReadOptions
 from edgeuq.uncertainty.keyed import shuffled
 from edgeuq.uncertainty.kinds import OUTPUT_KINDS, measures_of
 from edgeuq.uncertainty.samplers import Sampling
@@ -37,10 +36,10 @@ class FittedNovelty:
 
 
 def fit_novelty(
-    data: str | os.PathLike[str],
+    data: GivenRows,
     bundle: BundlePath = None,
     *,
-    holdout: str | os.PathLike[str] | None = None,
+    holdout: GivenRows | None = None,
     output: BundlePath = None,
     force: bool = False,
     reading: ReadOptions | None = None,
@@ -62,8 +61,9 @@ def fit_novelty(
             "in a linear layer."
         )
     engine = open_engine(opened, device, threads, max_batch_tokens)
-    known, held_out = _read(engine, data, holdout, reading or ReadOptions())
-    classes = read_truth(known, opened) if opened.manifest.labels else np.zeros(len(known.rows))
+    known, held_out = _read(engine, data, holdout, reading)
+    labels = opened.manifest.labels
+    classes = read_truth(known, labels) if labels else np.zeros(len(known.rows))
 
     (draws,) = draw_all(engine, known, (engine.method(Sampling()),), views, on_progress)
     if classes is None:
@@ -72,13 +72,13 @@ def fit_novelty(
     methods = tuple(engine.method(Sampling(name)) for name in measured or ["softmax"])
     drawn = draw_all(engine, held_out, methods, views, on_progress)
     measures = {
-        name: _default_measure(method, its_draws, opened.manifest.labels)
+        name: _default_measure(method, its_draws, labels)
         for name, method, its_draws in zip(measured, methods, drawn, strict=False)
     }
 
     on_progress("Fitting distances", None)
     fit = fit_distances(draws.views, classes, drawn[0].views, measures)
-    hashes = np.concatenate([row_hashes(rows.inputs) for rows in (known, held_out)])
+    hashes = np.concatenate([hashes_of(rows.inputs) for rows in (known, held_out)])
     part = pack_part(fits.NOVELTY, fits.novelty_key(opened), fit, hashes)
     store_parts(opened, [part], target, force)
     return FittedNovelty(
@@ -92,14 +92,14 @@ def fit_novelty(
 
 def _read(
     engine: Engine,
-    data: str | os.PathLike[str],
-    holdout: str | os.PathLike[str] | None,
-    reading: ReadOptions,
+    data: GivenRows,
+    holdout: GivenRows | None,
+    reading: ReadOptions | None,
 ) -> tuple[Chunk, Chunk]:
     """The rows that shape the distances, and the rows that those are ranked among."""
-    known = read_all(Path(data), engine.spec, reading)
+    known = read_given(data, engine.bundle.manifest, reading)
     if holdout is not None:
-        held_out = read_all(Path(holdout), engine.spec, reading, labelled=False)
+        held_out = read_given(holdout, engine.bundle.manifest, reading, labelled=False)
     else:
         order = shuffled(len(known.rows), "novelty")
         count = int(np.clip(_HELD_OUT_SHARE * len(order), _MIN_ROWS, _MOST_HELD_OUT))

@@ -15,7 +15,7 @@ from edgeuq.graph.fitted_heads import Networks, NormalLayer, head_graph
 from edgeuq.runtime.devices import find_device
 from edgeuq.runtime.heads import HeadRun
 from edgeuq.runtime.session import Session
-from edgeuq.runtime.whole_file import ShowStep
+from edgeuq.runtime.given_rows import ShowStep
 from edgeuq.uncertainty.samplers import SAMPLERS, Sampling
 from edgeuq.uncertainty.summary import Draws
 

@@ -5,7 +5,7 @@ import math
 import shlex
 import threading
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -100,7 +100,7 @@ class Engine:
             values = self.encode(prepared.feed(rows))
             size = len(rows) if isinstance(rows, np.ndarray) else min(rows.stop, count) - rows.start
             batch = [self.sample(values, method, tokens, size) for method in methods]
-            batch += [self._view(values, name, tokens) for name in views]
+            batch += [self.view(values, name, tokens) for name in views]
             if size == count and (count == 1 or prepared.lengths is None):
                 outputs = batch  # the only batch, and already in order
             else:
@@ -112,7 +112,7 @@ class Engine:
         if not outputs:
             raise EdgeuqError("There are no rows to score. Pass at least one.")
         seen = dict(zip(views, outputs[len(methods) :], strict=True)) if views else {}
-        return [_as_draws(drawn, seen, prepared.truncated) for drawn in outputs[: len(methods)]]
+        return [as_draws(drawn, seen, prepared.truncated) for drawn in outputs[: len(methods)]]
 
     def batches(self, prepared: Prepared, methods: tuple[Method, ...]) -> list[tuple[Rows, int]]:
         if prepared.count == 1:
@@ -122,7 +122,7 @@ class Engine:
 
     def encode(self, feed: Mapping[str, Array]) -> Values:
         """Runs the first encoder. `sample` adds any others, when a head first reads them."""
-        return [self._run_encoder(0, feed)]
+        return [self.run_encoder(0, feed)]
 
     def sample(self, values: Values, method: Method, tokens: int, rows: int) -> Array:
         """[rows, draws, outputs], with the noise-free draw first."""
@@ -134,9 +134,9 @@ class Engine:
 
     def full_pass(self, feed: Mapping[str, Array], tokens: int) -> Array:
         """[rows, outputs]: the model's own, through every block and with dropout off."""
-        return self._run_head(self._plain.runs[0], [self._run_encoder(0, feed)], tokens, 1)[:, 0]
+        return self._run_head(self._plain.runs[0], [self.run_encoder(0, feed)], tokens, 1)[:, 0]
 
-    def _run_encoder(self, encoder: int, feed: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    def run_encoder(self, encoder: int, feed: Mapping[str, Tensor]) -> dict[str, Tensor]:
         values = dict(feed)
         for stage, session in self._stages(encoder):
             inputs = {name: values[name] for name in stage.inputs}
@@ -148,14 +148,14 @@ class Engine:
         graph = run.graph
         while len(values) <= graph.encoder:
             feed = {item.name: values[0][item.name] for item in self.bundle.manifest.inputs}
-            values.append(self._run_encoder(len(values), feed))
+            values.append(self.run_encoder(len(values), feed))
         known = values[graph.encoder]
         for name in graph.inputs:
             if name not in known:
                 self._add_plain_outputs(known, tokens)
         return run(known, tokens, budget, graph.outputs[:1])[0]
 
-    def _view(self, values: Values, view: str, tokens: int) -> Array:
+    def view(self, values: Values, view: str, tokens: int) -> Array:
         name = self.bundle.manifest.encoders[0].views[view]
         if name not in values[0]:
             self._add_plain_outputs(values[0], tokens)
@@ -183,6 +183,8 @@ class Engine:
         if name not in heads:
             raise EdgeuqError(_missing_method(name, self.bundle))
         head = heads[name]
+        if sampling.masks != "stratified" and head.sampler != "dropout":
+            raise EdgeuqError(f"The method {name} draws no masks. Leave out `masks`, or use mc.")
         if sampling.dropout_rate is not None and head.sampler != "dropout":
             raise EdgeuqError(
                 f"The method {name} runs with dropout off, so a dropout rate would do nothing. "
@@ -192,7 +194,7 @@ class Engine:
         for graph in head.graphs:
             self._stages(graph.encoder)
         runs = tuple(HeadRun(g, self.session(g), sampler, sampling) for g in head.graphs)
-        return Method(Sampling(name, sampling.k, sampling.seed, sampling.dropout_rate), head, runs)
+        return Method(replace(sampling, method=name, early_exit=False), head, runs)
 
 
 def _join_members(members: list[Array], noisy: bool) -> Array:
@@ -202,7 +204,7 @@ def _join_members(members: list[Array], noisy: bool) -> Array:
     return np.concatenate([noise_free.mean(axis=1, keepdims=True), *samples], axis=1)
 
 
-def _as_draws(outputs: Array, views: dict[str, Array], truncated: int) -> Draws:
+def as_draws(outputs: Array, views: dict[str, Array], truncated: int) -> Draws:
     if not np.vdot(outputs, outputs) < np.inf and not np.isfinite(outputs).all():
         row = int(np.isfinite(outputs).all(axis=(1, 2)).argmin())
         reason = "the model's output is not finite. Check that the row's values are in range."

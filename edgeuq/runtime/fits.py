@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from edgeuq.bundle import Bundle, EarlyExit, Part
-from edgeuq.runtime.parts import ROW_HASHES, damaged, read_arrays, read_part, row_hashes
+from edgeuq.runtime.encoded import hashes_of
+from edgeuq.runtime.parts import ROW_HASHES, damaged, read_arrays, read_part
 from edgeuq.tables import Inputs
 from edgeuq.uncertainty.calibration import Calibration
 from edgeuq.uncertainty.kinds import OUTPUT_KINDS
@@ -106,7 +107,7 @@ def rows_seen_in_fitting(
     parts = [part for part in parts if method in (None, part.fitted_to.get("method"))]
     stored = [read_arrays(bundle, part) for part in parts if part.file.endswith(".npz")]
     seen = [arrays[ROW_HASHES] for arrays in stored if ROW_HASHES in arrays]
-    return int(np.isin(row_hashes(inputs), np.concatenate(seen)).sum()) if seen else 0
+    return int(np.isin(hashes_of(inputs), np.concatenate(seen)).sum()) if seen else 0
 
 
 def _method_name(sampling: Sampling) -> str:

@@ -31,7 +31,7 @@ class NumberPreprocessor:
         self.row_shape = self._layout[0][2][1:] if len(inputs) == 1 else (self._width,)
 
     def __call__(self, rows: Any) -> Prepared:
-        table = self._table(rows)
+        table = self.table(rows)
         if self._scaling is not None:
             table = table - self._scaling[0]
             table /= self._scaling[1]
@@ -51,7 +51,7 @@ class NumberPreprocessor:
 
         return Prepared(len(table), feed)
 
-    def _table(self, rows: Any) -> Array:
+    def table(self, rows: Any) -> Array:
         try:
             if self._features and hasattr(rows, "columns"):  # a data frame, in any column order
                 rows = rows[self._features]

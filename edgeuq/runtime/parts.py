@@ -14,17 +14,10 @@ from edgeuq.arrays import Array
 from edgeuq.bundle import Bundle, BundlePath, Manifest, Part, content_name, update_bundle
 from edgeuq.bundle.writing import check_replaceable
 from edgeuq.errors import EdgeuqError, first_line
-from edgeuq.tables import Inputs
 
 T = TypeVar("T")
 
 ROW_HASHES = "row_hashes"
-
-
-def row_hashes(inputs: Inputs) -> Array:
-    """A uint64 for each row, which is the same in whatever file the row appears."""
-    digests = (hashlib.blake2b(_row_bytes(row), digest_size=8).digest() for row in inputs)
-    return np.frombuffer(b"".join(digests), "<u8")
 
 
 def pack_part(kind: str, fitted_to: dict[str, Any], fit: Any, hashes: Array) -> tuple[Part, bytes]:
@@ -111,11 +104,3 @@ def _rebuild(kind: Any, arrays: dict[str, Array]) -> Any:
         return {name: _rebuild(get_args(kind)[1], item) for name, item in members.items()}
     kinds = {field.name: field.type for field in dataclasses.fields(kind)}
     return kind(**{name: _rebuild(kinds[name], item) for name, item in members.items()})
-
-
-def _row_bytes(row: str | tuple[str, str] | Path | Array) -> bytes:
-    if isinstance(row, Path):
-        return row.read_bytes()
-    if isinstance(row, str | tuple):
-        return ("\0".join(row) if isinstance(row, tuple) else row).encode("utf-8", "surrogatepass")
-    return np.asarray(row, "<f4").tobytes()

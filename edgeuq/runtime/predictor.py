@@ -1,21 +1,32 @@
 """The predictor: a bundle on a device, ready to score rows."""
 
 import functools
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
-from edgeuq.bundle import BundlePath, open_bundle
-from edgeuq.runtime.engine import Engine
+from edgeuq.bundle import Bundle, BundlePath, Manifest, open_bundle
+from edgeuq.errors import EdgeuqError
+from edgeuq.runtime.encoded import EncodedRows, encode_rows
 from edgeuq.runtime.opening import open_engine
 from edgeuq.runtime.request import Request, warn_of_truncation
 from edgeuq.uncertainty.samplers import Sampling
 from edgeuq.uncertainty.scores import Scores
 
 
-class Predictor:
-    """Made by `edgeuq.load`. Threads may share one."""
+class _LoadOptions(NamedTuple):
+    device: str
+    threads: int | None
+    max_batch_tokens: int | None
+    early_exit: bool
 
-    def __init__(self, engine: Engine) -> None:
-        self._engine = engine
+
+class Predictor:
+    """Made by `edgeuq.load`. Threads may share one, and a pickle of it opens the bundle again."""
+
+    def __init__(self, bundle: Bundle, options: _LoadOptions) -> None:
+        self._engine = open_engine(bundle, *options)
+        self._folder = bundle.folder.absolute()
+        self._options = options
         self._request = functools.lru_cache(8, typed=True)(self._make_request)
 
     @property
@@ -32,6 +43,12 @@ class Predictor:
         """The device that runs the model; never `auto`."""
         return str(self._engine.device)
 
+    def encode(self, inputs: Any) -> EncodedRows:
+        """Run the encoder once, for any number of calls of `score`, `calibrate` and the fits."""
+        encoded, truncated = encode_rows(self._engine, inputs)
+        warn_of_truncation(self._engine, truncated, len(encoded))
+        return encoded
+
     def score(
         self,
         inputs: Any,
@@ -40,22 +57,24 @@ class Predictor:
         k: int = 20,
         seed: int = 0,
         dropout_rate: float | None = None,
+        masks: str = "stratified",
         measure: str | None = None,
         raw: bool = False,
         coverage: float | None = None,
         max_error: float | None = None,
         keep_top: bool = False,
     ) -> Scores:
-        """Score texts, pairs of texts, an array or data frame of numbers, or images.
+        """Score texts, pairs of texts, an array or data frame of numbers, images or encoded rows.
 
         A stored calibration applies unless `raw` is set. With one, `coverage` adds `set`, which
         holds the true class for that share of rows (and with `keep_top`, always the predicted
         one), and `max_error` adds `defer`, which leaves at most that error among the other rows.
+        `masks="independent"` draws as a framework's dropout does, for comparison.
         """
         scores = self._request(
-            method, k, seed, dropout_rate, measure, raw, coverage, max_error, keep_top
+            method, k, seed, dropout_rate, masks, measure, raw, coverage, max_error, keep_top
         ).score(inputs)
-        if scores.truncated:
+        if scores.truncated and not isinstance(inputs, EncodedRows):
             warn_of_truncation(self._engine, scores.truncated, len(scores))
         return scores
 
@@ -65,6 +84,7 @@ class Predictor:
         k: int,
         seed: int,
         dropout_rate: float | None,
+        masks: str,
         measure: str | None,
         raw: bool,
         coverage: float | None,
@@ -73,13 +93,16 @@ class Predictor:
     ) -> Request:
         return Request(
             self._engine,
-            Sampling(method, k, seed, dropout_rate),
+            Sampling(method, k, seed, dropout_rate, masks),
             measure,
             raw=raw,
             coverage=coverage,
             max_error=max_error,
             keep_top=keep_top,
         )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _reopen, (self._folder, self._engine.bundle.manifest, self._options)
 
     def __repr__(self) -> str:
         return f"Predictor({self._engine.bundle.name!r}, device={self.device!r})"
@@ -99,5 +122,15 @@ def load(
     an error. `max_batch_tokens` bounds memory, and never changes a result. With `early_exit`,
     a row leaves at the first fitted exit that is sure of it, and its `exit` says where.
     """
-    opened = open_bundle(bundle)
-    return Predictor(open_engine(opened, device, threads, max_batch_tokens, early_exit))
+    options = _LoadOptions(device, threads, max_batch_tokens, early_exit)
+    return Predictor(open_bundle(bundle), options)
+
+
+def _reopen(folder: Path, manifest: Manifest, options: _LoadOptions) -> Predictor:
+    bundle = open_bundle(folder)
+    if bundle.manifest != manifest:
+        raise EdgeuqError(
+            f"{folder} has changed since this predictor was loaded, so its results could differ. "
+            "Open it again with edgeuq.load."
+        )
+    return Predictor(bundle, options)

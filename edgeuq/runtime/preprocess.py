@@ -13,8 +13,8 @@ from edgeuq.errors import BadRowError, EdgeuqError
 from edgeuq.runtime.images import prepare_image
 from edgeuq.runtime.numbers import NumberPreprocessor
 from edgeuq.runtime.prepared import Prepared, Rows
-from edgeuq.runtime.text import TextPreprocessor
-from edgeuq.tables import RowSpec
+from edgeuq.runtime.text import TextPreprocessor, text_rows
+from edgeuq.tables import Inputs, RowSpec
 
 Preprocessor = Callable[[Any], Prepared]
 
@@ -37,12 +37,26 @@ def row_spec(settings: Preprocess, inputs: Sequence[ModelInput]) -> RowSpec:
     return RowSpec("image")
 
 
-def _prepare_images(images: Any, settings: ImageSettings, item: ModelInput) -> Prepared:
-    """Images are decoded a batch at a time, since thousands would not fit in memory."""
+def as_inputs(rows: Any, settings: Preprocess, inputs: Sequence[ModelInput]) -> Inputs:
+    """Whatever `score` takes, in the form that a file's rows have."""
+    if isinstance(settings, TextSettings):
+        return text_rows(rows, settings)
+    if isinstance(settings, NumberSettings):
+        return NumberPreprocessor(settings, inputs).table(rows)
+    return _image_rows(rows)
+
+
+def _image_rows(images: Any) -> list[Any]:
     alone = isinstance(images, str | os.PathLike) or not hasattr(images, "__iter__")
     if isinstance(images, np.ndarray) and images.ndim in (2, 3):
         alone = images.ndim == 2 or images.shape[2] <= 4
-    images = [images] if alone else list(images)
+    rows = [images] if alone else images
+    return [Path(row) if isinstance(row, str | os.PathLike) else row for row in rows]
+
+
+def _prepare_images(rows: Any, settings: ImageSettings, item: ModelInput) -> Prepared:
+    """Images are decoded a batch at a time, since thousands would not fit in memory."""
+    images = _image_rows(rows)
 
     def decode(position: int) -> Array:
         try:

@@ -10,6 +10,7 @@ import numpy as np
 from edgeuq.bundle import TextSettings
 from edgeuq.errors import EdgeuqError, EdgeuqWarning
 from edgeuq.runtime import fits
+from edgeuq.runtime.encoded import draw
 from edgeuq.runtime.engine import Engine
 from edgeuq.runtime.staged import EXIT, refuse_deep_measure
 from edgeuq.uncertainty.calibration import Calibration
@@ -32,6 +33,8 @@ class Request:
         keep_top: bool = False,
     ) -> None:
         _check_decisions(raw, coverage, max_error, keep_top)
+        if sampling.masks != "stratified" and not raw:
+            raise EdgeuqError("Calibrations are for stratified masks only. Add raw=True.")
         bundle, manifest = engine.bundle, engine.bundle.manifest
         self.engine = engine
         self.method = engine.method(sampling)
@@ -64,9 +67,7 @@ class Request:
         self._deferral = self._find_deferral(fit, max_error) if fit and max_error else None
 
     def score(self, inputs: Any, on_progress: Callable[[int], None] | None = None) -> Scores:
-        prepared = self.engine.prepare(inputs)
-        draws = self.engine.draw(prepared, (self.method,), self.views, on_progress)[0]
-        return self.summarise(draws)
+        return self.summarise(draw(self.engine, inputs, (self.method,), self.views, on_progress)[0])
 
     def no_scores(self) -> Scores:
         """The fields of a result, with no rows."""
@@ -88,7 +89,7 @@ class Request:
             added["defer"] = uncertainty > threshold
         if self.engine.early_exit:
             added[EXIT] = draws.views[EXIT]
-        return Scores(summary, self._own_measures, self.measure, added, self.calibrated)
+        return Scores(summary, self.measures, self.measure, added, self.calibrated)
 
     def _find_calibration(self, required: bool) -> Calibration | None:
         bundle, sampling = self.engine.bundle, self.method.sampling

@@ -85,7 +85,7 @@ class StagedEngine(Engine):
     def _open_encoder(self, encoder: int) -> list[tuple[Graph, Session]]:
         return [(stage, self.session(stage)) for stage in self._plan.stages]
 
-    def _view(self, values: Values, view: str, tokens: int) -> Array:
+    def view(self, values: Values, view: str, tokens: int) -> Array:
         assert view == EXIT
         return _in_batch_order(values, [np.full(len(each[_ROWS]), each[EXIT]) for each in values])
 

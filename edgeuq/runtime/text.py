@@ -32,19 +32,15 @@ class TextPreprocessor:
         self._inputs = inputs
 
     def __call__(self, texts: Any) -> Prepared:
-        rows = [texts] if isinstance(texts, str) else list(texts)
-        rows = [self._checked(position, row) for position, row in enumerate(rows)]
-        ids, segments, truncated = [], [], 0
+        rows = text_rows(texts, self._settings)
+        ids: list[list[int]] = []
+        segments, truncated = [], []
         for start in range(0, len(rows), _TEXTS_PER_CALL):
             for encoding in self._encode(rows[start : start + _TEXTS_PER_CALL]):
+                if encoding.overflowing:
+                    truncated.append(len(ids))
                 ids.append(encoding.ids)
                 segments.append(encoding.type_ids)
-                truncated += bool(encoding.overflowing)
-        return self.from_ids(ids, segments, truncated)
-
-    def from_ids(
-        self, ids: Sequence[Sequence[int]], segments: Sequence[Sequence[int]], truncated: int = 0
-    ) -> Prepared:
         lengths = np.array([max(len(row), self._settings.min_tokens) for row in ids], np.int64)
 
         def feed(rows: Rows) -> dict[str, Array]:
@@ -66,24 +62,30 @@ class TextPreprocessor:
         encodings: list[Any] = self.tokenizer.encode_batch_fast(rows)
         return encodings
 
-    def _checked(self, position: int, row: Any) -> str | tuple[str, ...]:
-        is_pair = isinstance(row, tuple | list | np.ndarray) and len(row) == 2
-        texts = tuple(row) if is_pair else (row,)
-        for text in texts:
-            if not isinstance(text, str):
-                found = type(text).__name__
-                raise BadRowError(position, f"this model takes text, not {found}. Pass a string.")
-            if len(text) > MAX_ROW_CHARACTERS:
-                reason = f"the text is over {MAX_ROW_CHARACTERS:,} characters long. Shorten it."
-                raise BadRowError(position, reason)
-            try:
-                text.encode()
-            except UnicodeEncodeError:
-                reason = "the text is not valid Unicode. Check the encoding that it was read with."
-                raise BadRowError(position, reason) from None
-        if is_pair and not self._settings.pairs:
-            raise BadRowError(position, "this model takes one text a row, not a pair.")
-        return texts if is_pair else texts[0]
+
+def text_rows(texts: Any, settings: TextSettings) -> list[Any]:
+    rows = [texts] if isinstance(texts, str) else texts
+    return [_checked(position, row, settings) for position, row in enumerate(rows)]
+
+
+def _checked(position: int, row: Any, settings: TextSettings) -> str | tuple[str, ...]:
+    is_pair = isinstance(row, tuple | list | np.ndarray) and len(row) == 2
+    texts = tuple(row) if is_pair else (row,)
+    for text in texts:
+        if not isinstance(text, str):
+            found = type(text).__name__
+            raise BadRowError(position, f"this model takes text, not {found}. Pass a string.")
+        if len(text) > MAX_ROW_CHARACTERS:
+            reason = f"the text is over {MAX_ROW_CHARACTERS:,} characters long. Shorten it."
+            raise BadRowError(position, reason)
+        try:
+            text.encode()
+        except UnicodeEncodeError:
+            reason = "the text is not valid Unicode. Check the encoding that it was read with."
+            raise BadRowError(position, reason) from None
+    if is_pair and not settings.pairs:
+        raise BadRowError(position, "this model takes one text a row, not a pair.")
+    return texts if is_pair else texts[0]
 
 
 def token_feed(

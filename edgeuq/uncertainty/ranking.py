@@ -65,12 +65,16 @@ def area_under_risk_coverage(uncertainty: Array, wrong: Array) -> float:
     return float(risk_coverage(uncertainty, wrong).mean())
 
 
+def rows_kept(count: int, percent: int) -> int:
+    return count - count * percent // 100
+
+
 def holdout_weights(uncertainty: Array, percent: int) -> Array:
     """How much of each row stays when that share of the rows, rounded down, is held out.
 
     Pass the result as `weights` to `accuracy` or `macro_f1`.
     """
-    kept = len(uncertainty) - len(uncertainty) * percent // 100
+    kept = rows_kept(len(uncertainty), percent)
     last = np.partition(uncertainty, kept - 1)[kept - 1]
     inside, tied = uncertainty < last, uncertainty == last
     weights: Array = inside + tied * ((kept - inside.sum()) / tied.sum())

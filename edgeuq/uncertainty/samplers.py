@@ -26,6 +26,7 @@ class Sampling:
     k: int = 20
     seed: int = 0
     dropout_rate: float | None = None  # None keeps each site's trained rate
+    masks: str = "stratified"
     early_exit: bool = False  # set by the engine that runs in stages
 
     def __post_init__(self) -> None:
@@ -36,6 +37,8 @@ class Sampling:
             )
         if not isinstance(self.seed, Integral):
             raise EdgeuqError(f"The seed must be a whole number, not {self.seed!r}.")
+        if self.masks not in _MASKS:
+            raise EdgeuqError(f"masks must be {' or '.join(_MASKS)}, not {self.masks!r}.")
         rate = self.dropout_rate
         if rate is not None and not (isinstance(rate, Real) and 0 < rate < 1):
             raise EdgeuqError(
@@ -57,6 +60,15 @@ def stratified_keeps(keys: Array, rate: float, k: int) -> Iterator[Array]:
         yield ~dropped
 
 
+def independent_keeps(keys: Array, rate: float, k: int) -> Iterator[Array]:
+    """K boolean masks, each drawn by itself, as a framework's dropout does."""
+    for step in range(k):
+        yield uniform(keys, step + 1) >= rate
+
+
+_MASKS = {"stratified": stratified_keeps, "independent": independent_keeps}
+
+
 def _no_noise(noise: Noise, shape: tuple[int, ...], sampling: Sampling) -> Iterator[Array]:
     yield np.ones(shape, np.float32)
 
@@ -64,7 +76,8 @@ def _no_noise(noise: Noise, shape: tuple[int, ...], sampling: Sampling) -> Itera
 def _dropout(noise: Noise, shape: tuple[int, ...], sampling: Sampling) -> Iterator[Array]:
     yield np.ones(shape, np.float32)
     rate = sampling.dropout_rate or noise.rate
-    for kept in stratified_keeps(unit_keys(sampling.seed, noise.key, shape), rate, sampling.k):
+    keys = unit_keys(sampling.seed, noise.key, shape)
+    for kept in _MASKS[sampling.masks](keys, rate, sampling.k):
         yield kept.reshape(shape) * np.float32(1 / (1 - rate))
 
 

@@ -1,7 +1,6 @@
 """The result of scoring some rows."""
 
 from collections.abc import Mapping, Sequence
-from types import MappingProxyType
 
 from edgeuq.arrays import Array
 from edgeuq.errors import EdgeuqError
@@ -27,19 +26,29 @@ class Scores:
         summary: Summary,
         measures: tuple[str, ...],
         measure: str | None,
-        added: Mapping[str, Array] = MappingProxyType({}),
+        added: Mapping[str, Array] | None = None,
         calibrated: bool = False,
     ) -> None:
         self._summary = summary
         self._measures = measures
         self._measure = measure
-        self._added = added
+        self._added = added or {}
         self.calibrated = calibrated
 
     @property
     def labels(self) -> tuple[str, ...]:
         """The names of the columns of `probabilities`."""
         return tuple(self._summary.labels.tolist())
+
+    @property
+    def measure(self) -> str | None:
+        """The field that fills `uncertainty`; None where the method has no measure."""
+        return self._measure
+
+    @property
+    def measures(self) -> tuple[str, ...]:
+        """The fields that could fill `uncertainty`; the default comes first."""
+        return self._measures
 
     @property
     def samples(self) -> Array:
@@ -65,7 +74,8 @@ class Scores:
 
     def _names(self) -> tuple[str, ...]:
         chosen = ("uncertainty",) if self._measure else ()
-        return (*self._summary.answers, *chosen, *self._measures, *self._added)
+        own = (name for name in self._measures if name not in self._added)
+        return (*self._summary.answers, *chosen, *own, *self._added)
 
     def __getattr__(self, name: str) -> Array:
         if name.startswith("_"):

@@ -55,6 +55,9 @@ def test_a_curve_is_chosen_for_saturated_logits_and_beats_a_temperature_on_new_r
         )
     )
     assert name.startswith("curve")
+    assert np.array_equal(
+        tune_curve(saturated[:2000], labels[:2000], "temperature")[0], temperature
+    )
     assert bent - ideal < (straight - ideal) / 2
 
 

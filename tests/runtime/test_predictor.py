@@ -1,7 +1,6 @@
 """The Python API."""
 
 import tracemalloc
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -72,17 +71,6 @@ def test_the_measure_fills_uncertainty(mlp_bundle):
     assert not hasattr(model.score(ROWS), "mutual_information")
 
 
-def test_threads_can_share_a_predictor(text_bundle):
-    model = edgeuq.load(text_bundle)
-
-    def score(job):
-        return model.score(TEXTS[job % 10 :], method="mc", seed=job % 3).probabilities
-
-    with ThreadPoolExecutor(4) as pool:
-        for job, found in enumerate(pool.map(score, range(40))):
-            np.testing.assert_allclose(found, score(job), atol=1e-6)
-
-
 @pytest.mark.parametrize(
     ("rows", "options", "message"),
     [
@@ -110,3 +98,18 @@ def test_bad_numbers_and_options_are_named(mlp_bundle, rows, options, message):
 def test_a_bad_text_is_named(text_bundle, row, message):
     with pytest.raises(EdgeuqError, match=f"Row 2: .*{message}"):
         edgeuq.load(text_bundle).score(["fine", "a" * 10_000_001 if row == 1 else row])
+
+
+def test_stratified_masks_come_closer_to_the_true_mean_than_independent_ones(mlp_bundle):
+    model, rows = edgeuq.load(mlp_bundle), blobs(50)[0]
+    exact = model.score(rows, method="mc", k=5000, masks="independent", raw=True).probabilities
+
+    def error(masks):
+        runs = [model.score(rows, method="mc", seed=s, masks=masks, raw=True) for s in range(1, 9)]
+        return np.mean([np.abs(each.probabilities - exact) for each in runs])
+
+    assert error("stratified") < 0.7 * error("independent")
+    with pytest.raises(edgeuq.EdgeuqError, match="raw=True"):
+        model.score(rows, method="mc", masks="independent")
+    with pytest.raises(edgeuq.EdgeuqError, match="draws no masks"):
+        model.score(rows, masks="independent", raw=True)

@@ -2,10 +2,11 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from scipy.stats import binom
 
 from edgeuq import EdgeuqError
 from edgeuq.uncertainty.keyed import uniform, unit_keys
-from edgeuq.uncertainty.samplers import Sampling, stratified_keeps
+from edgeuq.uncertainty.samplers import Sampling, independent_keeps, stratified_keeps
 
 
 def keeps(shape, rate, k, seed=0, name="site"):
@@ -27,6 +28,11 @@ def test_each_mask_alone_is_ordinary_dropout_and_each_order_is_as_likely():
     assert abs(np.corrcoef(dropped[0, :-1], dropped[0, 1:])[0, 1]) < 0.02
 
 
+def test_independent_masks_drop_each_unit_a_binomial_number_of_times():
+    drops = (~np.stack(list(independent_keeps(unit_keys(0, "site", (60_000,)), 0.3, 5)))).sum(0)
+    np.testing.assert_allclose(np.bincount(drops) / 60_000, binom.pmf(range(6), 5, 0.3), atol=0.006)
+
+
 def test_a_mask_over_tokens_does_not_depend_on_the_padded_length():
     np.testing.assert_array_equal(keeps((2, 5, 5), 0.3, 7), keeps((2, 40, 40), 0.3, 7)[..., :5, :5])
 
@@ -45,7 +51,8 @@ def test_the_stream_is_splitmix64():
 
 
 @pytest.mark.parametrize(
-    "options", [{"k": 0}, {"k": 10_001}, {"k": 2.5}, {"seed": "a"}, {"dropout_rate": 0.0}]
+    "options",
+    [{"k": 0}, {"k": 10_001}, {"k": 2.5}, {"seed": "a"}, {"dropout_rate": 0.0}, {"masks": "none"}],
 )
 def test_impossible_options_are_refused(options):
     with pytest.raises(EdgeuqError, match=repr(*options.values())):

@@ -1,0 +1,102 @@
+"""The rows that a fit or a bench is given, from a file or from memory, and all their draws."""
+
+import os
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from edgeuq.arrays import Array
+from edgeuq.bundle import Manifest
+from edgeuq.errors import BadRowError, EdgeuqError
+from edgeuq.runtime.encoded import EncodedRows, draw
+from edgeuq.runtime.engine import Engine, Method
+from edgeuq.runtime.preprocess import as_inputs, row_spec
+from edgeuq.runtime.request import warn_of_truncation
+from edgeuq.runtime.stream import numbered
+from edgeuq.tables import Chunk, ReadOptions, match_labels, parse_targets, read_all
+from edgeuq.uncertainty.summary import Draws
+
+# A file; or `(inputs, labels)`, or inputs alone, in any form that `Predictor.score` takes.
+GivenRows: TypeAlias = str | os.PathLike[str] | tuple[Any, Any] | Any
+# Called with a step's name, and the share of it that is done, where known.
+ShowStep = Callable[[str, float | None], None]
+
+
+def file_of(given: GivenRows) -> Path | None:
+    return Path(given) if isinstance(given, str | os.PathLike) else None
+
+
+def name_of(given: GivenRows) -> str:
+    return str(file_of(given) or "the given rows")
+
+
+def read_given(
+    given: GivenRows,
+    manifest: Manifest,
+    reading: ReadOptions | None,
+    *,
+    labelled: bool = True,
+    takes_encoded: bool = True,
+) -> Chunk:
+    if path := file_of(given):
+        spec = row_spec(manifest.preprocess, manifest.inputs)
+        return read_all(path, spec, reading or ReadOptions(), labelled=labelled)
+    if isinstance(given, tuple) and (len(given) != 2 or isinstance(given[1], str)):
+        raise EdgeuqError("A tuple is read as (inputs, labels). Give rows alone as a list.")
+    inputs, labels = given if isinstance(given, tuple) else (given, None)
+    if not isinstance(inputs, EncodedRows):
+        inputs = as_inputs(inputs, manifest.preprocess, manifest.inputs)
+    elif not takes_encoded:
+        raise EdgeuqError("This needs to run the encoder itself. Pass rows that are not encoded.")
+    if not len(inputs):
+        raise EdgeuqError("There are no rows. Pass at least one.")
+    written = as_written(labels, len(inputs)) if labelled and labels is not None else None
+    return Chunk(np.arange(1, len(inputs) + 1), inputs, written)
+
+
+def as_written(labels: Any, count: int) -> list[str]:
+    """Labels in memory as a file would hold them, so that both are read by the same rules."""
+    values = np.asarray(labels)
+    if values.shape not in ((count,), (count, 1)):
+        raise EdgeuqError(
+            f"There are {count:,} rows, but the labels have shape {list(values.shape)}. "
+            "Give one name, index or target for each row."
+        )
+    return [str(value) for value in values.ravel().tolist()]
+
+
+def read_truth(rows: Chunk, names: Sequence[str]) -> Array | None:
+    """Indices of the class `names` or, with none, regression targets. None without labels."""
+    if rows.labels is None:
+        return None
+    if names:
+        return match_labels(rows.labels, rows.rows, names)
+    return parse_targets(rows.labels, rows.rows)
+
+
+def require_truth(rows: Chunk, names: Sequence[str], given: GivenRows) -> Array:
+    if (truth := read_truth(rows, names)) is not None:
+        return truth
+    remedy = "Name their column with --label-column" if file_of(given) else "Pass (inputs, labels)"
+    raise EdgeuqError(f"Found no labels in {name_of(given)}. {remedy}.")
+
+
+def draw_all(
+    engine: Engine, rows: Chunk, methods: tuple[Method, ...], views: Sequence[str], show: ShowStep
+) -> list[Draws]:
+    count, done = len(rows.rows), 0
+
+    def advance(size: int) -> None:
+        nonlocal done
+        done += size
+        show(f"Encoding {count:,} rows", min(done / count, 1))
+
+    try:
+        drawn = draw(engine, rows.inputs, methods, views, advance)
+    except BadRowError as error:
+        raise numbered(error, rows.rows) from error
+    if not isinstance(rows.inputs, EncodedRows):  # whose encoding gave the warning
+        warn_of_truncation(engine, drawn[0].truncated, count)
+    return drawn
