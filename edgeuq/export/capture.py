@@ -5,6 +5,7 @@ import io
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import onnx_ir as ir
 import torch
 
@@ -86,13 +87,23 @@ def capture(
         ) from error
     assert exported is not None
     model: ir.Model = exported.model
+    _mark_sites(model, rates)
+    _lay_out_weights(model)
+    return model
+
+
+def _mark_sites(model: ir.Model, rates: Mapping[str, float]) -> None:
     for node in model.graph:
         node.metadata_props[SCOPE] = traced_scope(node).removeprefix("model").lstrip(".")
         if node.domain == _DOMAIN:
-            name, channels = (
-                node.attributes["site"].as_string(),
-                node.attributes["channels"].as_int(),
-            )
-            set_mark(node, Mark(name, rates[name], bool(channels)))
+            name = node.attributes["site"].as_string()
+            set_mark(node, Mark(name, rates[name], bool(node.attributes["channels"].as_int())))
     model.opset_imports.pop(_DOMAIN, None)
-    return model
+
+
+def _lay_out_weights(model: ir.Model) -> None:
+    """A transposed weight is a view, which each save would write one number at a time."""
+    for value in model.graph.initializers.values():
+        raw = getattr(value.const_value, "raw", None)
+        if isinstance(raw, np.ndarray) and not raw.flags.c_contiguous:
+            value.const_value = ir.tensor(np.ascontiguousarray(raw), name=value.name)

@@ -30,7 +30,7 @@ from edgeuq.graph.sites import marked
 from edgeuq.graph.structure import find_blocks
 from edgeuq.graph.views import add_views
 
-_TRACED_ROWS, _TRACED_TOKENS = 5, 17
+_TRACED_ROWS, _TRACED_TOKENS, _ROOMY_TOKENS = 5, 17, 99
 
 
 @dataclass(frozen=True)
@@ -58,9 +58,9 @@ def convert(
     add_dropout: float | None,
     scratch: Path,
 ) -> Converted:
-    traced_tokens = (
-        inputs.probes()[0].tokens - 1 if inputs.within_limits(99) < 99 else _TRACED_TOKENS
-    )
+    # A trace at a model's longest length would take that length for its only one.
+    has_room = inputs.within_limits(_ROOMY_TOKENS) >= _ROOMY_TOKENS
+    traced_tokens = _TRACED_TOKENS if has_room else inputs.probes()[0].tokens - 1
     captured = source.capture(inputs.inputs, inputs.generate(_TRACED_ROWS, traced_tokens, 0).feed)
     model, graph = captured.model, captured.model.graph
     by_name = {value.name: value for value in graph.inputs}

@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from edgeuq.bundle import ModelInput
+from edgeuq.bundle import ModelInput, NumberSettings
 from edgeuq.errors import EdgeuqError
 from edgeuq.export.examples import EXAMPLE_ROWS, example_arrays, example_rows
+from edgeuq.export.image_processors import load_image_settings
 from edgeuq.export.input_plan import InputPlan
 from edgeuq.export.model import SourceModel
 from edgeuq.export.preprocess_file import Declared, image_settings, word_tokenizer
-from edgeuq.export.processors import load_image_settings, load_tokenizer, token_limit
 from edgeuq.export.sources import Source
 from edgeuq.export.tensor_inputs import (
     NEEDS_EXAMPLE,
@@ -24,6 +24,7 @@ from edgeuq.export.tensor_inputs import (
     why_it_fails,
 )
 from edgeuq.export.text_inputs import plan_text
+from edgeuq.export.tokenizer_files import load_tokenizer, token_limit
 from edgeuq.export.torch_model import TorchModel
 from edgeuq.runtime.numbers import NumberPreprocessor
 from edgeuq.runtime.preprocess import row_spec
@@ -118,5 +119,6 @@ def _numbers(
 def _with_example(plan: InputPlan, rows: Any) -> InputPlan:
     if rows is None:
         return plan
-    prepared = NumberPreprocessor(plan.settings, plan.inputs)(rows)  # type: ignore[arg-type]
+    assert isinstance(plan.settings, NumberSettings)
+    prepared = NumberPreprocessor(plan.settings, plan.inputs)(rows)
     return dataclasses.replace(plan, example=prepared.feed(slice(_ROWS_TO_TRACE_WITH)))

@@ -1,7 +1,7 @@
 """Working out what a model's outputs mean, and refusing the tasks that edgeuq does not score."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,6 +11,7 @@ import onnx_ir as ir
 from edgeuq.arrays import Array
 from edgeuq.bundle import Output
 from edgeuq.errors import EdgeuqError
+from edgeuq.export.output_kinds import FORMS, regression_width, split_kind
 from edgeuq.export.preprocess_file import Declared
 from edgeuq.graph.outputs import (
     final_activation,
@@ -22,12 +23,6 @@ from edgeuq.graph.shapes import Shapes
 from edgeuq.uncertainty.logits import softmax
 from edgeuq.uncertainty.quantiles import parse_levels
 
-_KINDS = ("logits", "probabilities", "log-probabilities", "value")
-# What may follow the colon, the default first, and how each is computed from the bundle's log.
-_FORMS: dict[str, dict[str, Callable[[Array], Array]]] = {
-    "dirichlet": {"concentration": np.exp, "log-concentration": np.positive, "evidence": np.expm1},
-    "gaussian": {"variance": np.exp, "log-variance": np.positive, "std": lambda x: np.exp(x / 2)},
-}
 _KIND_AFTER = {
     "softmax": "probabilities",
     "log-softmax": "log-probabilities",
@@ -49,35 +44,13 @@ class OutputPlan:
         is_binary = self.source_width < self.output.width
         name, form = split_kind(self.source_kind)
         if name == "dirichlet":
-            return _FORMS[name][form](outputs)
+            return FORMS[name][form](outputs)
         if name == "gaussian":
-            return np.stack([outputs[..., 0], _FORMS[name][form](outputs[..., 1])], axis=-1)
+            return np.stack([outputs[..., 0], FORMS[name][form](outputs[..., 1])], axis=-1)
         if self.source_kind in ("probabilities", "log-probabilities"):
             chances = softmax(outputs)[..., -self.source_width :]
             return chances if self.source_kind == "probabilities" else np.log(chances + 1e-300)
         return outputs[..., 1:] - outputs[..., :1] if is_binary else outputs
-
-
-def split_kind(kind: str) -> tuple[str, str]:
-    """The kind's name, and its form or its levels."""
-    name, _, form = kind.partition(":")
-    if name in _FORMS:
-        if form and form not in _FORMS[name]:
-            forms = ", ".join(f"{name}:{each}" for each in _FORMS[name])
-            raise EdgeuqError(f"Unknown --output-kind {kind!r}. Use one of: {forms}.")
-        return name, form or next(iter(_FORMS[name]))
-    if name != "quantiles" and kind not in _KINDS:
-        kinds = ", ".join((*_KINDS, *_FORMS, "quantiles:0.05,0.5,0.95"))
-        raise EdgeuqError(f"Unknown --output-kind {kind!r}. Use one of: {kinds}.")
-    return name, form
-
-
-def regression_width(kind: str | None) -> int:
-    """How many numbers a row has; 0 unless the kind is one of regression. Refuses a bad kind."""
-    name, form = split_kind(kind or "logits")
-    if name == "quantiles":
-        return len(parse_levels(form))
-    return {"value": 1, "gaussian": 2}.get(name, 0)
 
 
 def output_width(seen: Array, rows: int) -> int:

@@ -14,7 +14,7 @@ from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers
 from edgeuq.bundle import ImageSettings
 from edgeuq.bundle.decoding import decode
 from edgeuq.errors import EdgeuqError, first_line
-from edgeuq.export.processors import LoadedTokenizer
+from edgeuq.export.tokenizer_files import LoadedTokenizer
 
 PreprocessArgument = str | os.PathLike[str] | Mapping[str, Any] | None
 
@@ -87,6 +87,7 @@ def read_declared(argument: PreprocessArgument) -> Declared:
             f"Cannot read {name}: {first_line(error)}. See --preprocess in docs/export.md."
         ) from error
     sizes = [declared.max_tokens, declared.pad_to, declared.target_std, declared.scale]
+    sizes += [declared.channels]
     sizes += [min(n) if isinstance(n, tuple) else n for n in (declared.size, declared.resize)]
     if any(size is not None and size <= 0 for size in sizes):
         raise _fault("has a size, length or scale that is not positive", "Correct it")
@@ -98,6 +99,8 @@ def read_declared(argument: PreprocessArgument) -> Declared:
 def word_tokenizer(declared: Declared) -> LoadedTokenizer:
     words = declared.vocabulary or {}
     ids = dict(words) if isinstance(words, dict) else {word: i for i, word in enumerate(words)}
+    if not all(0 <= each < 2**31 for each in ids.values()):
+        raise _fault("gives a word an id that is negative or too large", "Give its embedding's row")
     unknown = _special(declared.unknown, ("<unk>", "[UNK]", "<UNK>", "<oov>", "<OOV>"), ids)
     if unknown is None:
         raise _fault("has no entry for unknown words", 'Name it, as in "unknown": "<unk>"')

@@ -11,7 +11,7 @@ from edgeuq.errors import EdgeuqError, first_line
 from edgeuq.export.input_plan import InputPlan
 from edgeuq.export.model import Argument, SourceModel
 from edgeuq.export.preprocess_file import Declared
-from edgeuq.export.processors import LoadedTokenizer
+from edgeuq.export.tokenizer_files import LoadedTokenizer
 
 _ROLE_HINTS: tuple[tuple[str, Role], ...] = (
     ("mask", "attention_mask"),

@@ -17,6 +17,13 @@ from edgeuq.export.dropout_calls import Call, intercept_dropout
 from edgeuq.export.model import Argument, Captured, Feed, WantedOutput
 
 _NO_TOKEN = -1
+_LAYERS = (
+    torch.nn.Embedding,
+    torch.nn.EmbeddingBag,
+    torch.nn.RNNBase,
+    torch.nn.Linear,
+    torch.nn.modules.conv._ConvNd,
+)
 
 
 class TorchModel:
@@ -38,9 +45,7 @@ class TorchModel:
         return named or [Argument("input")]
 
     def first_layer(self) -> torch.nn.Module | None:
-        layers = (torch.nn.Embedding, torch.nn.EmbeddingBag, torch.nn.RNNBase)
-        layers_too = (torch.nn.Linear, torch.nn.modules.conv._ConvNd)
-        return next((m for m in self.module.modules() if isinstance(m, layers + layers_too)), None)
+        return next((each for each in self.module.modules() if isinstance(each, _LAYERS)), None)
 
     def run(self, feed: Feed, masks: Mapping[str, Array] | None = None) -> Array:
         """`masks` multiply the sites that they name. A longer one is cut to the tensor's size."""

@@ -36,7 +36,7 @@ def parity_error(
     results = []
     for probe in _cases(inputs):
         try:
-            expected = _reference_rows(reference, probe)
+            expected = reference(probe.feed).reshape(probe.rows, -1)
         except Exception as error:
             raise EdgeuqError(
                 f"The source model fails on {_size(probe)}: {first_line(error)}. If it takes "
@@ -82,10 +82,6 @@ def _cases(inputs: InputPlan) -> Iterator[Probe]:
     yield inputs.generate(7, 9, 12, ragged=_pads(inputs))
     if isinstance(inputs.settings, TextSettings):
         yield inputs.generate(1, _LONGEST_CHECK, 13)
-
-
-def _reference_rows(reference: Callable[[Feed], Array], probe: Probe) -> Array:
-    return reference(probe.feed).reshape(probe.rows, -1)
 
 
 def _check_rows_alone(engine: Engine, inputs: InputPlan) -> None:

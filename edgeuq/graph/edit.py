@@ -13,6 +13,7 @@ from edgeuq.arrays import Array
 # The oldest opset with LayerNormalization and with axes as inputs. Older runtimes and other
 # providers cover it better than any later one.
 OPSET = 18
+IR_VERSION = 10
 CONTRIB = "com.microsoft"
 
 
@@ -61,6 +62,12 @@ def operand(node: ir.Node, position: int) -> ir.Value:
     value = node.inputs[position]
     assert value is not None
     return value
+
+
+def producer(value: ir.Value) -> ir.Node:
+    node = value.producer()
+    assert node is not None
+    return node
 
 
 def constant_of(value: ir.Value | None) -> Array | None:

@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from edgeuq.arrays import Array
 from edgeuq.graph.draws import SAMPLES
-from edgeuq.graph.edit import OPSET, Builder
+from edgeuq.graph.edit import IR_VERSION, OPSET, Builder, producer
 from edgeuq.graph.shapes import Shapes
 
 DROPOUT_RATE = 0.1  # of the pooled features, in training and for mc
@@ -58,8 +58,7 @@ def add_decision(
     pooled = build("Reshape", pooled, [0, width])
     logits = build("Gemm", pooled, weights.logits, weights.logit_bias)
     best = build("TopK", logits, [2])
-    top_two = best.producer()
-    assert top_two is not None
+    top_two = producer(best)
     top_two.resize_outputs(2)
     top_two.outputs[1].name = f"{best.name}.classes"
     return pooled, logits, build("MatMul", best, np.array([1, -1], np.float32))
@@ -75,7 +74,7 @@ def sampling_head(features: str, weights: ExitWeights, scale: float) -> ir.Model
     products = build("MatMul", dropped, scale * weights.logits)
     samples = build("Add", products, scale * weights.logit_bias)
     offer(graph, samples, SAMPLES, ["batch", "draws", classes])
-    return ir.Model(graph, ir_version=10)
+    return ir.Model(graph, ir_version=IR_VERSION)
 
 
 def offer(graph: ir.Graph, value: ir.Value, name: str, shape: list[int | str | None]) -> None:

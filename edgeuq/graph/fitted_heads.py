@@ -8,9 +8,8 @@ import onnx_ir as ir
 
 from edgeuq.arrays import Array
 from edgeuq.bundle import HeadGraph, Noise, content_name
-from edgeuq.graph.edit import OPSET, Builder
+from edgeuq.graph.edit import IR_VERSION, OPSET, Builder
 
-_IR_VERSION = 10
 _OUTPUT, _NOISE = "fitted.samples", "fitted.noise"
 
 # Every matrix below holds its bias as its last row.
@@ -62,7 +61,7 @@ def head_graph(
         result = _networks(build, features, head)
     result.name, result.dtype = _OUTPUT, ir.DataType.FLOAT
     graph.outputs.append(result)
-    content = ir.to_proto(ir.Model(graph, ir_version=_IR_VERSION)).SerializeToString()
+    content = ir.to_proto(ir.Model(graph, ir_version=IR_VERSION)).SerializeToString()
     described = HeadGraph(
         file=content_name(method, content, ".onnx"),
         inputs=tuple(inputs),

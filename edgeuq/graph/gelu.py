@@ -3,8 +3,7 @@
 import numpy as np
 import onnx_ir as ir
 
-from edgeuq.graph.edit import constant_of
-from edgeuq.graph.sites import producer
+from edgeuq.graph.edit import constant_of, producer
 
 
 def reorder_gelu(graph: ir.Graph) -> None:

@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass
 
 import onnx_ir as ir
 
-from edgeuq.graph.edit import Builder, constant_of
+from edgeuq.graph.edit import Builder, constant_of, producer
 
 _KEY = "edgeuq.site"
 SCOPE = "edgeuq.scope"  # on any node: the path of the module that it came from
@@ -60,12 +60,6 @@ def traced_scope(node: ir.Node) -> str:
     """The innermost module that PyTorch's exporter recorded; its list ends with the operator."""
     scopes = ast.literal_eval(node.metadata_props.get("pkg.torch.onnx.name_scopes", "[]"))
     return str(scopes[-2]) if len(scopes) > 1 else ""
-
-
-def producer(value: ir.Value) -> ir.Node:
-    node = value.producer()
-    assert node is not None
-    return node
 
 
 class SiteNames:

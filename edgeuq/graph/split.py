@@ -8,8 +8,9 @@ import onnx_ir as ir
 from edgeuq.bundle import Graph, HeadGraph
 from edgeuq.graph.cut import crossing, extract, names
 from edgeuq.graph.draws import add_draws
+from edgeuq.graph.edit import producer
 from edgeuq.graph.shapes import Shapes
-from edgeuq.graph.sites import marked, producer
+from edgeuq.graph.sites import marked
 from edgeuq.graph.structure import weighted_layers, work
 
 ENCODER_FILE, HEAD_FILE = "encoder.onnx", "head.onnx"
@@ -52,9 +53,8 @@ def split(model: ir.Model, sampled: Collection[str], shapes: Shapes) -> Split:
 
 def head_share(graph: ir.Graph, sampled: Collection[str], shapes: Shapes) -> float:
     """The share of a pass that each sample repeats."""
-    return work(crossing(graph, _first_nodes(graph, sampled), shapes)[0], shapes) / work(
-        graph, shapes
-    )
+    head_nodes, _ = crossing(graph, _first_nodes(graph, sampled), shapes)
+    return work(head_nodes, shapes) / work(graph, shapes)
 
 
 def describe_stage(file: str, stage: ir.Model, shapes: Shapes, total_work: float) -> Graph:

@@ -8,7 +8,8 @@ from PIL import Image
 from tokenizers import Tokenizer
 
 from edgeuq.errors import EdgeuqError
-from edgeuq.export.processors import load_image_settings, load_tokenizer, token_limit
+from edgeuq.export.image_processors import load_image_settings
+from edgeuq.export.tokenizer_files import load_tokenizer, token_limit
 from edgeuq.runtime.images import prepare_image
 
 downloads = pytest.mark.skipif("EDGEUQ_DATA" not in os.environ, reason="downloads from the hub")

@@ -9,10 +9,8 @@ from edgeuq.errors import EdgeuqError
 
 Format = Literal["pickle", "safetensors", "torchscript", "pt2", "onnx"]
 
-_FILE_SUFFIXES = {
-    *(".pt", ".pth", ".ckpt", ".bin", ".safetensors", ".pt2", ".onnx", ".ts", ".pkl", ".tar"),
-    *(".json", ".txt", ".py"),
-}
+_MODEL_SUFFIXES = set(".pt .pth .ckpt .bin .safetensors .pt2 .onnx .ts .pkl .tar".split())
+_FILE_SUFFIXES = {*_MODEL_SUFFIXES, ".json", ".txt", ".py"}
 # In order: a TorchScript archive holds a data.pkl too.
 _ARCHIVE_MARKERS: dict[str, Format] = {
     "archive_format": "pt2",
@@ -31,6 +29,11 @@ def is_hub_id(name: str) -> bool:
     if Path(path.parts[0]).exists() or path.suffix.lower() in _FILE_SUFFIXES:
         return False
     return "/" in name or not path.suffix
+
+
+def model_name(path: Path) -> str:
+    """Without a model file's suffixes, of which `best.pth.tar` has two and `v1.5` none."""
+    return model_name(path.with_suffix("")) if path.suffix.lower() in _MODEL_SUFFIXES else path.name
 
 
 def file_format(path: Path) -> Format:

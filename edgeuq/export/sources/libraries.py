@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from edgeuq.errors import EdgeuqError, first_line, needs_extra
+from edgeuq.errors import EdgeuqError, EdgeuqWarning, first_line, needs_extra
 
 
 @contextmanager
@@ -24,13 +24,17 @@ def explained(failure: str, remedy: str) -> Iterator[None]:
 
 @contextmanager
 def quiet() -> Iterator[None]:
+    """Hides other libraries' logs and warnings. edgeuq's own warnings follow a clean end."""
     disabled_before = logging.root.manager.disable
     logging.disable(logging.ERROR)
     try:
-        with warnings.catch_warnings(action="ignore"):
+        with warnings.catch_warnings(record=True, action="ignore") as caught:
+            warnings.simplefilter("always", EdgeuqWarning)
             yield
     finally:
         logging.disable(disabled_before)
+    for text in dict.fromkeys(str(w.message) for w in caught if w.category is EdgeuqWarning):
+        warnings.warn(text, EdgeuqWarning, stacklevel=4)
 
 
 @contextmanager

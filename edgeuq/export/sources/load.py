@@ -1,7 +1,6 @@
 """Choosing the loader for a source."""
 
 import io
-import os
 from pathlib import Path
 
 import torch
@@ -14,7 +13,7 @@ from edgeuq.export.sources.onnx_files import find_graph, load_onnx
 from edgeuq.export.sources.pickles import read_pickle
 from edgeuq.export.sources.pretrained import describe_module, has_config, load_pretrained
 from edgeuq.export.sources.programs import load_program
-from edgeuq.export.sources.source import Source
+from edgeuq.export.sources.source import Model, Source
 from edgeuq.export.sources.torchscript import load_torchscript
 from edgeuq.export.sources.user_code import imported_code
 
@@ -22,7 +21,7 @@ _TRANSFORMERS_WEIGHTS = ("model*.safetensors", "pytorch_model*.bin")
 
 
 def load_source(
-    source: str | os.PathLike[str] | torch.nn.Module,
+    source: Model,
     *,
     code: Path | None = None,
     model: str | None = None,

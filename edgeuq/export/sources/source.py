@@ -1,11 +1,14 @@
 """A trained model as loaded from wherever the user keeps it."""
 
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
+
+Model = str | os.PathLike[str] | torch.nn.Module  # as a user gives it
 
 
 @dataclass(frozen=True, kw_only=True)

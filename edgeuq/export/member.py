@@ -1,0 +1,115 @@
+"""One model's export, step by step: load, trace, split, check, and reduce the precision."""
+
+import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from edgeuq.bundle import Bundle, Precision
+from edgeuq.export.assemble import finish_bundle, write_bundle
+from edgeuq.export.convert import Converted, convert, reduce_precision
+from edgeuq.export.inputs import plan_inputs
+from edgeuq.export.model import SourceModel, WantedOutput
+from edgeuq.export.onnx_model import OnnxModel
+from edgeuq.export.output_plan import output_width, plan_output
+from edgeuq.export.precision import judge_precision
+from edgeuq.export.preprocess_file import Declared
+from edgeuq.export.selection import SamplingChoice
+from edgeuq.export.sources import Model, Source, load_source
+from edgeuq.export.torch_model import TorchModel
+from edgeuq.export.verify import mask_parity_error, parity_error
+from edgeuq.runtime.engine import Engine
+from edgeuq.runtime.given_rows import ShowStep
+from edgeuq.tables import ReadOptions
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """The arguments of `export`, once checked. Every member of an ensemble has the same."""
+
+    sample: str
+    add_dropout: float | None
+    precision: Precision
+    code: Path | None
+    model: str | None
+    trust_pickle: bool
+    example: Any
+    tokenizer: str | None
+    declared: Declared
+    labels: Sequence[str] | None
+    output_kind: str | None
+    wanted: WantedOutput
+    reading: ReadOptions
+
+
+@dataclass(frozen=True)
+class Member:
+    bundle: Bundle
+    choices: Sequence[SamplingChoice]
+    notes: Sequence[str]  # what the user should hear of
+
+
+def export_member(
+    given: Model, options: Options, folder: Path, scratch: Path, show: ShowStep
+) -> Member:
+    show("Loading the model", None)
+    source = load_source(
+        given, code=options.code, model=options.model, trust_pickle=options.trust_pickle
+    )
+    model = _runnable(source, options.wanted, scratch)
+    inputs, rows = plan_inputs(
+        model, source, options.declared, options.tokenizer, options.example, options.reading
+    )
+    trial = inputs.generate(4, 12, 0)
+    seen = model.run(trial.feed)
+    seen = seen.reshape(trial.rows, output_width(seen, trial.rows))
+
+    show("Tracing", None)
+    converted = convert(
+        model,
+        {"name": source.description, "form": source.form},
+        inputs,
+        lambda graph, shapes: plan_output(
+            graph,
+            shapes,
+            seen,
+            options.output_kind,
+            options.labels,
+            source.config,
+            options.declared,
+        ),
+        options.sample,
+        options.add_dropout,
+        scratch,
+    )
+
+    show("Checking against the source", None)
+    precision, blueprint = options.precision, converted.blueprint
+    full_folder = folder if precision == "fp32" else Path(tempfile.mkdtemp(dir=scratch))
+    engine = full = write_bundle(full_folder, converted.model, converted.shapes, blueprint, "fp32")
+    checks = _verify(full, model, converted)
+    if precision != "fp32":
+        step = f"Comparing {precision} with fp32"
+        show(step, None)
+        shapes = reduce_precision(converted, precision, scratch)
+        engine = write_bundle(folder, converted.model, shapes, blueprint, precision)
+        checks |= judge_precision(full, engine, inputs, rows, lambda done: show(step, done))
+    return Member(finish_bundle(engine, inputs, checks), converted.choices, model.notes)
+
+
+def _runnable(source: Source, wanted: WantedOutput, scratch: Path) -> SourceModel:
+    if source.onnx_path is not None:
+        return OnnxModel(source.onnx_path, wanted, scratch)
+    assert source.module is not None
+    return TorchModel(source.module, wanted, source.original)
+
+
+def _verify(engine: Engine, model: SourceModel, converted: Converted) -> dict[str, float]:
+    inputs, outputs = converted.blueprint.inputs, converted.blueprint.outputs
+    checks = {"parity_error": parity_error(engine, model.run, inputs, outputs)}
+    if converted.blueprint.sampled:
+        checks["mask_parity_error"] = mask_parity_error(
+            engine, converted.masked_reference, inputs, outputs, converted.batch_axes
+        )
+    return checks
