@@ -1,11 +1,13 @@
 """Files and folders that appear whole or not at all."""
 
 import ctypes
+import glob
 import os
 import secrets
+import shutil
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
@@ -13,18 +15,8 @@ from edgeuq.errors import EdgeuqError
 
 _AT_FDCWD = -100
 _RENAME_EXCHANGE = 2  # RENAME_SWAP on macOS has the same value
-
-
-def partial_path(path: Path) -> Path:
-    """A hidden sibling, so that the final rename stays within one file system."""
-    return path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
-
-
-def write_failure(path: Path, error: OSError) -> EdgeuqError:
-    return EdgeuqError(
-        f"Cannot write {path}: {error.strerror or error}. Check that its folder exists, "
-        "is writable and has free space; earlier files are unchanged."
-    )
+_TOKEN_BYTES = 4
+_ANY_TOKEN = "[0-9a-f]" * 2 * _TOKEN_BYTES
 
 
 def refuse_to_overwrite(output: Path | None, *inputs: Path | None) -> None:
@@ -41,41 +33,125 @@ def refuse_to_overwrite(output: Path | None, *inputs: Path | None) -> None:
 @contextmanager
 def atomic_file(path: Path) -> Iterator[BinaryIO]:
     """Write a file that replaces `path` only when the block ends without an error."""
-    if path.is_dir():
-        raise EdgeuqError(f"Cannot write {path}: it is a folder. Name a file.")
-    if path.exists() and not path.is_file():
+    with _explaining_failure(path):
+        if path.is_dir():
+            raise EdgeuqError(f"Cannot write {path}: it is a folder. Name a file.")
+        is_special = path.exists() and not path.is_file()
+    if is_special:
         with path.open("wb") as stream:  # /dev/null or a named pipe must not be replaced
             yield stream
         return
     target = path.resolve()
-    partial = partial_path(target)
+    partial = _partial_path(target)
     try:
-        with partial.open("xb") as stream:
-            yield stream
-            stream.flush()
-            os.fsync(stream.fileno())
-        partial.replace(target)
-    except OSError as error:
-        raise write_failure(path, error) from error
+        with _explaining_failure(path):
+            with partial.open("xb") as stream:
+                yield stream
+                stream.flush()
+                os.fsync(stream.fileno())
+            partial.replace(target)
     finally:
-        if partial.exists():
+        with suppress(OSError):
             partial.unlink()
+    _sync_names(target.parent)
 
 
-def exchange_folders(new: Path, old: Path) -> None:
-    """Swap two folders' names: in one step where the system can, else in three renames."""
+@contextmanager
+def atomic_folder(target: Path) -> Iterator[Path]:
+    """Give an empty folder that then takes the place of `target`. Use it inside `sole_writer`."""
+    partial = _partial_path(target)
+    try:
+        partial.mkdir()
+        yield partial
+        for path in partial.iterdir():
+            with path.open("rb+") as stream:
+                os.fsync(stream.fileno())
+        _sync_names(partial)
+        if not target.exists():
+            partial.rename(target)
+        elif not _exchanged_in_one_step(partial, target):
+            _exchange_by_renames(partial, target)
+        _sync_names(target.parent)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+
+
+@contextmanager
+def sole_writer(folder: Path) -> Iterator[None]:
+    """Wait for a folder's other writers, and clear up after any that was killed."""
+    from filelock import FileLock  # slow to import, and scoring never locks
+
+    # Beside the folder, not in it, so that it outlasts an exchange.
+    lock = folder.with_name(f".{folder.name}.lock")
+    with _explaining_failure(folder):
+        folder.parent.stat()  # the lock would make a mistyped folder
+        with FileLock(lock):
+            try:
+                _recover(folder)
+                yield
+            finally:
+                with suppress(OSError):  # a waiter notices the unlinked file, and locks a new one
+                    lock.unlink()
+
+
+def set_aside(folder: Path) -> list[Path]:
+    """Where a folder lies if its writer was killed amid an exchange by renames."""
+    return list(folder.parent.glob(f"{glob.escape(folder.name)}.{_ANY_TOKEN}.previous"))
+
+
+def partial_files(folder: Path) -> list[Path]:
+    """The files in a folder that `atomic_file` is writing, or was killed at."""
+    return [path for path in folder.glob(f".*.{_ANY_TOKEN}.partial") if path.is_file()]
+
+
+def _recover(folder: Path) -> None:
+    for previous in set_aside(folder):
+        previous.rename(_partial_path(folder) if folder.exists() else folder)
+    for partial in list(folder.parent.glob(f".{glob.escape(folder.name)}.{_ANY_TOKEN}.partial")):
+        shutil.rmtree(partial, ignore_errors=True)
+
+
+def _partial_path(path: Path) -> Path:
+    """A hidden sibling, so that the final rename stays within one file system."""
+    return path.with_name(f".{path.name}.{secrets.token_hex(_TOKEN_BYTES)}.partial")
+
+
+def _exchanged_in_one_step(new: Path, old: Path) -> bool:
     names = os.fsencode(new), os.fsencode(old)
     if sys.platform == "linux":
         rename = getattr(ctypes.CDLL(None), "renameat2", None)
-        if rename and rename(_AT_FDCWD, names[0], _AT_FDCWD, names[1], _RENAME_EXCHANGE) == 0:
-            return
-    elif sys.platform == "darwin" and ctypes.CDLL(None).renamex_np(*names, _RENAME_EXCHANGE) == 0:
-        return
-    aside = old.with_name(f"{old.name}.{secrets.token_hex(4)}.previous")
-    old.rename(aside)
+        return bool(
+            rename and not rename(_AT_FDCWD, names[0], _AT_FDCWD, names[1], _RENAME_EXCHANGE)
+        )
+    return sys.platform == "darwin" and not ctypes.CDLL(None).renamex_np(*names, _RENAME_EXCHANGE)
+
+
+def _exchange_by_renames(new: Path, old: Path) -> None:
+    aside = old.with_name(f"{old.name}.{secrets.token_hex(_TOKEN_BYTES)}.previous")
     try:
+        old.rename(aside)
         new.rename(old)
-    except BaseException:
-        aside.rename(old)
-        raise
-    aside.rename(new)
+    finally:
+        if aside.exists():
+            aside.rename(new if old.exists() else old)
+
+
+def _sync_names(folder: Path) -> None:
+    """Put a folder's renames on the disk, so that a power cut keeps their order."""
+    with suppress(OSError):  # Windows and some network file systems cannot
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+@contextmanager
+def _explaining_failure(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise EdgeuqError(
+            f"Cannot write {path}: {error.strerror or error}. Check that its folder exists, "
+            "is writable and has free space; earlier files are unchanged."
+        ) from error

@@ -17,11 +17,18 @@ from edgeuq.bundle.manifest import (
     Precision,
     Preprocess,
     Role,
+    Sampler,
     Site,
     TextSettings,
 )
 from edgeuq.bundle.reading import SUFFIX, Bundle, BundlePath, open_bundle
-from edgeuq.bundle.writing import content_name, seal, staged_bundle, update_bundle
+from edgeuq.bundle.writing import (
+    check_replaceable,
+    content_name,
+    seal,
+    staged_bundle,
+    update_bundle,
+)
 
 __all__ = [
     "SUFFIX",
@@ -43,8 +50,10 @@ __all__ = [
     "Precision",
     "Preprocess",
     "Role",
+    "Sampler",
     "Site",
     "TextSettings",
+    "check_replaceable",
     "content_name",
     "open_bundle",
     "seal",

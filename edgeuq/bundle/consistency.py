@@ -14,7 +14,7 @@ def faults(manifest: Manifest) -> Iterator[str]:
     for name in manifest.files:
         if not _PLAIN_FILE_NAME.fullmatch(name):
             yield f"the file name {name!r} leaves the bundle's folder"
-    for name in sorted(named_files(manifest) - manifest.files.keys()):
+    for name in sorted(manifest.named_files() - manifest.files.keys()):
         yield f"the file {name!r} has no size and checksum"
     if not manifest.inputs or not manifest.encoders or "softmax" not in manifest.heads:
         yield "it needs inputs, an encoder and a 'softmax' head"
@@ -23,19 +23,6 @@ def faults(manifest: Manifest) -> Iterator[str]:
     if manifest.early_exit and manifest.encoders and "softmax" in manifest.heads:
         yield from _exit_faults(manifest.early_exit, manifest)
     yield from _input_faults(manifest)
-
-
-def named_files(manifest: Manifest) -> set[str]:
-    names = {stage.file for encoder in manifest.encoders for stage in encoder.stages}
-    names |= {graph.file for head in manifest.heads.values() for graph in head.graphs}
-    names |= {part.file for part in manifest.parts}
-    if plan := manifest.early_exit:
-        names |= {graph.file for graph in (*plan.stages, *(each.head for each in plan.exits))}
-    if isinstance(manifest.preprocess, TextSettings):
-        names.add(manifest.preprocess.tokenizer)
-    if manifest.self_check is not None:
-        names.add(manifest.self_check)
-    return names
 
 
 def _head_faults(head: Head, manifest: Manifest) -> Iterator[str]:
@@ -116,14 +103,9 @@ def _input_faults(manifest: Manifest) -> Iterator[str]:
     ):
         yield "its token limits or its padding id are impossible"
     if isinstance(settings, NumberSettings):
-        width = row_width(manifest)
+        width = manifest.row_width
         lengths = {len(settings.features), len(settings.mean), len(settings.std)}
         if not lengths <= {0, width} or len(settings.mean) != len(settings.std):
             yield f"its feature names and scaling do not cover its {width} inputs"
         if 0 in settings.std:
             yield "it scales a feature by 0"
-
-
-def row_width(manifest: Manifest) -> int:
-    """How many numbers one row holds, over all of the model's inputs."""
-    return sum(math.prod(n for n in item.shape if isinstance(n, int)) for item in manifest.inputs)

@@ -1,5 +1,6 @@
 """What a bundle holds. These classes are the stored format; docs/bundle-format.md describes it."""
 
+import math
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -185,3 +186,24 @@ class Manifest:
     tools: dict[str, str] = field(default_factory=dict)
     checks: dict[str, float] = field(default_factory=dict)  # what the export measured
     files: dict[str, StoredFile] = field(default_factory=dict)
+
+    @property
+    def row_width(self) -> int:
+        """How many numbers one row holds, over all of the model's inputs."""
+        return sum(math.prod(n for n in item.shape if isinstance(n, int)) for item in self.inputs)
+
+    def graphs(self) -> list[Graph]:
+        graphs = [stage for encoder in self.encoders for stage in encoder.stages]
+        graphs += [graph for head in self.heads.values() for graph in head.graphs]
+        if self.early_exit:
+            graphs += [*self.early_exit.stages, *(each.head for each in self.early_exit.exits)]
+        return graphs
+
+    def named_files(self) -> set[str]:
+        """The files that its fields name. `files` also lists the weights that those refer to."""
+        names = {graph.file for graph in self.graphs()} | {part.file for part in self.parts}
+        if isinstance(self.preprocess, TextSettings):
+            names.add(self.preprocess.tokenizer)
+        if self.self_check is not None:
+            names.add(self.self_check)
+        return names

@@ -1,13 +1,15 @@
 """Finding a bundle, and opening it without trusting it."""
 
 import hashlib
-import json
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+from edgeuq.atomic import set_aside
 from edgeuq.bundle.consistency import faults
-from edgeuq.bundle.decoding import decode
+from edgeuq.bundle.decoding import NewerFormatError, decode_document
 from edgeuq.bundle.manifest import FORMAT, FORMAT_VERSION, Manifest, StoredFile
 from edgeuq.errors import EdgeuqError, first_line
 from edgeuq.limits import MAX_MANIFEST_BYTES
@@ -17,13 +19,14 @@ SUFFIX = ".edgeuq"
 BundlePath = str | os.PathLike[str] | None
 
 _RESTORE = "Copy the bundle again, or export it again."
+_Stamp = tuple[int, int]  # a file's inode and time of change, which tell it from a successor
 
 
 @dataclass(frozen=True)
 class Bundle:
     folder: Path
     manifest: Manifest
-    _stamps: dict[str, tuple[int, int]]
+    _stamps: dict[str, _Stamp]
 
     @property
     def name(self) -> str:
@@ -31,7 +34,7 @@ class Bundle:
 
     @property
     def weights_id(self) -> str:
-        """Identifies the exported model and its preprocessing, whatever has been fitted since."""
+        """Identifies the exported graphs and tokenizer, whatever has been fitted since."""
         manifest = self.manifest
         graphs = [stage for encoder in manifest.encoders for stage in encoder.stages]
         names = [graph.file for graph in (*graphs, *manifest.heads["softmax"].graphs)]
@@ -41,16 +44,31 @@ class Bundle:
 
     def path(self, name: str) -> Path:
         """A file of the bundle, as it was when the bundle was opened."""
-        if _stamp(self.folder, name, self.manifest.files[name]) != self._stamps[name]:
-            raise EdgeuqError(f"{self.folder} was replaced while in use. Load it again.")
+        try:
+            is_same = _stamp(self.folder / name, self.manifest.files[name]) == self._stamps[name]
+        except EdgeuqError:
+            is_same = False
+        if not is_same:
+            raise EdgeuqError(f"{self.folder} was updated or replaced while in use. Load it again.")
         return self.folder / name
+
+    @contextmanager
+    def reading(self, name: str) -> Iterator[Path]:
+        """As `path`, and checked again afterwards, since a writer may come in between."""
+        path = self.path(name)
+        try:
+            yield path
+        finally:
+            self.path(name)
 
     def verify(self) -> None:
         for name, stored in self.manifest.files.items():
-            if describe_file(self.path(name)) != stored:
+            with self.reading(name) as path:
+                found = describe_file(path)
+            if found != stored:
                 raise EdgeuqError(
-                    f"{self.folder / name} does not match its checksum: it has changed since it "
-                    f"was written. {_RESTORE}"
+                    f"{path} does not match its checksum: it has changed since it was written. "
+                    f"{_RESTORE}"
                 )
 
 
@@ -79,57 +97,88 @@ def find_bundle(named: BundlePath = None) -> Path:
 def open_bundle(named: BundlePath = None) -> Bundle:
     """Read the manifest and check each file's size. `Bundle.verify` checks their contents."""
     folder = find_bundle(named).absolute()
-    if not folder.exists():
-        raise EdgeuqError(
-            f"The bundle {folder} does not exist. Check the path, or make it with: "
-            "edgeuq export SOURCE -o BUNDLE"
-        )
-    if not (folder / MANIFEST_FILE).is_file():
-        raise EdgeuqError(
-            f"{folder} is not a bundle: it has no {MANIFEST_FILE}. "
-            "Name a folder that `edgeuq export` wrote."
-        )
-    manifest = _read_manifest(folder / MANIFEST_FILE)
-    stamps = {name: _stamp(folder, name, stored) for name, stored in manifest.files.items()}
-    return Bundle(folder, manifest, stamps)
+    while True:  # readers take no lock, so one that a writer overtakes starts again
+        content = _manifest_content(folder)
+        try:
+            bundle = _check_files(folder, content)
+        except EdgeuqError:
+            if _manifest_content(folder) == content:
+                raise
+        else:
+            if _manifest_content(folder) == content:
+                return bundle
 
 
-def _read_manifest(path: Path) -> Manifest:
-    try:
-        if path.stat().st_size > MAX_MANIFEST_BYTES:
-            raise ValueError(f"it is larger than {MAX_MANIFEST_BYTES:,} bytes")
-        stored = json.loads(path.read_bytes())
-        if not isinstance(stored, dict) or stored.get("format") != FORMAT:
-            raise ValueError("it is not an edgeuq manifest")
-        version = stored.get("format_version")
-        if type(version) is not int or version < 1:
-            raise ValueError("it has no format version")
-        if version > FORMAT_VERSION:
-            raise EdgeuqError(
-                f"{path.parent} has bundle format {version}, and this edgeuq reads up to "
-                f"{FORMAT_VERSION}. Upgrade edgeuq, or export the model again with this version."
-            )
-        manifest = decode(Manifest, stored)
-        for fault in faults(manifest):
-            raise ValueError(fault)
-    except (OSError, ValueError, RecursionError) as error:
-        raise EdgeuqError(f"Cannot read {path}: {first_line(error)}. {_RESTORE}") from error
+def parse_manifest(content: bytes) -> Manifest:
+    """Raises ValueError, with the cause as a clause."""
+    if len(content) > MAX_MANIFEST_BYTES:
+        raise ValueError(f"it is larger than {MAX_MANIFEST_BYTES:,} bytes")
+    manifest = decode_document(Manifest, content, FORMAT, FORMAT_VERSION, "an edgeuq manifest")
+    if fault := next(faults(manifest), None):
+        raise ValueError(fault)
     return manifest
 
 
-def _stamp(folder: Path, name: str, stored: StoredFile) -> tuple[int, int]:
-    path = folder / name
-    if path.is_symlink():
+def _manifest_content(folder: Path) -> bytes:
+    path = folder / MANIFEST_FILE
+    try:
+        if not folder.exists():
+            remedy = "Check the path, or make it with: edgeuq export SOURCE -o BUNDLE"
+            for previous in set_aside(folder):
+                remedy = f"Rename {previous.name} back to it, if no export is running."
+            raise EdgeuqError(f"The bundle {folder} does not exist. {remedy}")
+        _refuse_link(path)
+        if not path.is_file():
+            raise EdgeuqError(
+                f"{folder} is not a bundle: it has no {MANIFEST_FILE}. "
+                "Name a folder that `edgeuq export` wrote."
+            )
+        with path.open("rb") as stream:
+            return stream.read(min(os.fstat(stream.fileno()).st_size, MAX_MANIFEST_BYTES + 1))
+    except OSError as error:
+        raise _unreadable(path, error) from error
+
+
+def _check_files(folder: Path, content: bytes) -> Bundle:
+    try:
+        manifest = parse_manifest(content)
+    except NewerFormatError as error:
         raise EdgeuqError(
-            f"{path} is a link, and a bundle may not reach outside its folder. "
-            "Copy the bundle with its links followed (cp -rL)."
-        )
-    if not path.is_file():
-        raise EdgeuqError(f"{path} is missing. {_RESTORE}")
-    status = path.stat()
+            f"Cannot read {folder}: {error}. "
+            "Upgrade edgeuq, or export the model again with this version."
+        ) from error
+    except ValueError as error:
+        path = folder / MANIFEST_FILE
+        raise EdgeuqError(f"Cannot read {path}: {first_line(error)}. {_RESTORE}") from error
+    stamps = {name: _stamp(folder / name, stored) for name, stored in manifest.files.items()}
+    return Bundle(folder, manifest, stamps)
+
+
+def _stamp(path: Path, stored: StoredFile) -> _Stamp:
+    try:
+        _refuse_link(path)
+        if not path.is_file():
+            raise EdgeuqError(f"{path} is missing. {_RESTORE}")
+        status = path.stat()
+    except OSError as error:
+        raise _unreadable(path, error) from error
     if status.st_size != stored.size:
         raise EdgeuqError(
             f"{path} has {status.st_size:,} bytes, not {stored.size:,}: it is truncated or "
             f"changed. {_RESTORE}"
         )
     return status.st_ino, status.st_mtime_ns
+
+
+def _refuse_link(path: Path) -> None:
+    if path.is_symlink():
+        raise EdgeuqError(
+            f"{path} is a link, and a bundle may not reach outside its folder. "
+            "Copy the bundle with its links followed (cp -rL)."
+        )
+
+
+def _unreadable(path: Path, error: OSError) -> EdgeuqError:
+    return EdgeuqError(
+        f"Cannot read {path}: {error.strerror or error}. Check the path and its permissions."
+    )

@@ -4,7 +4,6 @@ import re
 from collections.abc import Iterator, Sequence
 
 from edgeuq.bundle import Bundle, ImageSettings, Manifest, Site, TextSettings
-from edgeuq.bundle.consistency import row_width
 from edgeuq.cli.terminal import print_table, size_text
 from edgeuq.runtime.fits import CALIBRATION, NOVELTY, sampling_flags
 from edgeuq.uncertainty.kinds import measures_of
@@ -61,7 +60,7 @@ def _input(manifest: Manifest) -> str:
         return f"an image, brought to {settings.size[0]} x {settings.size[1]}"
     names = f" ({_some(settings.features)})" if settings.features else ""
     scaling = "scaled as stored" if settings.mean else "no scaling is stored"
-    return f"{row_width(manifest):,} numbers{names}; {scaling}"
+    return f"{manifest.row_width:,} numbers{names}; {scaling}"
 
 
 def _output(manifest: Manifest) -> str:

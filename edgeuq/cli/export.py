@@ -118,7 +118,7 @@ def export(
                 on_progress=show,
             )
     except KeyboardInterrupt:
-        click.echo("The export was interrupted. Earlier files are unchanged.", err=True)
+        click.echo("The export was interrupted. No bundle is left half-written.", err=True)
         raise
 
     from edgeuq.bundle import open_bundle

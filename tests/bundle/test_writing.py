@@ -41,7 +41,7 @@ def test_an_interrupted_export_leaves_the_earlier_bundle(number, mlp_bundle, cop
         with pytest.raises(ZeroDivisionError), staged_bundle(bundle, force=True):
             raise ZeroDivisionError
     else:
-        assert errors == "The export was interrupted. Earlier files are unchanged.\n"
+        assert errors == "The export was interrupted. No bundle is left half-written.\n"
         assert process.returncode == 128 + number
     assert contents(tmp_path) == before
 
