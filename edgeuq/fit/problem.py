@@ -13,6 +13,8 @@ from edgeuq.fit.posterior import Posterior, classification_posterior, regression
 from edgeuq.uncertainty.kinds import OUTPUT_KINDS
 
 _DAMPING = 0.1  # of the mean variance: axes with less are not scaled up in full
+# Training's steps have a fixed size in the standardised target's units, and would drown less noise.
+_LEAST_NOISE_STD = 0.1
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,6 +50,9 @@ def pose_problem(examples: Examples, output: Output) -> Problem:
         output, target_mean=float(train.truth.mean()), target_std=float(train.truth.std())
     )
     posterior = regression_posterior(coordinates, _standardised(train.truth, output))
+    if (share := posterior.noise_variance**0.5 / _LEAST_NOISE_STD) < 1:
+        output = replace(output, target_std=output.target_std * share)
+        posterior = regression_posterior(coordinates, _standardised(train.truth, output))
     return Problem(examples, output, basis, posterior)
 
 

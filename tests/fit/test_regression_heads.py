@@ -19,10 +19,10 @@ def noise_at(x):
     return np.where(x < 0, 1.0, 4.0)
 
 
-def make_rows(count, seed):
+def make_rows(count, seed, swing=10):
     random = np.random.default_rng(seed)
     x = random.uniform(2, 4, count) * random.choice([-1, 1], count)
-    return x[:, None], 100 + 10 * np.sin(x) + random.normal(0, noise_at(x))
+    return x[:, None], 100 + swing * np.sin(x) + random.normal(0, noise_at(x))
 
 
 def write_rows(path, count, seed):
@@ -64,6 +64,17 @@ def test_aleatoric_std_follows_the_noise(fitted, method):
     scores = edgeuq.load(fitted).score(x[:, None], method=method, raw=True)
     np.testing.assert_allclose(scores.aleatoric_std, noise_at(x), rtol=0.25)
     np.testing.assert_allclose(scores.prediction, 100 + 10 * np.sin(x), atol=1)
+
+
+@pytest.mark.parametrize("method", ["gaussian", "quantile"])
+def test_noise_is_learnt_where_it_is_a_thousandth_of_the_targets_range(
+    export_once, tmp_path, method
+):
+    bundle, x = tmp_path / "new.edgeuq", np.array([-3.5, -3, -2.5, 2.5, 3, 3.5])
+    rows = make_rows(600, 0, swing=1000)
+    fit_head(method, rows, export_once("steps", smooth_steps), output=bundle)
+    scores = edgeuq.load(bundle).score(x[:, None], method=method)
+    np.testing.assert_allclose(scores.aleatoric_std, noise_at(x), rtol=0.45)
 
 
 @pytest.mark.parametrize("method", ["softmax", *METHODS])
