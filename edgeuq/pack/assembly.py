@@ -1,0 +1,99 @@
+"""The packed model, from the model's own inputs to the result fields."""
+
+import warnings
+from collections.abc import Mapping
+
+import numpy as np
+import onnx_ir as ir
+from onnx_ir.passes import common as passes
+
+from edgeuq.bundle import TextSettings
+from edgeuq.errors import EdgeuqError, EdgeuqWarning
+from edgeuq.graph.edit import IR_VERSION, OPSET, prune
+from edgeuq.pack.drawing import Drawing
+from edgeuq.pack.fields import add_outputs
+from edgeuq.pack.noise import mask_bytes
+from edgeuq.pack.plan import Plan
+from edgeuq.version import VERSION
+
+MAX_FILE_BYTES = 2**31 - 2**24  # protobuf's limit, less room for the nodes
+MAX_MASK_BYTES = 2**28
+_COARSEST_STEP = 1e-3  # of a float32 output, in units of the target's spread
+
+
+def assemble(plan: Plan) -> ir.Model:
+    _refuse_large_masks(plan)
+    inputs = [
+        ir.val(item.name, ir.DataType.from_numpy(np.dtype(item.dtype)), item.shape)
+        for item in plan.bundle.manifest.inputs
+    ]
+    graph = ir.Graph(inputs, [], nodes=[], opset_imports={"": OPSET}, name="edgeuq")
+    model = ir.Model(graph, ir_version=IR_VERSION, producer_name="edgeuq", producer_version=VERSION)
+    request = plan.request
+    add_outputs(graph, Drawing(model, request.engine).draws(request.method, request.views), plan)
+    prune(model)
+    if plan.bundle.manifest.precision == "int8":
+        _keep_sums_apart_from_norms(graph)
+    passes.RemoveUnusedOpsetsPass()(model)
+    _refuse_large_weights(model)
+    _warn_of_float32(model, plan)
+    return model
+
+
+def serialise(model: ir.Model, metadata: Mapping[str, str]) -> bytes:
+    model.metadata_props.update(metadata)
+    ir.external_data.load_to_model(model)
+    content: bytes = ir.to_proto(model).SerializeToString()
+    return content
+
+
+def _keep_sums_apart_from_norms(graph: ir.Graph) -> None:
+    """`score` turns off the fusion of Add and LayerNormalization, and a reader may set no option.
+
+    The fused operator rounds differently, which int8 magnifies to 1e-2. Sum is not fused.
+    """
+    for node in graph:
+        users = (user.op_type for user in node.outputs[0].consumers())
+        if node.op_type == "Add" and "LayerNormalization" in users:
+            node.op_type = "Sum"
+
+
+def _refuse_large_masks(plan: Plan) -> None:
+    settings, method = plan.bundle.manifest.preprocess, plan.request.method
+    max_tokens = settings.max_tokens if isinstance(settings, TextSettings) else 0
+    if (size := mask_bytes(method, max_tokens)) > MAX_MASK_BYTES:
+        texts = f" for texts of up to {max_tokens:,} tokens" if max_tokens else ""
+        shorter = ' or a lower "max_tokens" in --preprocess' if max_tokens else ""
+        raise EdgeuqError(
+            f"Cannot pack dropout masks of over {MAX_MASK_BYTES / 1e6:,.0f} MB: these take "
+            f"{size / 1e6:,.0f} MB{texts}. Lower --k, or export again with --sample head{shorter}."
+        )
+
+
+def _refuse_large_weights(model: ir.Model) -> None:
+    tensors = (v.const_value for graph in model.graphs() for v in graph.initializers.values())
+    if (size := sum(each.nbytes for each in tensors if each is not None)) > MAX_FILE_BYTES:
+        raise EdgeuqError(
+            f"Cannot pack a model of over 2 GB, the limit of one ONNX file: this one takes "
+            f"{size / 1e9:.2f} GB. Export it with --precision int8, or pack fewer members."
+        )
+
+
+def _warn_of_float32(model: ir.Model, plan: Plan) -> None:
+    values = ir.convenience.create_value_mapping(model.graph).values()
+    if any(value.dtype == ir.DataType.DOUBLE for value in values):
+        warnings.warn(
+            "The model itself uses float64, for which browsers and phones lack many operators. "
+            "If the file does not load there, export the model in float32.",
+            EdgeuqWarning,
+            stacklevel=4,
+        )
+    output = plan.request.method.head.output
+    step = float(np.spacing(np.float32(abs(output.target_mean))))
+    if step > _COARSEST_STEP * output.target_std:
+        warnings.warn(
+            f"Outputs are float32, which rounds values near {output.target_mean:g} to steps of "
+            f"{step:.2g}. For finer ones, export without the target's mean and add it yourself.",
+            EdgeuqWarning,
+            stacklevel=4,
+        )

@@ -1,0 +1,133 @@
+"""Checking the bytes of a packed file against `score`.
+
+Two graphs round differently, and a steep calibrator or a threshold magnifies that. So `score`'s
+samples are nudged by as much as rounding could move them, and each field may differ by as much as
+those nudges move it.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from edgeuq.arrays import Array
+from edgeuq.errors import BadRowError, EdgeuqError, first_line
+from edgeuq.pack.plan import Plan
+from edgeuq.pack.probes import probe_batches
+from edgeuq.runtime.prepared import Prepared
+from edgeuq.runtime.wheels import onnxruntime
+from edgeuq.uncertainty.summary import Draws
+
+_NUDGE = {"fp32": 3e-5, "int8": 2e-3, "fp16": 2e-2}  # as a share of the largest sample
+_NUDGES = 12
+_RELATIVE, _ABSOLUTE = 2e-5, 2e-6  # for the fields' own float32 arithmetic
+_LARGEST = 1e37  # a std beyond this may be infinite in float32
+_DECISIONS = ("set", "defer")
+
+
+def check_against_score(content: bytes, plan: Plan) -> tuple[int, float]:
+    """How many rows were compared, and the largest difference in a probability or a value."""
+    session = _open(content)
+    main = "probabilities" if plan.bundle.manifest.labels else "prediction"
+    rows, largest = 0, 0.0
+    for batch, draws in _scored_probes(plan):
+        size = f"a batch of {batch.count}"
+        size += "" if batch.lengths is None else f" with {batch.lengths.max()} tokens"
+        expected = _fields(draws, plan)
+        try:
+            outputs = session.run(list(expected), batch.feed(slice(0, batch.count)))
+        except Exception as error:
+            raise _refusal(f"it fails on {size} ({first_line(error)})") from error
+        found = dict(zip(expected, map(_as_numbers, outputs), strict=True))
+        for name, allowed in _allowances(draws, expected, plan).items():
+            same_shape = found[name].shape == expected[name].shape
+            difference = np.abs(found[name] - expected[name]) if same_shape else np.array(np.nan)
+            if not (difference <= allowed).all():
+                raise _refusal(f"`{name}` differs from score by {difference.max():.2g} on {size}")
+        rows += batch.count
+        largest = max(largest, float(np.abs(found[main] - expected[main]).max()))
+    return rows, largest
+
+
+def _open(content: bytes) -> Any:
+    try:
+        # Not a `Session`, which sets options: this is how the file's readers will open it.
+        return onnxruntime().InferenceSession(content, providers=["CPUExecutionProvider"])
+    except Exception as error:
+        raise _refusal(f"ONNX Runtime cannot load it ({first_line(error)})") from error
+
+
+def _scored_probes(plan: Plan) -> list[tuple[Prepared, Draws]]:
+    request = plan.request
+    for positive in (False, True):
+        try:
+            return [
+                (batch, request.engine.draw(batch, (request.method,), request.views)[0])
+                for batch in probe_batches(request, positive=positive)
+            ]
+        except BadRowError:
+            continue
+    raise EdgeuqError(
+        "Cannot pack a model whose output is not finite on made-up rows, since the file could not "
+        'be checked. Export it with the "mean" and "std" of its features in --preprocess.'
+    )
+
+
+def _fields(draws: Draws, plan: Plan) -> dict[str, Array]:
+    fields = plan.request.summarise(draws).fields()
+    if "probabilities" in fields:
+        fields["prediction"] = fields["probabilities"].argmax(axis=1)
+    return {name: _as_numbers(values) for name, values in fields.items()}
+
+
+def _as_numbers(values: Array) -> Array:
+    return values.astype(np.float64).clip(-_LARGEST, _LARGEST)
+
+
+def _allowances(draws: Draws, expected: dict[str, Array], plan: Plan) -> dict[str, Array]:
+    output, manifest = plan.request.method.head.output, plan.bundle.manifest
+    nudged = [_fields(each, plan) for each in _nudged(draws, _NUDGE[manifest.precision])]
+    allowances = {}
+    for name, values in expected.items():
+        moved = np.max([np.abs(fields[name] - values) for fields in nudged], axis=0)
+        if name in _DECISIONS or (name == "prediction" and manifest.labels):
+            allowances[name] = np.where(moved > 0, np.inf, 0)
+        else:
+            unit = output.target_std + abs(output.target_mean)
+            allowances[name] = 2 * moved + _RELATIVE * np.abs(values) + _ABSOLUTE * unit
+    if plan.defer_above is not None:
+        near = np.abs(expected["uncertainty"] - plan.defer_above) <= allowances["uncertainty"]
+        allowances["defer"][near] = np.inf
+    if plan.sets and manifest.labels:
+        # This close to 0 or 1, `score` itself decides by the rounding of float64.
+        limits, others = plan.sets[0], expected["least_confidence"][:, None]
+        unresolved = np.abs(others - limits) < 1e-15
+        unresolved = unresolved | (np.abs(expected["probabilities"] - (1 - limits)) < 1e-15)
+        allowances["set"][unresolved] = np.inf
+    return allowances
+
+
+def _nudged(draws: Draws, share: float) -> Iterator[Draws]:
+    """In opposite pairs. Some move a row's samples together, as an encoder's rounding does."""
+    rng = np.random.default_rng(0)
+
+    def step(values: Array, shape: tuple[int, ...]) -> Array:
+        return np.asarray(share * float(np.abs(values).max()) * rng.uniform(-1, 1, shape))
+
+    rows, k, width = draws.samples.shape
+    for pair in range(_NUDGES):
+        samples = step(draws.samples, (rows, k if pair % 2 else 1, width))
+        views = {name: step(view, view.shape) for name, view in draws.views.items()}
+        for sign in (1, -1):
+            yield Draws(
+                draws.samples + sign * samples,
+                draws.noise_free + sign * samples[:, 0],
+                {name: view + sign * views[name] for name, view in draws.views.items()},
+            )
+
+
+def _refusal(cause: str) -> EdgeuqError:
+    return EdgeuqError(
+        f"The packed file failed its check, so nothing was written: {cause}. Check the bundle with "
+        "`edgeuq info --verify`; if it is intact, pack an fp32 bundle or another method."
+    )

@@ -1,0 +1,74 @@
+"""The encoders and heads of one method, joined in one graph as `runtime/engine.py` runs them."""
+
+from collections.abc import Sequence
+
+import onnx_ir as ir
+
+from edgeuq.bundle import HeadGraph, TextSettings
+from edgeuq.graph.edit import Builder, name_of
+from edgeuq.pack.noise import noise_value
+from edgeuq.pack.splicing import splice
+from edgeuq.pack.summary import DrawNodes
+from edgeuq.pack.terms import Term
+from edgeuq.runtime.engine import Engine, Method
+from edgeuq.uncertainty.samplers import SAMPLERS, Sampling
+
+_END = 2**31 - 1
+
+
+class Drawing:
+    def __init__(self, model: ir.Model, engine: Engine) -> None:
+        self._model = model
+        self._build = Builder(model.graph)
+        self._bundle = engine.bundle
+        self._plain = engine.method(Sampling())
+        self._inputs = {name_of(value): value for value in model.graph.inputs}
+        self._encoded: dict[int, dict[str, ir.Value]] = {}
+        self._tokens, self._max_tokens = None, 0
+        manifest = engine.bundle.manifest
+        if isinstance(manifest.preprocess, TextSettings):
+            ids = next(self._inputs[item.name] for item in manifest.inputs if item.role == "ids")
+            self._tokens = Term(self._build, ids).op("Shape", start=1, end=2)
+            self._max_tokens = manifest.preprocess.max_tokens
+
+    def draws(self, method: Method, views: Sequence[str]) -> DrawNodes:
+        members = [Term(self._build, self._head(graph, method)) for graph in method.head.graphs]
+        if SAMPLERS[method.head.sampler].random:
+            samples = _joined([each.part(1, 1, _END) for each in members])
+            noise_free = _joined([each.part(1, 0, 1) for each in members])
+        else:
+            samples = noise_free = _joined(members)
+        names = self._bundle.manifest.encoders[0].views
+        seen = {view: Term(self._build, self._feature(0, names[view])) for view in views}
+        return DrawNodes(samples, noise_free.mean(1), seen)
+
+    def _head(self, graph: HeadGraph, method: Method) -> ir.Value:
+        feed = {name: self._feature(graph.encoder, name) for name in graph.inputs}
+        for noise in graph.noise:
+            feed[noise.input] = noise_value(
+                self._build, noise, method, self._tokens, self._max_tokens
+            )
+        outputs = splice(self._model, self._bundle.path(graph.file), feed)
+        if graph.file == self._plain.head.graphs[0].file:
+            # Its views are of the noise-free draw, whichever method it runs for.
+            offered = graph.outputs if method is self._plain else graph.outputs[1:]
+            self._encoder(0).update({name: outputs[name] for name in offered})
+        return outputs[graph.outputs[0]]
+
+    def _feature(self, encoder: int, name: str) -> ir.Value:
+        known = self._encoder(encoder)
+        if name not in known:
+            self._head(self._plain.head.graphs[0], self._plain)
+        return known[name]
+
+    def _encoder(self, encoder: int) -> dict[str, ir.Value]:
+        if encoder not in self._encoded:
+            known = self._encoded[encoder] = dict(self._inputs)
+            for stage in self._bundle.manifest.encoders[encoder].stages:
+                known |= splice(self._model, self._bundle.path(stage.file), known)
+        return self._encoded[encoder]
+
+
+def _joined(members: Sequence[Term]) -> Term:
+    first, *others = members
+    return first.op("Concat", *others, axis=1) if others else first

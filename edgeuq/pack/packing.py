@@ -1,0 +1,99 @@
+"""From a bundle and score's options to one checked ONNX file."""
+
+import json
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from edgeuq.bundle import BundlePath, TextSettings, open_bundle
+from edgeuq.errors import needs_extra
+from edgeuq.pack.checking import check_against_score
+from edgeuq.pack.plan import make_plan
+from edgeuq.runtime.given_rows import ShowStep
+from edgeuq.runtime.opening import open_engine
+from edgeuq.runtime.request import Request
+from edgeuq.uncertainty.samplers import Sampling
+
+
+@dataclass(frozen=True, kw_only=True)
+class PackResult:
+    """What `pack` wrote, and what its check measured."""
+
+    path: Path
+    settings_path: Path
+    tokenizer_path: Path | None  # for a model of text
+    size: int  # of the ONNX file, in bytes
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    calibrated: bool
+    checked_rows: int
+    parity_error: float  # the largest difference from `score` in a probability or a value
+
+
+def pack(
+    output: str | os.PathLike[str],
+    bundle: BundlePath = None,
+    *,
+    method: str = "softmax",
+    k: int = 20,
+    seed: int = 0,
+    dropout_rate: float | None = None,
+    measure: str | None = None,
+    raw: bool = False,
+    coverage: float | None = None,
+    max_error: float | None = None,
+    keep_top: bool = False,
+    force: bool = False,
+    on_progress: ShowStep = lambda step, fraction: None,
+) -> PackResult:
+    """Write one ONNX graph that gives what `Predictor.score` gives with these options.
+
+    It takes the model's own inputs; the settings that make them are written beside it. A graph
+    that differs from `score` is not written. `force` lets it replace an earlier pack's files.
+    """
+    with needs_extra("export", "Packing"):
+        from edgeuq.pack import assembly, files, settings
+
+    opened = open_bundle(bundle)
+    is_text = isinstance(opened.manifest.preprocess, TextSettings)
+    targets = files.find_targets(Path(output), opened.folder, is_text=is_text, force=force)
+    on_progress("Loading the bundle", None)
+    request = Request(
+        open_engine(opened, "cpu", None, None),
+        Sampling(method, k, seed, dropout_rate),
+        measure,
+        raw=raw,
+        coverage=coverage,
+        max_error=max_error,
+        keep_top=keep_top,
+    )
+    plan = make_plan(request, coverage, max_error, keep_top)
+
+    on_progress("Joining the graphs", None)
+    model = assembly.assemble(plan)
+    decisions = {
+        "coverage": coverage and float(coverage),
+        "keep_top": bool(keep_top),
+        "max_error": max_error and float(max_error),
+    }
+    described = settings.describe(model, plan, targets, decisions)
+    metadata = {"labels": described["labels"], files.SETTINGS_KEY: described}
+    content = assembly.serialise(model, {key: json.dumps(v) for key, v in metadata.items()})
+    del model  # its weights are in `content`, and the check loads them once more
+
+    on_progress("Checking against score", None)
+    checked_rows, parity_error = check_against_score(content, plan)
+    tokenizer = settings.tokenizer_file(plan)
+    described["sha256"] = settings.checksums(targets, content, tokenizer)
+    files.write_files(targets, content, f"{json.dumps(described, indent=2)}\n".encode(), tokenizer)
+    return PackResult(
+        path=targets.model,
+        settings_path=targets.settings,
+        tokenizer_path=targets.tokenizer,
+        size=len(content),
+        inputs=tuple(item["name"] for item in described["inputs"]),
+        outputs=tuple(item["name"] for item in described["outputs"]),
+        calibrated=request.calibrated,
+        checked_rows=checked_rows,
+        parity_error=parity_error,
+    )
