@@ -7,8 +7,9 @@ import re
 import signal
 import socket
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 from unittest import mock
@@ -17,6 +18,8 @@ from edgeuq.errors import EdgeuqError, first_line, needs_extra
 
 _ADDRESS = re.compile(r"(?:\[(?P<ipv6>[0-9a-fA-F:.]+)\]|(?P<host>[\w.-]+)):(?P<port>[0-9]{1,5})")
 _CONNECT_SECONDS = 10
+_STANDARD_ERROR = 2
+_CORE_LOG_LEVEL = "RAY_BACKEND_LOG_LEVEL"
 _NO_USAGE_REPORTS = {"RAY_USAGE_STATS_ENABLED": "0"}
 # Ray's switch for a cluster of one machine, on Linux too. Without it, Ray swaps 127.0.0.1 for the
 # address of the route to 8.8.8.8, and listens on every interface.
@@ -46,11 +49,11 @@ def connected(address: str | None) -> Iterator[None]:
     """Ray, ready to use. A connection that the caller made earlier is used, and left open."""
     ray = import_ray()
     with ExitStack() as stack:
-        stack.enter_context(mock.patch.dict(os.environ, _NO_USAGE_REPORTS))
+        stack.enter_context(_variables(_NO_USAGE_REPORTS))
         stack.enter_context(_silenced("ray", "ray.data"))
         if not ray.is_initialized():
             stack.callback(ray.shutdown, wait_for_processes=True)
-            with _keeping_sigterm_handler():
+            with _keeping_sigterm_handler(), _quiet_core():
                 if address is None:
                     _start(ray)
                 else:
@@ -129,13 +132,43 @@ def _refusal(address: str, error: Exception) -> EdgeuqError:
 def _on_loopback() -> Iterator[None]:
     """Ray's processes read the variable. This one read it when it imported Ray."""
     here = mock.patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False)
-    with mock.patch.dict(os.environ, _LOOPBACK_ONLY), here:
+    with _variables(_LOOPBACK_ONLY), here:
         yield
 
 
 @contextmanager
+def _variables(values: Mapping[str, str]) -> Iterator[None]:
+    """Sets these environment variables for a while, and touches no others."""
+    before = {name: os.environ[name] for name in values if name in os.environ}
+    os.environ.update(values)
+    try:
+        yield
+    finally:
+        for name in values:
+            os.environ.pop(name, None)
+        os.environ.update(before)
+
+
+@contextmanager
+def _quiet_core() -> Iterator[None]:
+    """Ray's C++ core prints errors from which it recovers, unless it starts at this level."""
+    if _CORE_LOG_LEVEL in os.environ:
+        yield
+        return
+    # It announces that level too, straight to the descriptor.
+    original = os.dup(_STANDARD_ERROR)
+    try:
+        with Path(os.devnull).open("wb") as nowhere, _variables({_CORE_LOG_LEVEL: "fatal"}):
+            os.dup2(nowhere.fileno(), _STANDARD_ERROR)
+            yield
+    finally:
+        os.dup2(original, _STANDARD_ERROR)
+        os.close(original)
+
+
+@contextmanager
 def _silenced(*loggers: str) -> Iterator[None]:
-    """Keeps Ray's log off the terminal. Its files, under /tmp/ray, still get all of it."""
+    """Keeps Ray's log off the terminal. Ray Data's files, under /tmp/ray, still get it."""
 
     def nothing(record: logging.LogRecord) -> bool:
         return False

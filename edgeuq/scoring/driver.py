@@ -10,7 +10,6 @@ from typing import Any
 
 import ray
 import ray.data
-from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from edgeuq.errors import EdgeuqError, first_line
 from edgeuq.runtime.devices import PROVIDERS
@@ -26,7 +25,6 @@ from edgeuq.version import VERSION
 # Read ahead, per worker. Results wait their turn, so one slow parcel must not idle the others.
 _PARCELS_AHEAD = 4
 _IMAGE_BYTES_AHEAD = 2**30
-_RETRIES = 3  # of one parcel; a row that kills each worker that takes it must end the job
 
 ray.cloudpickle.register_pickle_by_value(remote)
 
@@ -98,8 +96,8 @@ class _Pool:
         self._numbers = itertools.count()
         self._answers: Generator[Any, None, None] | None = None
         # It reserves nothing, and is lost only with the driver's own machine.
-        node = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
-        self._beside_driver: dict[str, Any] = {"num_cpus": 0, "scheduling_strategy": node}
+        node = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
+        self._beside_driver: dict[str, Any] = {"num_cpus": 0, "label_selector": node}
         self._feed: Any = ray.remote(**self._beside_driver)(remote.Feed).remote([ray.put(job)])
 
     @property
@@ -159,19 +157,16 @@ class _Pool:
 
     def _run(self, first: int) -> Generator[Any, None, None]:
         numbers = remote.ParcelNumbers(self._feed, first, self._needs, self._workers)
-        dataset = ray.data.read_datasource(
-            numbers, override_num_blocks=1, ray_remote_args=dict(self._beside_driver)
-        )
+        dataset = ray.data.read_datasource(numbers, override_num_blocks=1, **self._beside_driver)
         _configure(dataset.context)
         answers = dataset.map_batches(
             remote.Worker,
             fn_constructor_args=(self._feed, VERSION),
-            batch_size=None,
+            batch_size=1,
             batch_format="pyarrow",
             compute=ray.data.ActorPoolStrategy(size=self._workers),
             num_cpus=self._needs["CPU"],
             num_gpus=self._needs.get("GPU", 0),
-            max_task_retries=_RETRIES,
         )
         for batch in answers.iter_batches(
             batch_size=None, batch_format="pyarrow", prefetch_batches=0
@@ -201,6 +196,6 @@ def _configure(context: Any) -> None:
 def _failure(error: Exception) -> EdgeuqError:
     cause = getattr(error, "cause", None) or error
     return EdgeuqError(
-        f"The Ray job failed: {first_line(cause)}. If workers ran out of memory, lower --workers "
-        "or --max-batch-tokens. Ray's logs are under /tmp/ray on each machine."
+        f"The Ray job failed: {first_line(cause)}. Check the cluster with `ray status`, and Ray's "
+        "logs under /tmp/ray."
     )

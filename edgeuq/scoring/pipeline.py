@@ -61,7 +61,7 @@ def score(
     reading = reading or ReadOptions()
     if texts and (source or reading.keep):
         raise EdgeuqError("`texts` stands in for `data`, so it takes neither `data` nor `keep`.")
-    _check_engine(engine, address, workers)
+    _check_engine(engine, address, workers, threads)
     job = Job(
         sampling=Sampling(method, k, seed, dropout_rate),
         early_exit=early_exit,
@@ -77,8 +77,9 @@ def score(
     )
     opened = open_bundle(bundle)
     refuse_to_overwrite(target, source, opened.folder)
-    # For Ray too, so that bad options fail before a cluster is busy. The driver needs no GPU.
-    request = (job if engine == "local" else dataclasses.replace(job, device="cpu")).open(opened)
+    # Ray's driver scores nothing. It opens the model so that bad options fail at once.
+    here = job if engine == "local" else dataclasses.replace(job, device="cpu", threads=1)
+    request = here.open(opened)
 
     chunks: Iterable[Chunk]
     if not texts:
@@ -102,13 +103,16 @@ def score(
     return _write(request, parts, target, output_format, job.skip_bad_rows, on_progress)
 
 
-def _check_engine(engine: str, address: str | None, workers: int | None) -> None:
+def _check_engine(
+    engine: str, address: str | None, workers: int | None, threads: int | None
+) -> None:
     if engine not in ("local", "ray"):
         raise EdgeuqError(f"engine must be local or ray, not {engine!r}.")
     if engine == "local" and (address is not None or workers is not None):
         raise EdgeuqError('`address` and `workers` are for Ray. Add engine="ray".')
-    if workers is not None and workers < 1:
-        raise EdgeuqError(f"workers must be at least 1, not {workers}.")
+    for name, count in (("workers", workers), ("threads", threads)):
+        if count is not None and count < 1:
+            raise EdgeuqError(f"{name} must be at least 1, not {count}.")
     if engine == "ray":
         check_address(address)
         import_ray()

@@ -12,6 +12,7 @@ import asyncio
 import functools
 import pickle
 import socket
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any
@@ -22,6 +23,7 @@ from ray.data import Datasource, ReadTask
 from ray.data.block import BlockMetadata
 
 _WATCH_SECONDS = 1
+_ATTEMPTS = 4  # Ray would try for ever with rows that kill each worker that takes them
 
 
 class Feed:
@@ -30,6 +32,7 @@ class Feed:
     def __init__(self, job: list[Any]) -> None:
         self._job = job
         self._parcels: dict[int, list[Any]] = {}
+        self._attempts: Counter[int] = Counter()
         self._count = 0
         self._added = asyncio.Event()
 
@@ -39,7 +42,7 @@ class Feed:
         self._added.set()
 
     async def remove(self, number: int) -> None:
-        del self._parcels[number]
+        del self._parcels[number], self._attempts[number]
 
     async def count(self, known: int) -> int:
         """How many parcels there have been, after a short wait for more than `known`."""
@@ -52,8 +55,9 @@ class Feed:
     async def job(self) -> list[Any]:
         return self._job
 
-    async def parcel(self, number: int) -> list[Any]:
-        return self._parcels[number]
+    async def attempt(self, number: int) -> list[Any] | None:
+        self._attempts[number] += 1
+        return self._parcels[number] if self._attempts[number] <= _ATTEMPTS else None
 
 
 class ParcelNumbers(Datasource):
@@ -93,36 +97,43 @@ class Worker:
 
     def __init__(self, feed: Any, version: str) -> None:
         self._feed = feed
-        self._problem = self._load(version)
+        self._version = version
+        self._request: Any = None
 
-    def _load(self, version: str) -> str | None:
+    def __call__(self, batch: Any) -> Any:
+        answers = [pickle.dumps(self._answer(number)) for number in batch["number"].to_pylist()]
+        return batch.append_column("answer", pyarrow.array(answers, pyarrow.large_binary()))
+
+    def _answer(self, number: int) -> Any:
+        parcel = ray.get(self._feed.attempt.remote(number))
+        if parcel is None:
+            return (
+                f"{_ATTEMPTS} Ray workers in turn died on the same rows, probably out of memory. "
+                "Lower --workers, --max-batch-tokens or --k."
+            )
+        # Not in __init__, so that dying of the model's size counts as an attempt too.
+        if self._request is None and (problem := self._load()):
+            return problem
+        from edgeuq import EdgeuqError
+
+        try:
+            return ray.get(parcel[0]).score(self._request, self._skip_bad_rows)
+        except EdgeuqError as error:
+            return str(error)
+
+    def _load(self) -> str | None:
         where = f"The Ray worker on {socket.gethostname()}"
-        remedy = f"Install edgeuq {version} where Ray runs, on every machine."
+        remedy = f"Install edgeuq {self._version} where Ray runs, on every machine."
         try:
             import edgeuq
-
-            if edgeuq.__version__ != version:
-                return f"{where} has edgeuq {edgeuq.__version__}. {remedy}"
-            parcel = ray.get(ray.get(self._feed.job.remote())[0])
         except ImportError as error:
             return f"{where} cannot import {error.name}. {remedy}"
+        if edgeuq.__version__ != self._version:
+            return f"{where} has edgeuq {edgeuq.__version__}. {remedy}"
+        parcel = ray.get(ray.get(self._feed.job.remote())[0])
         try:
             self._request = parcel.open()
         except (edgeuq.EdgeuqError, OSError) as error:
             return f"{where} cannot load the model. {error}"
         self._skip_bad_rows = parcel.job.skip_bad_rows
         return None
-
-    def __call__(self, batch: Any) -> Any:
-        numbers = batch["number"].to_pylist()
-        answers = [pickle.dumps(self._problem or self._answer(number)) for number in numbers]
-        return batch.append_column("answer", pyarrow.array(answers, pyarrow.large_binary()))
-
-    def _answer(self, number: int) -> Any:
-        from edgeuq import EdgeuqError
-
-        parcel = ray.get(ray.get(self._feed.parcel.remote(number))[0])
-        try:
-            return parcel.score(self._request, self._skip_bad_rows)
-        except EdgeuqError as error:
-            return str(error)
