@@ -1,9 +1,10 @@
 """Reading rows of data, and writing results."""
 
+from edgeuq.tables.input_formats import INPUT_FORMATS
 from edgeuq.tables.labels import match_labels, parse_targets
-from edgeuq.tables.reading import INPUT_FORMATS, read_all, read_chunks
-from edgeuq.tables.results import OUTPUT_FORMATS, ResultWriter, open_results
+from edgeuq.tables.reading import read_all, read_chunks
 from edgeuq.tables.rows import Chunk, Inputs, ReadOptions, RowSpec
+from edgeuq.tables.writing import OUTPUT_FORMATS, ResultWriter, open_results
 
 __all__ = [
     "INPUT_FORMATS",

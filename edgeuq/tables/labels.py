@@ -7,7 +7,7 @@ import numpy as np
 
 from edgeuq.arrays import Array
 from edgeuq.errors import EdgeuqError
-from edgeuq.tables.numbers import NumberParser, is_number
+from edgeuq.tables.numbers import NumberParser, as_number
 from edgeuq.tables.table import show, show_all
 
 
@@ -53,5 +53,5 @@ def parse_targets(written: Sequence[str], rows: Array) -> Array:
 def _key(label: str) -> str | float:
     """What stays of a label when its case, its spacing and a number's spelling are set aside."""
     text = " ".join(unicodedata.normalize("NFKC", label).casefold().replace("_", " ").split())
-    is_numeric = is_number(text) and any(map(str.isdigit, text))  # `nan` may be a class
-    return float(text.replace(",", ".").replace("\N{MINUS SIGN}", "-")) if is_numeric else text
+    number = as_number(text) if any(map(str.isdigit, text)) else None  # `nan` may be a class
+    return text if number is None else number

@@ -1,8 +1,8 @@
 """NumPy files, a block at a time and without pickle."""
 
+import io
 import math
 import zipfile
-import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -17,6 +17,8 @@ from edgeuq.tables.rows import RowSpec
 from edgeuq.tables.shapes import check_row_size, fit_shape
 from edgeuq.tables.table import BLOCK_BYTES, BLOCK_ROWS, Block, Table, show_all
 
+_HEADER_BYTES = 2**14  # NumPy refuses a longer header, but only after reading it
+
 
 @contextmanager
 def open_npy(path: Path, spec: RowSpec) -> Iterator[Table]:
@@ -25,7 +27,7 @@ def open_npy(path: Path, spec: RowSpec) -> Iterator[Table]:
         is_archive = file.read(2) == b"PK"
         file.seek(0)
         if not is_archive:
-            yield Table(None, 1, _blocks(file, spec))
+            yield Table(None, 1, _blocks(file, path.stat().st_size, spec))
             return
         with _reading():
             archive = zipfile.ZipFile(file)
@@ -36,18 +38,13 @@ def open_npy(path: Path, spec: RowSpec) -> Iterator[Table]:
                     "Save the inputs alone, with numpy.save."
                 )
             member = archive.open(members[0])
-        yield Table(None, 1, _blocks(member, spec))
+        yield Table(None, 1, _blocks(member, archive.getinfo(members[0]).file_size, spec))
 
 
-def _blocks(stream: IO[bytes], spec: RowSpec) -> Iterator[Block]:
+def _blocks(stream: IO[bytes], length: int, spec: RowSpec) -> Iterator[Block]:
     # Plain reads, because the pages of a memory map would count towards the process's memory.
     with _reading():
-        if npy_format.read_magic(stream) == (1, 0):
-            shape, by_column, dtype = npy_format.read_array_header_1_0(stream)
-        else:
-            shape, by_column, dtype = npy_format.read_array_header_2_0(stream)
-        if dtype.kind not in "biuf":
-            raise EdgeuqError(f"The array holds {dtype}, not real numbers. Save it as float32.")
+        shape, by_column, dtype = _read_header(stream, length)
         whole = _by_column(stream, shape, dtype) if by_column else None
         if _is_one_row(shape, spec):
             shape = (1, *shape)
@@ -63,6 +60,22 @@ def _blocks(stream: IO[bytes], spec: RowSpec) -> Iterator[Block]:
             else:
                 rows = whole[done : done + count]
             yield Block([rows], {}, (done + count) / total)
+
+
+def _read_header(stream: IO[bytes], length: int) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
+    """The shape, whether the order is Fortran's, and the type, which must fill `length` bytes."""
+    start = io.BytesIO(stream.read(_HEADER_BYTES))
+    if npy_format.read_magic(start) == (1, 0):
+        shape, by_column, dtype = npy_format.read_array_header_1_0(start)
+    else:
+        shape, by_column, dtype = npy_format.read_array_header_2_0(start)
+    if dtype.kind not in "biuf":
+        raise EdgeuqError(f"The array holds {dtype}, not real numbers. Save it as float32.")
+    found, needed = length - stream.seek(start.tell()), math.prod(shape) * dtype.itemsize
+    if found != needed or min(shape, default=0) < 0:
+        # More, as after saving twice to one open file, would be rows lost without a word.
+        raise ValueError(f"its shape {list(shape)} takes {needed:,} bytes, and it has {found:,}")
+    return shape, by_column, dtype
 
 
 def _is_one_row(shape: tuple[int, ...], spec: RowSpec) -> bool:
@@ -83,7 +96,9 @@ def _by_column(stream: IO[bytes], shape: tuple[int, ...], dtype: np.dtype[Any]) 
 def _reading() -> Iterator[None]:
     try:
         yield
-    except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+    except (EdgeuqError, MemoryError):
+        raise
+    except Exception as error:  # NumPy and zipfile have a dozen kinds for a damaged file
         raise EdgeuqError(
             f"The data is not a whole NumPy file: {first_line(error)}. "
             "Write it again with numpy.save."

@@ -108,13 +108,16 @@ class NumberParser:
         return f"{show(cell)} is not a finite number. Correct it"
 
 
-def is_number(cell: str) -> bool:
-    """Whether a cell is a number, with either decimal mark."""
+def as_number(cell: str) -> float | None:
+    """A cell's number, with either decimal mark."""
     try:
-        float(cell.replace(",", ".").replace("\N{MINUS SIGN}", "-"))
+        return float(cell.replace(",", ".").replace("\N{MINUS SIGN}", "-"))
     except ValueError:
-        return False
-    return True
+        return None
+
+
+def is_number(cell: str) -> bool:
+    return as_number(cell) is not None
 
 
 def holds_arrays(cells: Cells) -> bool:

@@ -12,12 +12,16 @@ def read_parquet(stream: BinaryIO) -> Table:
         import pyarrow
         import pyarrow.parquet
 
+    failures = (pyarrow.ArrowException, OSError, ValueError, OverflowError)
     try:
         file = pyarrow.parquet.ParquetFile(stream, buffer_size=BLOCK_BYTES, pre_buffer=False)
-    except (pyarrow.ArrowException, OSError) as error:
+        names, total = file.schema_arrow.names, file.metadata.num_rows
+        groups = [file.metadata.row_group(at) for at in range(file.num_row_groups)]
+        if total != sum(group.num_rows for group in groups):
+            raise ValueError("its counts of rows disagree")
+    except failures as error:
         raise _damaged(error) from error
-    total = file.metadata.num_rows
-    size = sum(file.metadata.row_group(at).total_byte_size for at in range(file.num_row_groups))
+    size = sum(group.total_byte_size for group in groups)
     batch_rows = max(1, min(BLOCK_ROWS, BLOCK_BYTES * total // max(size, 1)))
 
     def blocks() -> Iterator[Block]:
@@ -25,11 +29,13 @@ def read_parquet(stream: BinaryIO) -> Table:
         try:
             for batch in file.iter_batches(batch_rows, use_threads=False):
                 done += batch.num_rows
-                yield Block([column.to_pylist() for column in batch.columns], {}, done / total)
-        except (pyarrow.ArrowException, OSError, ValueError) as error:
+                columns = [column.to_pylist() for column in batch.columns]
+                yield Block(columns, {}, done / max(total, done, 1))
+            if done != total:
+                raise ValueError(f"it gives {done:,} of its {total:,} rows")
+        except failures as error:
             raise _damaged(error) from error
 
-    names = file.schema_arrow.names
     return Table(names, len(names), blocks())
 
 

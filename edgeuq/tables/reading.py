@@ -1,7 +1,6 @@
 """Any supported data source, as chunks of a model's inputs."""
 
 import io
-import re
 import sys
 from collections.abc import Generator, Iterator
 from contextlib import closing, contextmanager
@@ -14,8 +13,8 @@ import numpy as np
 from edgeuq.errors import EdgeuqError
 from edgeuq.tables.chunks import table_chunks
 from edgeuq.tables.delimited import allow_long_cells, read_delimited
-from edgeuq.tables.header import is_plainly_header
-from edgeuq.tables.images import IMAGE_SUFFIXES, list_images
+from edgeuq.tables.images import list_images
+from edgeuq.tables.input_formats import format_of_line, stated_format
 from edgeuq.tables.line_formats import read_json_lines, read_text_lines
 from edgeuq.tables.lines import Lines
 from edgeuq.tables.npy import open_npy
@@ -23,16 +22,6 @@ from edgeuq.tables.parquet import read_parquet
 from edgeuq.tables.rows import Chunk, ReadOptions, RowSpec
 from edgeuq.tables.table import Table
 
-INPUT_FORMATS = ("text", "csv", "tsv", "jsonl", "parquet", "npy")
-_SUFFIX_FORMATS = {
-    ".csv": "csv",
-    **dict.fromkeys([".tsv", ".tab"], "tsv"),
-    **dict.fromkeys([".jsonl", ".ndjson", ".json"], "jsonl"),
-    **dict.fromkeys([".parquet", ".pq"], "parquet"),
-    **dict.fromkeys([".npy", ".npz"], "npy"),
-    **dict.fromkeys(IMAGE_SUFFIXES, "images"),
-}
-_UNREAD_SUFFIXES = {".xlsx", ".xls", ".ods", ".zip", ".bz2", ".xz", ".zst", ".pkl", ".pt", ".pdf"}
 _DEFAULTS = ReadOptions()
 
 
@@ -100,7 +89,7 @@ def read_all(
 @contextmanager
 def _open_table(source: Path | None, spec: RowSpec, options: ReadOptions) -> Iterator[Table | None]:
     """The source's table, or None if the source is blank."""
-    form = _stated_format(source, options)
+    form = stated_format(source, options)
     if (form == "images" and spec.kind != "image") or (form == "npy" and spec.kind != "numbers"):
         raise EdgeuqError(
             f"{source} would be read as {form}, but this model takes {spec.kind} input. "
@@ -121,22 +110,6 @@ def _open_table(source: Path | None, spec: RowSpec, options: ReadOptions) -> Ite
                 yield _text_table(stream, form, spec, options)
 
 
-def _stated_format(source: Path | None, options: ReadOptions) -> str | None:
-    form = options.input_format
-    if form is not None and form not in INPUT_FORMATS:
-        raise EdgeuqError(f"--input-format must be one of {', '.join(INPUT_FORMATS)}, not {form}.")
-    if source is None and form in ("parquet", "npy"):
-        raise EdgeuqError(f"The {form} format cannot be read from standard input. Name the file.")
-    if source is None or form:
-        return form
-    if source.is_dir():
-        return "images"
-    suffix = Path(source.name.lower().removesuffix(".gz")).suffix
-    if suffix in _UNREAD_SUFFIXES:
-        raise EdgeuqError(f"{suffix} files are not read. Save {source} as CSV, or unpack it.")
-    return _SUFFIX_FORMATS.get(suffix)
-
-
 def _standard_input() -> io.BufferedReader:
     if sys.stdin is None:
         raise EdgeuqError("Standard input is closed. Name a data file.")
@@ -154,24 +127,9 @@ def _text_table(
     lines.skip_blank()
     if not (first := lines.peek(1)):
         return None
-    form = form or _format_of_line(first[0], spec, options)
+    form = form or format_of_line(first[0], spec, options)
     if form == "jsonl":
         return read_json_lines(lines)
     if form == "text" and spec.kind != "numbers":
         return read_text_lines(lines)
     return read_delimited(lines, "\t" if form == "tsv" else ",", spec, options)
-
-
-def _format_of_line(line: str, spec: RowSpec, options: ReadOptions) -> str:
-    """The format that a first line shows, where neither a suffix nor a flag gives one."""
-    if re.match(r'\s*\{\s*"', line) or (spec.kind == "numbers" and line.lstrip().startswith("[")):
-        return "jsonl"
-    names_columns = options.text_column or options.pair_column or options.label_column
-    if (
-        spec.kind == "numbers"
-        or names_columns
-        or options.keep
-        or (options.header and is_plainly_header(line, spec, options))
-    ):
-        return "tsv" if "\t" in line else "csv"
-    return "text"

@@ -1,6 +1,3 @@
-import os
-from pathlib import Path
-
 import pytest
 
 from edgeuq.tables import ReadOptions, read_all
@@ -16,10 +13,3 @@ def read(tmp_path):
         return read_all(path, spec, ReadOptions(**options), labelled=labelled, limit=limit)
 
     return read
-
-
-@pytest.fixture
-def real_data():
-    if "EDGEUQ_DATA" not in os.environ:
-        pytest.skip("EDGEUQ_DATA does not name a folder of data sets")
-    return Path(os.environ["EDGEUQ_DATA"])

@@ -8,6 +8,8 @@ from hypothesis import strategies as st
 from edgeuq.errors import EdgeuqError, EdgeuqWarning
 from edgeuq.tables import RowSpec
 
+pytestmark = pytest.mark.filterwarnings("ignore:.*are read in that order")
+
 TWO = RowSpec("numbers", (2,))
 NAMED = RowSpec("numbers", (2,), ("fly_ash", "age"))
 VALUES = [[1.5, -2.0], [1234.0, 0.25]]
@@ -124,11 +126,27 @@ def test_bad_input_names_its_cause(read, name, content, message):
 
 
 @pytest.mark.parametrize(
-    ("content", "message"), [("0,1\n5,6\n", "may be a header"), ("1.234;2\n", "decimal point")]
+    ("content", "message"),
+    [
+        ("0,1\n5,6\n", "may be a header"),
+        ("1.234;2\n", "decimal point"),
+        ("b,a,label\n1,2,0\n", "The columns 'b', 'a' are read in that order"),
+    ],
 )
 def test_a_reading_that_may_be_wrong_is_pointed_out(read, content, message):
     with pytest.warns(EdgeuqWarning, match=message):
         read(content, TWO)
+
+
+@pytest.mark.filterwarnings("error")
+def test_no_warning_of_order_without_a_header_or_with_feature_names(read):
+    assert read("1,2\n", TWO).inputs.tolist() == [[1, 2]]
+    assert read("age,fly_ash\n2,1\n", NAMED).inputs.tolist() == [[1, 2]]
+
+
+def test_a_second_array_in_one_file_is_not_passed_over(read):
+    with pytest.raises(EdgeuqError, match="takes 32 bytes, and it has 192"):
+        read(saved(np.array(VALUES)) * 2, TWO, "a.npy")
 
 
 def test_skipping_across_chunks(read):

@@ -10,6 +10,8 @@ import pytest
 from edgeuq.errors import EdgeuqError
 from edgeuq.tables import RowSpec, read_all, read_chunks
 
+pytestmark = pytest.mark.filterwarnings("ignore:.*are read in that order")
+
 TEXT = RowSpec("text")
 TWO = RowSpec("numbers", (2,))
 

@@ -192,10 +192,10 @@ def test_chunks_are_bounded_in_rows_and_bytes(tmp_path):
 
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("name", ["20newsgroups/validation.csv.gz", "sst2/validation.csv"])
-def test_real_data_matches_the_csv_module(real_data, name):
-    chunk = read_all(real_data / name, TEXT)
+def test_data_folder_matches_the_csv_module(data_folder, name):
+    chunk = read_all(data_folder / name, TEXT)
     with (gzip.open if name.endswith(".gz") else open)(
-        real_data / name, "rt", encoding="utf-8"
+        data_folder / name, "rt", encoding="utf-8"
     ) as f:
         rows = list(csv.reader(f))[1:]
     assert list(map(list, zip(chunk.inputs, chunk.labels, strict=True))) == rows

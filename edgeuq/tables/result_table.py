@@ -6,7 +6,7 @@ from itertools import compress
 from typing import Any
 
 from edgeuq.arrays import Array
-from edgeuq.tables.formats import Results
+from edgeuq.tables.result_lines import ResultRows
 
 _SHOWN_FIELDS = (
     *("prediction", "confidence", "uncertainty", "std", "lower", "upper"),
@@ -27,7 +27,7 @@ class TerminalTable:
         self._shows_text = False
         self._columns: list[tuple[int, bool]] = []  # each one's width, and whether it is numeric
 
-    def header(self, results: Results) -> list[str]:
+    def header(self, results: ResultRows) -> list[str]:
         longest_label = max(map(_width, self._labels), default=0)
         names, numeric, widths = ["row"], [True], [5]
         self._shows_text = results.texts is not None
@@ -59,14 +59,14 @@ class TerminalTable:
         self._columns = list(zip(widths, numeric, strict=True))
         return [self._line(names)]
 
-    def scored(self, results: Results) -> list[str]:
+    def scored(self, results: ResultRows) -> list[str]:
         columns: list[Sequence[Any]] = [results.rows]
         columns += [results.texts or []] if self._shows_text else []
         columns += results.kept.values()
         columns += [self._cells(name, values) for name, values in _shown(results).items()]
         return [self._line(cells) for cells in zip(*columns, strict=True)]
 
-    def skipped(self, results: Results, errors: list[str]) -> list[str]:
+    def skipped(self, results: ResultRows, errors: list[str]) -> list[str]:
         return [
             f"{self._line([row])}{_GAP}skipped: {_plain(error, len(error))}"
             for row, error in zip(results.rows, errors, strict=True)
@@ -90,7 +90,7 @@ class TerminalTable:
         ).rstrip()
 
 
-def _shown(results: Results) -> dict[str, Array]:
+def _shown(results: ResultRows) -> dict[str, Array]:
     return {name: results.fields[name] for name in _SHOWN_FIELDS if name in results.fields}
 
 

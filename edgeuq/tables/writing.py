@@ -11,9 +11,9 @@ from typing import Any
 from edgeuq.arrays import Array
 from edgeuq.atomic import atomic_file
 from edgeuq.errors import EdgeuqError
-from edgeuq.tables.formats import Csv, JsonLines, Results, flat_names
+from edgeuq.tables.result_lines import Csv, JsonLines, ResultRows, flat_names
+from edgeuq.tables.result_table import TerminalTable
 from edgeuq.tables.rows import Chunk
-from edgeuq.tables.terminal import TerminalTable
 
 OUTPUT_FORMATS = ("table", "csv", "jsonl")
 _SUFFIX_FORMATS = {".csv": "csv", ".jsonl": "jsonl", ".ndjson": "jsonl", ".txt": "table"}
@@ -63,18 +63,19 @@ class ResultWriter:
             body = [line for _, line in sorted(zip(scored.rows + skipped.rows, body, strict=True))]
         self._send("\n".join([*lines, *body, ""]))
 
-    def _part(self, chunk: Chunk, fields: Mapping[str, Array]) -> tuple[Results, Results]:
+    def _part(self, chunk: Chunk, fields: Mapping[str, Array]) -> tuple[ResultRows, ResultRows]:
         """The chunk's scored rows, and its skipped ones."""
         rows: list[int] = chunk.rows.tolist()
         kept = self._renamed(chunk.kept, fields)
         texts = _texts(chunk) if isinstance(self._form, TerminalTable) else None
         if not chunk.errors:
-            return Results(rows, kept, fields, texts), Results([], {}, {})
+            return ResultRows(rows, kept, fields, texts), ResultRows([], {}, {})
         bad = [row in chunk.errors for row in sorted([*rows, *chunk.errors])]
         good = [not is_bad for is_bad in bad]
         kept_good = {name: list(compress(cells, good)) for name, cells in kept.items()}
         kept_bad = {name: list(compress(cells, bad)) for name, cells in kept.items()}
-        return Results(rows, kept_good, fields, texts), Results(sorted(chunk.errors), kept_bad, {})
+        skipped = ResultRows(sorted(chunk.errors), kept_bad, {})
+        return ResultRows(rows, kept_good, fields, texts), skipped
 
     def _renamed(
         self, kept: Mapping[str, list[Any]], fields: Mapping[str, Array]

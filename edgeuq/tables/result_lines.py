@@ -23,7 +23,7 @@ Column = tuple[str, Sequence[Any]]  # a printf conversion, and its value for eac
 
 
 @dataclass(frozen=True)
-class Results:
+class ResultRows:
     """Rows that all have the same fields."""
 
     rows: list[int]
@@ -38,10 +38,10 @@ class JsonLines:
     def __init__(self, labels: Sequence[str]) -> None:
         self._labels = labels
 
-    def header(self, results: Results) -> list[str]:
+    def header(self, results: ResultRows) -> list[str]:
         return []
 
-    def scored(self, results: Results) -> list[str]:
+    def scored(self, results: ResultRows) -> list[str]:
         parts = ['"row": %d']
         columns: list[Sequence[Any]] = [results.rows]
 
@@ -61,8 +61,8 @@ class JsonLines:
                 parts.append(f"{_json(name)}: {{{', '.join(by_label)}}}")
         return _fill(f"{{{', '.join(parts)}}}", columns)
 
-    def skipped(self, results: Results, errors: list[str]) -> list[str]:
-        return self.scored(Results(results.rows, results.kept, {"error": np.array(errors)}))
+    def skipped(self, results: ResultRows, errors: list[str]) -> list[str]:
+        return self.scored(ResultRows(results.rows, results.kept, {"error": np.array(errors)}))
 
 
 class Csv:
@@ -73,12 +73,12 @@ class Csv:
         self._skips = skips
         self._field_count = 0
 
-    def header(self, results: Results) -> list[str]:
+    def header(self, results: ResultRows) -> list[str]:
         names = flat_names(results.fields, self._labels)
         self._field_count = len(names)
         return [",".join(map(_csv, ["row", *results.kept, *names] + ["error"] * self._skips))]
 
-    def scored(self, results: Results) -> list[str]:
+    def scored(self, results: ResultRows) -> list[str]:
         columns = self._leading(results)
         for values in results.fields.values():
             parts = [values] if values.ndim == 1 or values.dtype == bool else values.T
@@ -86,11 +86,11 @@ class Csv:
         conversions, cells = zip(*columns, strict=True)
         return _fill(",".join(conversions) + "," * self._skips, cells)
 
-    def skipped(self, results: Results, errors: list[str]) -> list[str]:
+    def skipped(self, results: ResultRows, errors: list[str]) -> list[str]:
         conversions, cells = zip(*self._leading(results), _each(_csv, errors), strict=True)
         return _fill(",".join([*conversions[:-1], *[""] * self._field_count, "%s"]), cells)
 
-    def _leading(self, results: Results) -> list[Column]:
+    def _leading(self, results: ResultRows) -> list[Column]:
         return [("%d", results.rows), *(_each(_csv, cells) for cells in results.kept.values())]
 
 
