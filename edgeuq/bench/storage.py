@@ -6,13 +6,14 @@ import os
 from pathlib import Path
 
 from edgeuq.atomic import atomic_file
-from edgeuq.bench.results import FORMAT, FORMAT_VERSION, Results
+from edgeuq.bench.results import FORMAT, FORMAT_VERSION, Quality, Results
 from edgeuq.bundle.decoding import NewerFormatError, decode_document
 from edgeuq.errors import EdgeuqError, first_line
 
 FilePath = str | os.PathLike[str]
 
 _MAX_BYTES = 256_000_000
+_INTERVAL_CURVES = ("claimed_low", "claimed_high", "error_low", "error_high")
 
 
 def write_results(results: Results, path: Path) -> None:
@@ -28,8 +29,7 @@ def read_results(path: FilePath) -> Results:
             raise ValueError(f"it is larger than {_MAX_BYTES:,} bytes")
         content = Path(path).read_bytes()
         results = decode_document(Results, content, FORMAT, FORMAT_VERSION, "edgeuq results")
-        if not results.runs or not all(run.methods for run in results.runs):
-            raise ValueError("its measurements are missing")
+        _check(results)
     except OSError as error:
         raise EdgeuqError(
             f"Cannot read {path}: {error.strerror or error}. Check the path and its permissions."
@@ -44,3 +44,23 @@ def read_results(path: FilePath) -> Results:
             f"Cannot read {path}: {first_line(error)}. Name a file that `edgeuq bench -o` wrote."
         ) from error
     return results
+
+
+def _check(results: Results) -> None:
+    """What the report relies on, beyond each field's type."""
+    if not results.runs or not all(run.methods for run in results.runs):
+        raise ValueError("its measurements are missing")
+    for method in (method for run in results.runs for method in run.methods):
+        if not method.name.isprintable():
+            raise ValueError(f"{method.name!r} cannot be a method's name")
+        if not all(map(_has_whole_intervals, filter(None, (method.raw, method.calibrated)))):
+            raise ValueError(f"the intervals of {method.name} are incomplete")
+    if any(not each.chosen.name for each in results.recommendations):
+        raise ValueError("it recommends a method without a name")
+
+
+def _has_whole_intervals(quality: Quality) -> bool:
+    if quality.curves.keys().isdisjoint(_INTERVAL_CURVES):
+        return True
+    lengths = {len(quality.curves.get(name, ())) for name in _INTERVAL_CURVES}
+    return len(lengths) == 1 and 0 not in lengths

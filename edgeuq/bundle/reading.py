@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from edgeuq.atomic import set_aside
-from edgeuq.bundle.consistency import faults
+from edgeuq.bundle.consistency import first_fault
 from edgeuq.bundle.decoding import NewerFormatError, decode_document
 from edgeuq.bundle.manifest import FORMAT, FORMAT_VERSION, Manifest, StoredFile
 from edgeuq.errors import EdgeuqError, first_line
@@ -114,7 +114,7 @@ def parse_manifest(content: bytes) -> Manifest:
     if len(content) > MAX_MANIFEST_BYTES:
         raise ValueError(f"it is larger than {MAX_MANIFEST_BYTES:,} bytes")
     manifest = decode_document(Manifest, content, FORMAT, FORMAT_VERSION, "an edgeuq manifest")
-    if fault := next(faults(manifest), None):
+    if fault := first_fault(manifest):
         raise ValueError(fault)
     return manifest
 

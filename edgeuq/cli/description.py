@@ -41,9 +41,7 @@ def _facts(manifest: Manifest) -> Iterator[tuple[str, str]]:
             yield "calibrated for", sampling_flags(part.fitted_to)
         elif part.kind == NOVELTY:
             yield "fitted measures", "novelty, hybrid" if manifest.labels else "novelty"
-    graphs = [stage for encoder in manifest.encoders for stage in encoder.stages]
-    graphs += [graph for head in manifest.heads.values() for graph in head.graphs]
-    for file in dict.fromkeys(graph.file for graph in graphs):
+    for file in dict.fromkeys(graph.file for graph in manifest.graphs()):
         sizes = [manifest.files[n].size for n in (file, f"{file}.data") if n in manifest.files]
         yield file, size_text(sum(sizes))
     yield "precision", _precision(manifest)
@@ -76,7 +74,8 @@ def _output(manifest: Manifest) -> str:
 
 def _precision(manifest: Manifest) -> str:
     checks = manifest.checks
-    if "precision_mean_change" not in checks:
+    names = ("rows", "real", "mean_change", "max_change", *["agreement"] * bool(manifest.labels))
+    if not all(f"precision_{name}" in checks for name in names):
         return manifest.precision
     rows = (
         f"{checks['precision_rows']:,.0f} {'example' if checks['precision_real'] else 'generated'}"

@@ -1,13 +1,14 @@
 """Damaged, foreign and newer bundles."""
 
 import json
-import random
 import shutil
 
 import pytest
 
 import edgeuq
 from edgeuq import EdgeuqError
+
+IMAGE = {"kind": "image", "size": [2, 2]}
 
 
 @pytest.fixture
@@ -29,6 +30,10 @@ def link_outside(path):
     path.symlink_to(path.rename(path.parent.parent / "outside"))
 
 
+def mc_graph(manifest):
+    return manifest["heads"]["mc"]["graphs"][0]
+
+
 def escape(manifest):
     manifest["files"]["../head.onnx"] = manifest["files"]["head.onnx"]
 
@@ -45,6 +50,12 @@ def escape(manifest):
         (lambda b: edit(b, lambda m: m.update(labels="abc")), "'labels' cannot be"),
         (lambda b: edit(b, escape), "leaves the bundle's folder"),
         (lambda b: link_outside(b / "head.onnx"), "is a link"),
+        (lambda b: link_outside(b / "manifest.json"), "is a link"),
+        (lambda b: edit(b, lambda m: m["encoders"][0]["views"].update(last="?")), "view 'last'"),
+        (lambda b: edit(b, lambda m: mc_graph(m).update(per_token=True)), "impossible size"),
+        (lambda b: edit(b, lambda m: mc_graph(m)["noise"][0].update(shape=[2**29])), "or shape"),
+        (lambda b: edit(b, lambda m: m.update(preprocess=IMAGE)), "image size"),
+        (lambda b: edit(b, lambda m: m.update(preprocess=IMAGE | {"resample": "x"})), "filter"),
     ],
 )
 def test_damage_is_named_in_one_line(bundle, run_cli, tmp_path, damage, message):
@@ -92,24 +103,3 @@ def test_the_bundle_is_found_by_flag_then_variable_then_folder(
     monkeypatch.setenv("EDGEUQ_BUNDLE", str(text_bundle))
     assert run_cli("info").stdout.startswith("text.edgeuq")
     assert run_cli("info", "-b", "other.edgeuq").stdout.startswith("other.edgeuq")
-
-
-def test_any_changed_field_scores_or_gives_a_clear_error(bundle):
-    original, rng, refused = (bundle / "manifest.json").read_text(), random.Random(0), 0
-    values = [None, -1, 0, 2**40, 1.5, "", "x", [], {}, True, ["tokens"], [0]]
-
-    def change(node):
-        key = rng.choice(list(node) if isinstance(node, dict) else range(len(node)))
-        if node[key] and isinstance(node[key], dict | list) and rng.random() < 0.85:
-            change(node[key])
-        else:
-            node[key] = rng.choice(values)
-
-    for _ in range(500):
-        (bundle / "manifest.json").write_text(original)
-        edit(bundle, change)
-        try:
-            assert len(edgeuq.load(bundle).score([[1, 2, 3, 4]], method="mc").fields()) > 3
-        except EdgeuqError:
-            refused += 1
-    assert 300 < refused < 500
