@@ -9,7 +9,7 @@ ifeq ($(shell uname -sm),Linux x86_64)
 GPU_WHEEL := build/gpu-wheel/installed
 endif
 
-.PHONY: test lint demo test-gpu clean
+.PHONY: test lint demo test-web test-gpu clean
 
 # Each worker has a core, so more threads would only fight over them.
 test: lint $(GPU_WHEEL)
@@ -30,6 +30,13 @@ demo: demo/sst2.edgeuq
 demo/sst2.edgeuq: | .venv/installed
 	mkdir -p demo
 	$(BIN)/edgeuq export $(MODEL) -o $@
+
+# The example page in headless Chromium, against Python. Needs Node.js, and chromium or $CHROMIUM.
+test-web: .venv/installed export/web/node_modules/.package-lock.json
+	$(BIN)/pytest -q tests/pack/in_browser.py
+
+export/web/node_modules/.package-lock.json: export/web/package-lock.json
+	cd export/web && npm ci --ignore-scripts
 
 # Parity with the CPU, then latency. For a GPU without CUDA: make test-gpu DEVICE=webgpu
 test-gpu: .venv-gpu/$(DEVICE)-installed
@@ -60,4 +67,4 @@ build/gpu-wheel/installed: constraints.txt | .venv/installed
 	touch $@
 
 clean:
-	rm -rf .venv .venv-gpu build demo
+	rm -rf .venv .venv-gpu build demo export/web/node_modules

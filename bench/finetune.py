@@ -40,6 +40,7 @@ def main() -> None:
     parser.add_argument("--epochs", type=int, default=3)
     parser.add_argument("--max-tokens", type=int, default=64)
     parser.add_argument("--max-rows", type=int, help="train on a random sample of this size")
+    parser.add_argument("--bfloat16", action="store_true", help="faster, where the CPU has it")
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
 
@@ -69,14 +70,20 @@ def main() -> None:
     )
     for step, rows in enumerate(batches):
         encoded = tokenizer(
-            [texts[row] for row in rows], padding=True, truncation=True, return_tensors="pt"
+            [texts[row] for row in rows],
+            padding=True,
+            pad_to_multiple_of=8,
+            truncation=True,
+            return_tensors="pt",
         )
-        loss = model(**encoded, labels=torch.tensor([index[labels[row]] for row in rows])).loss
+        classes = torch.tensor([index[labels[row]] for row in rows])
+        with torch.autocast("cpu", torch.bfloat16, enabled=arguments.bfloat16):
+            loss = model(**encoded, labels=classes).loss
         loss.backward()
         optimiser.step()
         schedule.step()
         optimiser.zero_grad()
-        if step % 100 == 0:
+        if step % 20 == 0:
             print(f"step {step} of {len(batches)}: loss {loss.item():.3f}", flush=True)
     model.save_pretrained(arguments.output)
     tokenizer.save_pretrained(arguments.output)

@@ -1,5 +1,6 @@
 """Fixtures for all tests. Nothing here imports torch until a fixture that needs it is used."""
 
+import gc
 import os
 import shutil
 from pathlib import Path
@@ -9,6 +10,33 @@ from click.testing import CliRunner
 from filelock import FileLock
 
 from edgeuq.cli import main
+
+# Workers start on these, in this order, so that none is left alone with a long file at the end.
+SLOWEST_FILES = [
+    "test_real_models.py",
+    "export/test_transformers.py",
+    "fit/test_exits.py",
+    "fit/test_heads.py",
+    "export/test_precision.py",
+    "test_wheel.py",
+]
+
+
+def pytest_configure(config):
+    # Each worker has a core. ONNX Runtime's idle threads would spin on the other workers' cores.
+    os.environ.setdefault("ORT_INTRA_OP_NUM_THREADS", "1")
+    config.option.loadscopereorder = False  # xdist would start on the files with the most tests
+
+
+def pytest_collection_modifyitems(items):
+    places = {Path(__file__).parent / name: at for at, name in enumerate(SLOWEST_FILES)}
+    items.sort(key=lambda item: places.get(item.path, len(places)))
+
+
+def pytest_collection_finish():
+    """Spare the collector from walking all that torch has imported, again and again."""
+    gc.freeze()
+    gc.set_threshold(20_000)
 
 
 @pytest.fixture(autouse=True)
@@ -72,27 +100,32 @@ def mlp_bundle(export_once):
 
 
 @pytest.fixture(scope="session")
-def text_bundle(export_once, tmp_path_factory):
-    """A tiny random BERT, with the labels negative, neutral and positive, of up to 64 tokens."""
+def transformer_bundle(export_once, tmp_path_factory):
+    """The bundle of `tests.models.transformer(architecture)`, exported with these options."""
 
-    def arguments():
-        from tests.models import save_transformer
+    def bundle(architecture, name=None, **options):
+        def arguments():
+            from tests.models import save_transformer
 
-        return {"source": save_transformer("bert", tmp_path_factory.mktemp("bert"))}
+            folder = tmp_path_factory.mktemp(architecture)
+            return {"source": save_transformer(architecture, folder), **options}
 
-    return export_once("text", arguments)
+        assert name or not options, "a bundle with options needs a name of its own"
+        return export_once(name or ("text" if architecture == "bert" else architecture), arguments)
+
+    return bundle
 
 
 @pytest.fixture(scope="session")
-def sampled_everywhere(export_once, tmp_path_factory):
+def text_bundle(transformer_bundle):
+    """A tiny random BERT, with the labels negative, neutral and positive, of up to 64 tokens."""
+    return transformer_bundle("bert")
+
+
+@pytest.fixture(scope="session")
+def sampled_everywhere(transformer_bundle):
     """The same BERT, with every dropout site sampled."""
-
-    def arguments():
-        from tests.models import save_transformer
-
-        return {"source": save_transformer("bert", tmp_path_factory.mktemp("all")), "sample": "all"}
-
-    return export_once("all", arguments)
+    return transformer_bundle("bert", "all", sample="all")
 
 
 @pytest.fixture(scope="session")

@@ -10,6 +10,9 @@ from torch import nn
 from edgeuq import EdgeuqWarning
 from edgeuq.export import export
 from tests.blobs import WORDS, blobs
+from tests.fast_tracing import speed_up_tracing
+
+speed_up_tracing()
 
 VOCABULARY = ["[UNK]", "[PAD]", "[CLS]", "[SEP]", *WORDS]
 LABELS = ["negative", "neutral", "positive"]

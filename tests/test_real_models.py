@@ -1,11 +1,14 @@
 """Published models on real rows. These download weights, and skip without EDGEUQ_DATA."""
 
 import csv
+import runpy
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 import edgeuq
+from edgeuq.calibration import calibrate
 from edgeuq.uncertainty.metrics import expected_calibration_error
 
 SST2 = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
@@ -27,36 +30,63 @@ def pytorch_logits(name, rows):
         return np.concatenate([model(**each).logits for each in encoded])
 
 
-def test_sst2_gets_794_right_with_pytorchs_logits(sst2_bundle, data_folder):
-    rows = read(data_folder / "sst2/validation.csv")
-    texts, labels = [row["text"] for row in rows], np.array([int(row["label"]) for row in rows])
-    model = edgeuq.load(sst2_bundle, device="cpu")
-    scores = model.score(texts)
+def labelled(path):
+    rows = read(path)
+    return [row["text"] for row in rows], np.array([int(row["label"]) for row in rows])
+
+
+@pytest.fixture(scope="module")
+def model(sst2_bundle):
+    return edgeuq.load(sst2_bundle, device="cpu")
+
+
+@pytest.fixture(scope="module")
+def validation(model, data_folder):
+    """The texts, their encoding and their labels."""
+    texts, labels = labelled(data_folder / "sst2/validation.csv")
+    return texts, model.encode(texts), labels
+
+
+def test_sst2_gets_794_right_with_pytorchs_logits(model, validation):
+    texts, encoded, labels = validation
+    scores = model.score(encoded)
     assert (scores.probabilities.argmax(axis=1) == labels).sum() == 794
     assert round(expected_calibration_error(scores.probabilities, labels), 3) == 0.080
     expected = pytorch_logits(SST2, [(text,) for text in texts[:40]])
     np.testing.assert_allclose(scores.samples[:40, 0], expected, atol=1e-4, rtol=0)
     alone = [model.score(text, method="mc").probabilities[0] for text in texts[:40]]
-    together = model.score(texts[:40], method="mc").probabilities
+    together = model.score(encoded[:40], method="mc").probabilities
     np.testing.assert_allclose(alone, together, atol=1e-5, rtol=0)
 
 
+def test_sst2_calibrated_on_validation_holds_on_test(sst2_bundle, validation, copy_of, data_folder):
+    bundle = copy_of(sst2_bundle)
+    calibrate(validation[1:], bundle, method="softmax")
+    texts, truth = labelled(data_folder / "sst2/test.csv")
+    scores = edgeuq.load(bundle).score(texts, coverage=0.95, max_error=0.05)
+    assert expected_calibration_error(scores.probabilities, truth) <= 0.035
+    assert scores.set[np.arange(len(truth)), truth].mean() >= 0.94
+    assert scores.set.sum(axis=1).mean() <= 1.3
+    assert scores.defer.mean() <= 0.3
+    assert (scores.probabilities.argmax(axis=1) != truth)[~scores.defer].mean() <= 0.05
+
+
 @pytest.mark.filterwarnings("ignore::edgeuq.EdgeuqWarning")
-def test_511_512_and_513_tokens(sst2_bundle):
+def test_511_512_and_513_tokens(model):
     texts = ["dull " * 508 + ending for ending in ("but", "but great", "but great fun")]
-    scores = edgeuq.load(sst2_bundle, device="cpu").score(texts)
+    scores = model.score(texts)
     assert scores.truncated == 1
     expected = pytorch_logits(SST2, [(text,) for text in texts])
     np.testing.assert_allclose(scores.samples[:, 0], expected, atol=1e-4, rtol=0)
 
 
-def test_a_cross_encoder_keeps_its_segment_ids(data_folder, tmp_path):
-    from tests.models import quiet_export
-
-    name = "cross-encoder/ms-marco-MiniLM-L6-v2"
-    pairs = [
-        (row["text"], row["text_pair"]) for row in read(data_folder / "rte/validation.csv", 12)
-    ]
-    result = quiet_export(name, tmp_path / "m.edgeuq", output_kind="logits")
-    found = np.diff(edgeuq.load(result.path, device="cpu").score(pairs).samples[:, 0])
-    np.testing.assert_allclose(found, pytorch_logits(name, pairs), atol=1e-4, rtol=0)
+def test_the_cross_encoder_of_the_recipe_keeps_its_segment_ids(data_folder, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("sys.argv", ["sentence_pairs.py"])
+    recipe = runpy.run_path(str(Path(__file__).parent.parent / "export/sentence_pairs.py"))
+    assert list(recipe["scores"].prediction) == ["relevant", "unrelated"]
+    rows = read(data_folder / "rte/validation.csv", 12)
+    pairs = [(row["text"], row["text_pair"]) for row in rows]
+    found = np.diff(edgeuq.load(device="cpu").score(pairs).samples[:, 0])
+    expected = pytorch_logits("cross-encoder/ms-marco-MiniLM-L6-v2", pairs)
+    np.testing.assert_allclose(found, expected, atol=1e-4, rtol=0)

@@ -1,6 +1,7 @@
 """The wheel, installed with its `cpu` extra and nothing else, as on a device."""
 
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -19,7 +20,8 @@ TEXTS = sentences(range(1, 41))
 
 
 def run(*command, **options):
-    return subprocess.run(command, capture_output=True, text=True, **options)
+    caching = os.environ | {"PYTHONDONTWRITEBYTECODE": ""}  # or each command compiles NumPy anew
+    return subprocess.run(command, capture_output=True, text=True, env=caching, **options)
 
 
 @pytest.fixture(scope="module")

@@ -51,6 +51,8 @@ def connected(address: str | None) -> Iterator[None]:
     with ExitStack() as stack:
         stack.enter_context(_variables(_NO_USAGE_REPORTS))
         stack.enter_context(_silenced("ray", "ray.data"))
+        # Whatever its options say, Ray prints a worker's death on standard output, among results.
+        stack.enter_context(mock.patch("ray._private.worker.print_to_stdstream", _print_nothing))
         if not ray.is_initialized():
             stack.callback(ray.shutdown, wait_for_processes=True)
             with _keeping_sigterm_handler(), _quiet_core():
@@ -64,6 +66,10 @@ def connected(address: str | None) -> Iterator[None]:
                 "Leave out the address, or call ray.shutdown() first."
             )
         yield
+
+
+def _print_nothing(*arguments: Any, **options: Any) -> None:
+    pass
 
 
 def _start(ray: ModuleType) -> None:

@@ -12,7 +12,7 @@ import ray
 import ray.data
 
 from edgeuq.errors import EdgeuqError, first_line
-from edgeuq.runtime.devices import PROVIDERS
+from edgeuq.runtime.devices import find_device, known_providers
 from edgeuq.runtime.request import Request
 from edgeuq.runtime.stream import OnProgress, Progress, Scored
 from edgeuq.scoring import remote
@@ -66,10 +66,12 @@ def _for_workers(job: Job) -> tuple[Job, dict[str, int]]:
     """The job as a worker runs it, and what that worker reserves."""
     device = "cpu" if job.device == "auto" else job.device
     kind, numbered, _ = device.lower().partition(":")
+    if kind not in known_providers():
+        find_device(device)  # to refuse it by name; a known one need work only on the workers
     if numbered:
         raise EdgeuqError(f"Ray gives each worker a device of its own. Use --device {kind}.")
     threads = job.threads or 1
-    on_gpu = kind in PROVIDERS and PROVIDERS[kind].memory == "cuda"
+    on_gpu = known_providers()[kind].memory == "cuda"
     needs = {"CPU": threads} | ({"GPU": 1} if on_gpu else {})
     return dataclasses.replace(job, device=device, threads=threads), needs
 
@@ -128,7 +130,7 @@ class _Pool:
         self._feed.remove.remote(sent.number)
         if sent.begins:
             self._progress.begin(sent.begins)
-        self._progress.advance(len(scored.chunk.rows) + len(scored.chunk.errors))
+        self._progress.advance(len(scored.chunk.rows))
         return dataclasses.replace(scored, chunk=dataclasses.replace(scored.chunk, kept=sent.kept))
 
     def close(self) -> None:

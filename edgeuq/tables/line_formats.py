@@ -1,6 +1,7 @@
 """One value a line: JSON Lines, and plain text."""
 
 import json
+import re
 from collections.abc import Iterator
 from itertools import chain
 from typing import Any
@@ -10,6 +11,7 @@ from edgeuq.tables.lines import Lines
 from edgeuq.tables.table import Block, Table
 
 _REMEDY = "Put one whole JSON value on each line"
+_ARRAY_OF_ROWS = re.compile(r"\s*\[\s*(\{|$)")  # of objects, or spread over lines
 
 
 def read_text_lines(lines: Lines) -> Table:
@@ -22,12 +24,12 @@ def read_text_lines(lines: Lines) -> Table:
 
 def read_json_lines(lines: Lines) -> Table:
     """Objects give a column for each key of the first rows; bare values give one column."""
+    if _ARRAY_OF_ROWS.match(lines.peek(1)[0]):
+        raise EdgeuqError(f"The data is one JSON array. {_REMEDY}, as jq -c '.[]' does.")
     values, broken = _parse(lines)
     first = next((value for value in values if value is not None), None)
     if 0 in broken and not isinstance(first, dict) and len(broken) * 2 > len(values):
         raise EdgeuqError(f"Row 1: {broken[0]}, or name another format with --input-format.")
-    if isinstance(first, list) and any(isinstance(item, dict) for item in first):
-        raise EdgeuqError(f"The data is one JSON array. {_REMEDY}, as jq -c '.[]' does.")
     keys = chain.from_iterable(value for value in values if isinstance(value, dict))
     names = list(dict.fromkeys(keys)) if isinstance(first, dict) else []
 

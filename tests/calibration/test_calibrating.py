@@ -7,8 +7,7 @@ from edgeuq.bundle import open_bundle
 from edgeuq.calibration import calibrate
 from edgeuq.runtime.engine import Engine
 from edgeuq.runtime.fits import is_calibrated, rows_seen_in_fitting
-from edgeuq.tables import RowSpec, match_labels, read_all
-from edgeuq.uncertainty.metrics import expected_calibration_error, negative_log_likelihood
+from edgeuq.uncertainty.metrics import negative_log_likelihood
 from edgeuq.uncertainty.samplers import Sampling
 from tests.blob_files import write_blobs
 from tests.blobs import blobs
@@ -126,16 +125,3 @@ def test_a_decision_that_cannot_be_made_is_refused(mlp_bundle, options, message)
 def test_rows_without_labels_are_refused(bundle, tmp_path):
     with pytest.raises(EdgeuqError, match="no labels"):
         calibrate(write_blobs(tmp_path / "bare.csv", 50, labelled=False), bundle)
-
-
-def test_sst2(sst2_bundle, copy_of, data_folder):
-    bundle = copy_of(sst2_bundle)
-    calibrate(data_folder / "sst2/validation.csv", bundle, method="softmax")
-    rows = read_all(data_folder / "sst2/test.csv", RowSpec("text"))
-    scores = edgeuq.load(bundle).score(rows.inputs, coverage=0.95, max_error=0.05)
-    truth = match_labels(rows.labels, rows.rows, scores.labels)
-    assert expected_calibration_error(scores.probabilities, truth) <= 0.035
-    assert scores.set[np.arange(len(truth)), truth].mean() >= 0.94
-    assert scores.set.sum(axis=1).mean() <= 1.3
-    assert scores.defer.mean() <= 0.3
-    assert (scores.probabilities.argmax(axis=1) != truth)[~scores.defer].mean() <= 0.05

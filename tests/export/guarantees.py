@@ -29,7 +29,7 @@ def check_guarantees(bundle, module, rows, logits_of):
 
 def check_rows_are_independent(bundle, rows, method, tolerance=1e-5):
     options = {"method": method, "k": K, "seed": SEED}
-    together = edgeuq.load(bundle, device="cpu").score(rows, **options).probabilities
+    together = edgeuq.load(bundle, device="cpu", threads=2).score(rows, **options).probabilities
     cramped = edgeuq.load(bundle, device="cpu", threads=1, max_batch_tokens=1)
     alone = [cramped.score(rows[i : i + 1], **options).probabilities[0] for i in range(len(rows))]
     np.testing.assert_allclose(together, alone, atol=tolerance)

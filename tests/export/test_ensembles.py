@@ -78,7 +78,7 @@ def test_fitting_never_discards_the_members(bundle):
 
 
 def test_transformers_that_differ_in_their_classifier_share_an_encoder(run_cli, tmp_path):
-    first = transformer("bert")
+    first = transformer("bert", num_hidden_layers=1)
     members = {"a": first, "b": nudged(first, lambda m: m.classifier, 1)}
     for name, member in members.items():
         member.save_pretrained(tmp_path / name)

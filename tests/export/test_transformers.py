@@ -39,15 +39,15 @@ def reference(model):
 
 
 @pytest.mark.parametrize("architecture", TRANSFORMERS)
-def test_guarantees_hold(architecture, tmp_path):
-    result = quiet_export(save_transformer(architecture, tmp_path), tmp_path / "m.edgeuq")
-    model = transformer(architecture)
+def test_guarantees_hold(architecture, transformer_bundle):
+    bundle, model = transformer_bundle(architecture), transformer(architecture)
     pairs = [] if architecture == "gpt2" else [(TEXTS[2], TEXTS[5]), (TEXTS[5], TEXTS[1])]
-    check_guarantees(result.path, model, TEXTS + pairs, reference(model))
+    check_guarantees(bundle, model, TEXTS + pairs, reference(model))
 
-    manifest = open_bundle(result.path).manifest
+    manifest = open_bundle(bundle).manifest
     assert list(manifest.labels) == LABELS
-    assert len(result.sampled) == (2 if architecture in ("roberta", "electra") else 1)
+    sampled = [site for site in manifest.encoders[0].sites if not site.frozen]
+    assert len(sampled) == (2 if architecture in ("roberta", "electra") else 1)
     assert manifest.preprocess.max_tokens == (62 if architecture == "roberta" else 64)
     assert manifest.preprocess.ignores_padding == (architecture != "gpt2")
     has_segments = "token_type_ids" in [item.name for item in manifest.inputs]

@@ -16,7 +16,7 @@ from edgeuq.fit import fit_head, fit_novelty
 from edgeuq.uncertainty.ranking import auroc
 from tests.blob_files import write_blobs
 from tests.blobs import blobs, sentences
-from tests.models import LABELS, save_transformer
+from tests.models import LABELS
 
 METHODS = ("ensemble", "laplace", "bbb", "prior")
 ROWS, CLASSES = blobs(1000, seed=5)
@@ -136,13 +136,10 @@ def test_what_cannot_be_fitted_is_refused(mlp_bundle, files, method, options, me
     ("architecture", "inputs"), [("roberta", ("view.last",)), ("gpt2", ("view.last", "samples"))]
 )
 def test_laplace_is_centred_on_the_model_wherever_its_last_view_lies(
-    architecture, inputs, export_once, copy_of, tmp_path
+    architecture, inputs, transformer_bundle, copy_of, tmp_path
 ):
     """RoBERTa's lies in the exported head. GPT-2's is a mean, so its outputs are read too."""
-    source = tmp_path / "source"
-    bundle = copy_of(
-        export_once(architecture, lambda: {"source": save_transformer(architecture, source)})
-    )
+    bundle = copy_of(transformer_bundle(architecture))
     texts = sentences([4, 7, 11] * 70)
     lines = [f"{text},{LABELS[at % 3]}" for at, text in enumerate(texts)]
     (tmp_path / "train.csv").write_text("\n".join(["text,label", *lines]))

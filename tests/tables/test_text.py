@@ -122,6 +122,7 @@ def test_stray_quotes_that_pair_up_are_pointed_out(read):
         ("a.txt", "\n \n", "no data rows"),
         ("a.csv", "text\nok\nné\n".encode("cp1252"), "Line 3 is not utf-8 text.*--encoding"),
         ("a.csv", CLEAN.encode("utf-16-le"), "--encoding"),
+        ("a.json", '[\n  {\n    "text": "a"\n  }\n]\n', "one JSON array"),
         ("a.csv.gz", gzip.compress(CLEAN.encode())[:-9], "cut short"),
         ("a.jsonl", '{"text": "a"}\n{"text": \n', "Row 2: it is not valid JSON"),
         ("a.jsonl", '{"text": "a"}\n{"text": 7}\n', "Row 2, column 'text': '7' is not text"),
