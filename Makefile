@@ -3,18 +3,23 @@ DEVICE ?= cuda
 MODEL := distilbert/distilbert-base-uncased-finetuned-sst-2-english
 BIN := .venv/bin
 GPU_BIN := .venv-gpu/bin
-PINNED := --quiet --constraint constraints.txt
+# Compiling every module would double the install's time. Those in use are cached on first import.
+PINNED := --quiet --no-compile --constraint constraints.txt
+unexport PYTHONDONTWRITEBYTECODE
 EXTRAS := export,images,parquet,report,dev
 ifeq ($(shell uname -sm),Linux x86_64)
 GPU_WHEEL := build/gpu-wheel/installed
 endif
 
-.PHONY: test lint demo test-web test-gpu clean
+.PHONY: test lint demo test-slow test-web test-gpu clean
 
 # Each worker has a core, so more threads would only fight over them.
 test: lint $(GPU_WHEEL)
 	OMP_NUM_THREADS=1 EDGEUQ_GPU_WHEEL=$(CURDIR)/build/gpu-wheel \
-		$(BIN)/pytest -q -n auto --dist loadfile
+		$(BIN)/pytest -q -n auto --dist loadfile -m "not slow"
+
+test-slow: .venv/installed
+	$(BIN)/pytest -q -m slow
 
 lint: .venv/installed
 	$(BIN)/ruff check .
@@ -51,7 +56,7 @@ test-gpu: .venv-gpu/$(DEVICE)-installed
 .venv/installed: pyproject.toml constraints.txt tests/references.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install $(PINNED) --editable ".[cpu,$(EXTRAS)]"
-	$(BIN)/pip install --quiet --no-deps --requirement tests/references.txt
+	$(BIN)/pip install --quiet --no-compile --no-deps --requirement tests/references.txt
 	touch $@
 
 # The CPU and GPU wheels of ONNX Runtime cannot share an environment.

@@ -39,8 +39,7 @@ def main() -> None:
     parser.add_argument("--model", default="sentence-transformers/all-MiniLM-L6-v2")
     parser.add_argument("--epochs", type=int, default=3)
     parser.add_argument("--max-tokens", type=int, default=64)
-    parser.add_argument("--max-rows", type=int, help="train on a random sample of this size")
-    parser.add_argument("--bfloat16", action="store_true", help="faster, where the CPU has it")
+    parser.add_argument("--batch-rows", type=int, default=32)
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
 
@@ -48,15 +47,15 @@ def main() -> None:
     rng = random.Random(arguments.seed)
     texts, labels = read_labelled(arguments.train)
     index = {name: position for position, name in enumerate(sorted(set(labels)))}
-    if arguments.max_rows and arguments.max_rows < len(texts):
-        sample = rng.sample(list(zip(texts, labels, strict=True)), arguments.max_rows)
-        texts, labels = zip(*sample, strict=True)
     # Saved with the tokenizer, so that an export cuts texts where training did.
     tokenizer = transformers.AutoTokenizer.from_pretrained(
         arguments.model, model_max_length=arguments.max_tokens
     )
     model = transformers.AutoModelForSequenceClassification.from_pretrained(
-        arguments.model, label2id=index, id2label={i: name for name, i in index.items()}
+        arguments.model,
+        label2id=index,
+        id2label={i: name for name, i in index.items()},
+        ignore_mismatched_sizes=True,  # it may have a classifier for other labels
     ).train()
 
     body = list(model.base_model.parameters())
@@ -64,26 +63,23 @@ def main() -> None:
     optimiser = torch.optim.AdamW(
         [{"params": body, "lr": 1e-4}, {"params": head, "lr": 3e-3}], fused=True
     )
-    batches = [b for _ in range(arguments.epochs) for b in similar_length_batches(texts, 32, rng)]
+    epochs = (
+        similar_length_batches(texts, arguments.batch_rows, rng) for _ in range(arguments.epochs)
+    )
+    batches = [rows for epoch in epochs for rows in epoch]
     schedule = transformers.get_linear_schedule_with_warmup(
         optimiser, len(batches) // 10, len(batches)
     )
     for step, rows in enumerate(batches):
         encoded = tokenizer(
-            [texts[row] for row in rows],
-            padding=True,
-            pad_to_multiple_of=8,
-            truncation=True,
-            return_tensors="pt",
+            [texts[row] for row in rows], padding=True, truncation=True, return_tensors="pt"
         )
-        classes = torch.tensor([index[labels[row]] for row in rows])
-        with torch.autocast("cpu", torch.bfloat16, enabled=arguments.bfloat16):
-            loss = model(**encoded, labels=classes).loss
+        loss = model(**encoded, labels=torch.tensor([index[labels[row]] for row in rows])).loss
         loss.backward()
         optimiser.step()
         schedule.step()
         optimiser.zero_grad()
-        if step % 20 == 0:
+        if step % 50 == 0:
             print(f"step {step} of {len(batches)}: loss {loss.item():.3f}", flush=True)
     model.save_pretrained(arguments.output)
     tokenizer.save_pretrained(arguments.output)

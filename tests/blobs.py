@@ -16,3 +16,10 @@ def blobs(rows, seed=0):
 def sentences(lengths, seed=0):
     rng = np.random.default_rng(seed)
     return [" ".join(rng.choice(WORDS, length)) for length in lengths]
+
+
+def leaning_texts(rows, seed):
+    """Texts, and a class for each by how late in WORDS its words come."""
+    texts = sentences(np.random.default_rng(seed).integers(5, 14, rows), seed)
+    leaning = [np.mean([WORDS.index(word) for word in text.split()]) for text in texts]
+    return texts, np.digitize(leaning, [8, 10])

@@ -15,6 +15,9 @@ from edgeuq.cli import main
 SLOWEST_FILES = [
     "test_real_models.py",
     "export/test_transformers.py",
+    "scoring/test_ray.py",
+    "test_study.py",
+    "test_docs.py",
     "fit/test_exits.py",
     "fit/test_heads.py",
     "export/test_precision.py",

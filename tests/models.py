@@ -9,7 +9,7 @@ from torch import nn
 
 from edgeuq import EdgeuqWarning
 from edgeuq.export import export
-from tests.blobs import WORDS, blobs
+from tests.blobs import WORDS, blobs, leaning_texts
 from tests.fast_tracing import speed_up_tracing
 
 speed_up_tracing()
@@ -92,4 +92,19 @@ def transformer(architecture, **changes):
 def save_transformer(architecture, folder, **changes):
     transformer(architecture, **changes).save_pretrained(folder)
     word_tokenizer(framed=architecture != "gpt2").save_pretrained(folder)
+    return folder
+
+
+def save_trained_bert(folder, **changes):
+    """A BERT of four blocks that has learnt the classes of `leaning_texts`."""
+    model, tokenizer = transformer("bert", num_hidden_layers=4, **changes).train(), word_tokenizer()
+    optimiser = torch.optim.Adam(model.parameters(), 0.003)
+    for step in range(80):
+        texts, classes = leaning_texts(32, 1000 + step)
+        encoded = tokenizer(texts, return_tensors="pt", padding=True)
+        optimiser.zero_grad()
+        model(**encoded, labels=torch.tensor(classes)).loss.backward()
+        optimiser.step()
+    for part in (model.eval(), tokenizer):
+        part.save_pretrained(folder)
     return folder

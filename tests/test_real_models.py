@@ -2,7 +2,6 @@
 
 import csv
 import runpy
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -10,6 +9,7 @@ import pytest
 import edgeuq
 from edgeuq.calibration import calibrate
 from edgeuq.uncertainty.metrics import expected_calibration_error
+from tests.manual import ROOT, blocks, commands
 
 SST2 = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 
@@ -59,6 +59,7 @@ def test_sst2_gets_794_right_with_pytorchs_logits(model, validation):
     np.testing.assert_allclose(alone, together, atol=1e-5, rtol=0)
 
 
+@pytest.mark.slow
 def test_sst2_calibrated_on_validation_holds_on_test(sst2_bundle, validation, copy_of, data_folder):
     bundle = copy_of(sst2_bundle)
     calibrate(validation[1:], bundle, method="softmax")
@@ -71,6 +72,12 @@ def test_sst2_calibrated_on_validation_holds_on_test(sst2_bundle, validation, co
     assert (scores.probabilities.argmax(axis=1) != truth)[~scores.defer].mean() <= 0.05
 
 
+def test_the_readme_shows_the_real_output(sst2_bundle, run_cli):
+    (_, typed), (_, shown) = blocks((ROOT / "README.md").read_text())[1:3]
+    done = run_cli(*commands(typed)[1], "-b", sst2_bundle, "--format", "table")
+    assert done.stdout.split() == shown.split()
+
+
 @pytest.mark.filterwarnings("ignore::edgeuq.EdgeuqWarning")
 def test_511_512_and_513_tokens(model):
     texts = ["dull " * 508 + ending for ending in ("but", "but great", "but great fun")]
@@ -80,10 +87,11 @@ def test_511_512_and_513_tokens(model):
     np.testing.assert_allclose(scores.samples[:, 0], expected, atol=1e-4, rtol=0)
 
 
+@pytest.mark.slow
 def test_the_cross_encoder_of_the_recipe_keeps_its_segment_ids(data_folder, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("sys.argv", ["sentence_pairs.py"])
-    recipe = runpy.run_path(str(Path(__file__).parent.parent / "export/sentence_pairs.py"))
+    recipe = runpy.run_path(str(ROOT / "export/sentence_pairs.py"))
     assert list(recipe["scores"].prediction) == ["relevant", "unrelated"]
     rows = read(data_folder / "rte/validation.csv", 12)
     pairs = [(row["text"], row["text_pair"]) for row in rows]

@@ -27,7 +27,6 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=[*DATA_SETS, "regression"])
     parser.add_argument("--models", nargs="+", choices=["cnn", "transformer"])
     parser.add_argument("--transformer", default=MINILM, help="a hub id or a folder")
-    parser.add_argument("--bfloat16", action="store_true", help="fine-tune in mixed precision")
     parser.add_argument("--untimed", action="store_true", help="leave the latency for a later run")
     parser.add_argument("--smoke", action="store_true", help="a few rows, to check the scripts")
     arguments = parser.parse_args()
@@ -37,7 +36,7 @@ def main() -> None:
     results = work / "results" if arguments.smoke else arguments.results
     results.mkdir(parents=True, exist_ok=True)
 
-    caps, pairs = SMOKE if arguments.smoke else Caps(bfloat16=arguments.bfloat16), {}
+    caps, pairs = SMOKE if arguments.smoke else Caps(), {}
     for name in (name for name in DATA_SETS if name in parts):
         for kind in arguments.models or ["cnn", "transformer"]:
             transformer = arguments.transformer if kind == "transformer" else None

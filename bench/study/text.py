@@ -12,7 +12,7 @@ from pathlib import Path
 
 import text_methods as methods
 from text_cnn import train_cnn
-from text_data import Split, read_split, split_file
+from text_data import Split, read_split
 from text_latency import measure_latency
 from text_methods import Rows, bundle
 
@@ -24,21 +24,29 @@ from edgeuq.fit import fit_head, fit_novelty
 
 @dataclass(frozen=True)
 class Caps:
-    rows: int | None = None  # of any split
-    cnn_epochs: int = 20
-    transformer_rows: int = 5000
-    transformer_tokens: int = 128
+    cnn_rows: int | None = None
+    cnn_epochs: int = 12
+    transformer_rows: int = 2500
+    transformer_tokens: int = 96
     transformer_epochs: int = 2
-    bfloat16: bool = False
-    fitting_rows: int = 5000
-    all_layer_rows: int = 400
-    sweep_rows: int = 1000
-    timed_rows: int = 200
+    validation_rows: int = 1200
+    test_rows: int = 2000
+    all_layer_rows: int = 200
+    sweep_rows: int = 500
+    timed_rows: int = 60
     ks: tuple[int, ...] = (1, 2, 5, 10, 20, 50, 100, 200, 1000)
 
 
 SMOKE = Caps(
-    rows=100, cnn_epochs=1, transformer_rows=32, all_layer_rows=20, timed_rows=5, ks=(1, 5)
+    cnn_rows=100,
+    cnn_epochs=1,
+    transformer_rows=64,
+    transformer_epochs=1,
+    validation_rows=100,
+    test_rows=100,
+    all_layer_rows=20,
+    timed_rows=5,
+    ks=(1, 5),
 )
 
 
@@ -47,10 +55,12 @@ def study_pair(
 ) -> dict:
     """With no `transformer`, the model is the CNN, whose one dropout is already all its layers'."""
     folder.mkdir(parents=True, exist_ok=True)
-    splits = {
-        split: read_split(data, name, split).sample(caps.rows)
-        for split in ("train", "validation", "test")
+    sizes = {
+        "train": caps.transformer_rows if transformer else caps.cnn_rows,
+        "validation": caps.validation_rows,
+        "test": caps.test_rows,
     }
+    splits = {split: read_split(data, name, split).sample(rows) for split, rows in sizes.items()}
     found = {"rows": {split: len(each.texts) for split, each in splits.items()}}
 
     def step(title: str, work: Callable[[], object]) -> None:
@@ -62,14 +72,12 @@ def study_pair(
             found[title] = result
 
     if transformer:
-        train_file = split_file(data, name, "train")
-        step("training", lambda: _fine_tune(train_file, transformer, folder, caps))
+        step("training", lambda: _fine_tune(splits["train"], transformer, folder, caps))
         step("export", lambda: _export_transformer(folder))
     else:
         step("training", lambda: _train_and_export_cnn(data, splits, folder, caps))
 
-    train = _encoded(folder, "train", splits["train"].sample(caps.fitting_rows))
-    validation, test = (_encoded(folder, each, splits[each]) for each in ("validation", "test"))
+    train, validation, test = (_encoded(folder, *each) for each in splits.items())
     step("fitting", lambda: _fit(folder, train, validation))
     step("measures", lambda: methods.judge_measures(folder, validation))
     step("calibrators", lambda: methods.judge_calibrators(folder, validation))
@@ -85,17 +93,17 @@ def study_pair(
     return found
 
 
-def _fine_tune(train_file: Path, transformer: str, folder: Path, caps: Caps) -> dict:
+def _fine_tune(train: Split, transformer: str, folder: Path, caps: Caps) -> dict:
+    train.write(train_file := folder / "train.csv")
     options = {
         "--output": folder / "model",
         "--model": transformer,
         "--epochs": caps.transformer_epochs,
         "--max-tokens": caps.transformer_tokens,
-        "--max-rows": caps.transformer_rows,
+        "--batch-rows": 16,
     }
     script = Path(__file__).parents[1] / "finetune.py"
     flags = [f"{flag}={value}" for flag, value in options.items()]
-    flags += ["--bfloat16"] * caps.bfloat16
     before = os.times().children_user
     subprocess.run([sys.executable, script, train_file, *flags], check=True, stdout=sys.stderr)
     return {"model": transformer, "core_seconds": os.times().children_user - before}

@@ -87,7 +87,11 @@ def _batches(split: Split, vocabulary: list[str], labels: np.ndarray) -> list[tu
         for text in split.texts
     ]
     classes = torch.tensor(np.searchsorted(labels, split.labels))
+    # Rows of similar length share a batch, which saves most of the padding.
+    pools = torch.arange(len(rows)).split(20 * _BATCH)
+    lengths = torch.tensor([len(row) for row in rows])
     return [
-        (nn.utils.rnn.pad_sequence(rows[at : at + _BATCH], True), classes[at : at + _BATCH])
-        for at in range(0, len(rows), _BATCH)
+        (nn.utils.rnn.pad_sequence([rows[at] for at in batch], True), classes[batch])
+        for pool in pools
+        for batch in pool[lengths[pool].argsort(stable=True)].split(_BATCH)
     ]

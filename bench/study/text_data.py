@@ -19,6 +19,11 @@ class Split:
         """The first rows, which `read_split` has shuffled."""
         return Split(self.texts[:rows], self.labels[:rows])
 
+    def write(self, path: Path) -> None:
+        with path.open("w", encoding="utf-8", newline="") as stream:
+            rows = zip(self.texts, self.labels, strict=True)
+            csv.writer(stream).writerows([("text", "label"), *rows])
+
 
 def split_file(data: Path, name: str, split: str) -> Path:
     return next((data / name).glob(f"{split}.csv*"), data / name / f"{split}.csv")

@@ -11,7 +11,7 @@ from text_methods import ALL_LAYERS, METHODS
 
 import edgeuq
 
-_ALL_LAYER_ROWS = 30
+_ALL_LAYER_ROWS = 10
 
 
 def measure_latency(folder: Path, texts: list[str], ks: tuple[int, ...]) -> dict:
@@ -38,12 +38,13 @@ def measure_latency(folder: Path, texts: list[str], ks: tuple[int, ...]) -> dict
 def _in_turn(calls: dict[str, Callable], rows: list) -> dict[str, list[float]]:
     random = np.random.default_rng(0)
     times = {name: [] for name in calls}
-    for row in rows * 2:  # the first round warms up
+    warm_up = [max(rows, key=len), rows[0]]  # the longest row has the most masks to draw
+    for row in warm_up + rows:
         for name in random.permutation(list(calls)):
             start = time.perf_counter()
             _ = calls[name](row).uncertainty
             times[name].append(1000 * (time.perf_counter() - start))
-    timed = {name: each[len(rows) :] for name, each in times.items()}
+    timed = {name: each[len(warm_up) :] for name, each in times.items()}
     return {
         name: [np.mean(each), *bootstrap([each], np.mean, rng=0).confidence_interval]
         for name, each in timed.items()

@@ -113,7 +113,7 @@ def score(
     source = None if source == Path("-") else source
     typing = not texts and source is None and sys.stdin is not None and sys.stdin.isatty()
     with progress(enabled=not typing and not texts) as show:
-        scored, skipped = scoring.score(
+        counts = scoring.score(
             source,
             bundle,
             texts=texts,
@@ -138,10 +138,10 @@ def score(
             workers=workers,
             on_progress=_prompt if typing else show,
         )
-    if skipped:
+    if skipped := counts.skipped:
         click.echo(f"Warning: {skipped:,} rows were skipped; their `error` says why.", err=True)
     if output:
-        click.echo(f"Wrote {scored + skipped:,} rows to {output}", err=True)
+        click.echo(f"Wrote {counts.scored + skipped:,} rows to {output}", err=True)
 
 
 def _prompt(step: str, fraction: float | None) -> None:

@@ -13,9 +13,9 @@ from edgeuq.fit.problem import pose_problem
 from edgeuq.fit.recipe import Recipe
 from edgeuq.graph.fitted_heads import Networks, NormalLayer, head_graph
 from edgeuq.runtime.devices import find_device
+from edgeuq.runtime.given_rows import ShowStep
 from edgeuq.runtime.heads import HeadRun
 from edgeuq.runtime.session import Session
-from edgeuq.runtime.given_rows import ShowStep
 from edgeuq.uncertainty.samplers import SAMPLERS, Sampling
 from edgeuq.uncertainty.summary import Draws
 

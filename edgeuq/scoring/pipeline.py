@@ -25,6 +25,12 @@ from edgeuq.uncertainty.samplers import Sampling
 READING = "Reading"  # the step that begins once the options have been accepted
 
 
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class RowCounts:
+    scored: int
+    skipped: int  # these have an `error` in place of a result
+
+
 def score(
     data: str | os.PathLike[str] | None = None,
     bundle: BundlePath = None,
@@ -50,12 +56,11 @@ def score(
     address: str | None = None,
     workers: int | None = None,
     on_progress: ShowStep = lambda step, fraction: None,
-) -> tuple[int, int]:
+) -> RowCounts:
     """Score `data`, else `texts`, else standard input, into `output` or standard output.
 
-    Returns how many rows were scored, and how many skipped. With `engine="ray"`, up to `workers`
-    processes share the rows: on the cluster at `address`, else on the one that this process has
-    joined, else on one that is started on this machine for the call.
+    With `engine="ray"`, up to `workers` processes share the rows: on the cluster at `address`,
+    else on the one that this process has joined, else on one that is started here for the call.
     """
     source, target = (None if path is None else Path(path) for path in (data, output))
     reading = reading or ReadOptions()
@@ -132,7 +137,7 @@ def _write(
     output_format: str | None,
     skips: bool,
     on_progress: ShowStep,
-) -> tuple[int, int]:
+) -> RowCounts:
     scored = skipped = truncated = 0
     labels = request.engine.bundle.manifest.labels
     with open_results(output, output_format, labels, skips=skips) as results, closing(parts):
@@ -145,4 +150,4 @@ def _write(
             skipped += len(part.chunk.errors)
             truncated += part.truncated
     warn_of_truncation(request.engine, truncated, scored)
-    return scored, skipped
+    return RowCounts(scored=scored, skipped=skipped)

@@ -124,6 +124,7 @@ def test_a_bundle_holds_no_path_of_the_exporting_machine(text_bundle):
         assert str(text_bundle.parent).encode() not in path.read_bytes()
 
 
+@pytest.mark.slow
 def test_weights_over_2_gb(tmp_path):
     if os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") < 16e9:
         pytest.skip("needs 16 GB of memory")

@@ -20,14 +20,14 @@ from edgeuq.bundle import open_bundle
 from edgeuq.calibration import calibrate
 from edgeuq.fit import fit_exits, fit_novelty
 from edgeuq.runtime.session import Session
-from tests.blobs import WORDS, sentences
-from tests.models import quiet_export, transformer, word_tokenizer
+from tests.blobs import leaning_texts
+from tests.models import quiet_export, save_trained_bert
 
 AGREEMENT = 0.9
 
 
 def texts(rows, seed):
-    return sentences(np.random.default_rng(seed).integers(5, 14, rows), seed)
+    return leaning_texts(rows, seed)[0]
 
 
 def write(path, rows, labels=None):
@@ -46,18 +46,7 @@ def quiet_fit(*arguments, **options):
 def folder(tmp_path_factory):
     """Data files, and `plain.edgeuq`: a BERT of four blocks that has learnt to weigh words."""
     folder = tmp_path_factory.mktemp("exits")
-    model, tokenizer = transformer("bert", num_hidden_layers=4).train(), word_tokenizer()
-    optimiser = torch.optim.Adam(model.parameters(), 0.003)
-    for step in range(80):
-        rows = texts(32, 1000 + step)
-        leaning = [np.mean([WORDS.index(word) for word in text.split()]) for text in rows]
-        encoded = tokenizer(rows, return_tensors="pt", padding=True)
-        optimiser.zero_grad()
-        model(**encoded, labels=torch.tensor(np.digitize(leaning, [8, 10]))).loss.backward()
-        optimiser.step()
-    for part in (model.eval(), tokenizer):
-        part.save_pretrained(folder / "bert")
-    quiet_export(folder / "bert", folder / "plain.edgeuq")
+    quiet_export(save_trained_bert(folder / "bert"), folder / "plain.edgeuq")
     write(folder / "train.csv", texts(600, 1))
     write(folder / "holdout.csv", texts(400, 2))
     return folder

@@ -22,7 +22,7 @@ from tests.pack.reader import assert_same_fields, read_settings, run_feed, run_p
 
 ROWS = np.concatenate([blobs(200, seed=7)[0], 4 * blobs(20, seed=8)[0]])
 TEXTS = ["", *sentences([1, 2, 9, 33, 62, 90], seed=3)]
-DECISIONS = {"coverage": 0.9, "max_error": 0.09}
+DECISIONS = {"coverage": 0.98, "max_error": 0.09}
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(texts were cut|are read in that order)")
 

@@ -5,6 +5,7 @@ import platform
 import shutil
 import subprocess
 import sys
+from ctypes.util import find_library
 from pathlib import Path
 
 import numpy as np
@@ -123,8 +124,8 @@ def test_webgpu_agrees_with_the_cpu(text_bundle):
     pytest.importorskip("onnxruntime_ep_webgpu")
     software = {}
     if not works("webgpu"):
-        if not SWIFTSHADER.exists():
-            pytest.skip("needs a GPU, or the software Vulkan driver of Debian's Chromium")
+        if not (SWIFTSHADER.exists() and find_library("vulkan")):
+            pytest.skip("needs a GPU, or libvulkan1 and the software driver of Debian's Chromium")
         software = {"ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER": "1", "VK_ICD_FILENAMES": SWIFTSHADER}
     assert_parity(run_python("-c", PARITY, text_bundle, "webgpu", **software), "webgpu")
 

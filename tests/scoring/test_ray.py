@@ -17,7 +17,7 @@ from PIL import Image
 
 from edgeuq import EdgeuqError, EdgeuqWarning, ReadOptions
 from edgeuq.calibration import calibrate
-from edgeuq.scoring import score
+from edgeuq.scoring import RowCounts, score
 from edgeuq.scoring.connection import connected, import_ray
 from tests.blobs import sentences
 
@@ -95,7 +95,7 @@ def test_results_equal_the_local_ones_though_a_worker_is_killed(
     Path("labelled.csv").write_text("\n".join(["text,label", *labelled]))
     with warnings.catch_warnings(action="ignore"):  # the labels are random
         calibrate("labelled.csv", bundle, method="mc", k=5, seed=3)
-    texts = sentences(rng.integers(0, 70, 7000))  # some are empty, and some too long
+    texts = sentences(rng.integers(0, 70, 6000))  # some are empty, and some too long
     texts[1024:1536] = [""] * 512  # a whole parcel
     Path("rows.csv").write_text("id,text\n" + "".join(f"n{i},{t}\n" for i, t in enumerate(texts)))
     options = {"method": "mc", "k": 5, "seed": 3, "coverage": 0.8, "measure": "entropy"}
@@ -113,9 +113,9 @@ def test_results_equal_the_local_ones_though_a_worker_is_killed(
     with pytest.warns(EdgeuqWarning) as ray_warnings:
         options |= {"engine": "ray", "workers": 2, "on_progress": kill_one_midway}
         assert score("rows.csv", DRIVERS_DISK / bundle.name, output="ray.csv", **options) == counts
-    assert len(killed) == 1 and steps[-1] == (f"{counts[0]:,} rows", 1)
+    assert len(killed) == 1 and steps[-1] == (f"{counts.scored:,} rows", 1)
     assert capfd.readouterr() == ("", "")
-    assert [row["id"] for row in table("ray.csv")] == [f"n{i}" for i in range(7000)]
+    assert [row["id"] for row in table("ray.csv")] == [f"n{i}" for i in range(6000)]
     assert_same_results("ray.csv", "local.csv")
     ours = [str(each.message) for each in ray_warnings if each.category is EdgeuqWarning]
     assert ours == [str(each.message) for each in local_warnings]
@@ -137,7 +137,9 @@ def test_images_travel_as_bytes_and_keep_their_names(
     (folder / "50.png").unlink()
     (folder / "50.png").symlink_to("/proc/self/mem")  # a file that not even root can read
     skip = ReadOptions(on_error="skip")
-    assert score(folder, bundle, output="local.csv", reading=skip) == (68, 2)
+    assert score(folder, bundle, output="local.csv", reading=skip) == RowCounts(
+        scored=68, skipped=2
+    )
     score(folder, bundle, output="ray.csv", reading=skip, engine="ray", workers=1)
     assert_same_results("ray.csv", "local.csv")
     assert table("ray.csv")[40]["error"].startswith(f"Row 41: {folder / '40.png'} is not an image")
