@@ -10,6 +10,7 @@ from click.testing import CliRunner
 from filelock import FileLock
 
 from edgeuq.cli import main
+from tests.hurrying import hurry
 
 # Workers start on these, in this order, so that none is left alone with a long file at the end.
 SLOWEST_FILES = [
@@ -135,6 +136,11 @@ def sampled_everywhere(transformer_bundle):
 def sst2_bundle(export_once, data_folder):
     source = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
     return export_once("sst2", lambda: {"source": source})
+
+
+@pytest.fixture
+def hurried(monkeypatch):
+    hurry(monkeypatch)
 
 
 @pytest.fixture

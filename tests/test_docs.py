@@ -74,9 +74,7 @@ def examples(page):
 
 @pytest.mark.filterwarnings("ignore::edgeuq.EdgeuqWarning")
 @pytest.mark.parametrize("page", [p for p in PAGES if any(examples(p))], ids=lambda p: p.name)
-def test_examples_run(page, run_cli, tmp_path, monkeypatch):
-    monkeypatch.setattr("edgeuq.bench.latency._MOST_ROUNDS", 5)
-    monkeypatch.setattr("edgeuq.bench.latency._SECONDS", 0)
+def test_examples_run(page, run_cli, tmp_path, monkeypatch, hurried):
     names = {"module": mlp(outputs=2), "x": torch.zeros(2, 4)}
     for example, takes_numbers in examples(page):
         (folder := tmp_path / ("numbers" if takes_numbers else "texts")).mkdir(exist_ok=True)

@@ -8,10 +8,10 @@ import onnx
 import pytest
 
 from edgeuq import bundle as stored
-from edgeuq.bench import bench, intervals, latency, trial
-from edgeuq.bench.results import Footprint
+from edgeuq.bench import bench
 from edgeuq.calibration import calibrate
 from edgeuq.fit import fit_novelty
+from tests.hurrying import hurry
 
 LABELS = ("<script>alert(1)</script>", "a & $b$", "plain")
 FIRST = np.random.default_rng(0).normal(size=(4, 16)).astype(np.float32)
@@ -82,19 +82,6 @@ class Workshop:
         return self.folder / name
 
 
-def _hurry(patch):
-    patch.setattr(intervals, "_MOST_RESAMPLES", 200)
-    patch.setattr(latency, "_MOST_ROUNDS", 20)
-    footprint = Footprint(load_ms=1.0, peak_memory_bytes=None)
-    patch.setattr(trial, "measure_footprint", lambda job: footprint)
-
-
-@pytest.fixture
-def hurried(monkeypatch):
-    """Fewer resamples and timings, and no new processes."""
-    _hurry(monkeypatch)
-
-
 @pytest.fixture
 def workshop(tmp_path):
     return Workshop(tmp_path)
@@ -110,7 +97,7 @@ def fitted(tmp_path_factory):
     data = workshop.file("test.csv", *workshop.rows(500, 3))
     ood = workshop.file("ood.csv", 10 * workshop.rows(100, 4)[0])
     with pytest.MonkeyPatch.context() as patch:
-        _hurry(patch)
+        hurry(patch)
         output = workshop.folder / "results.json"
         results = bench(data, bundle, ood=ood, output=output, device="cpu", max_error=0.3)
     return workshop, bundle, results
