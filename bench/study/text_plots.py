@@ -38,7 +38,7 @@ def _differences(pairs: dict[str, dict]) -> Figure:
             axes.set_title(method, fontsize=10)
             axes.set_yticks(range(len(pairs)), list(pairs))
             axes.set_ylim(len(pairs) - 0.5, -0.5)
-            axes.locator_params("x", nbins=2)
+            axes.locator_params("x", nbins=2, steps=[1, 2, 5])
             axes.tick_params(labelsize=8)
     return figure
 
@@ -60,5 +60,5 @@ def _sweeps(pairs: dict[str, dict]) -> Figure:
     error.legend(fontsize=8)
     auroc.set(xscale="log", xlabel="K", title="Error AUROC of Mean MC")
     rate.axhline(0, color="grey", linewidth=0.8)
-    rate.set(xlabel="dropout rate", title="NLL of Mean MC less softmax's, for each pair")
+    rate.set(xlabel="dropout rate", title="Each pair's NLL: Mean MC less softmax")
     return figure

@@ -21,10 +21,10 @@ _FIT_VALUES, _FOLD_VALUES = 2**22, 2**18
 
 
 def tune_curve(logits: Array, labels: Array, family: str = "auto") -> tuple[Array, str]:
-    """The curve with the least cross-validated NLL, and its name. Rows must be in random order."""
+    """The curve that cross-validation chooses, and its name. Rows must be in random order."""
     candidates = [n for n in PIECES[family] if n == 1 or n * _ROWS_TO_BEND <= len(labels)]
     few = _first_samples(logits, _FOLD_VALUES)
-    pieces = min(candidates, key=lambda pieces: _cross_validated_loss(few, labels, pieces))
+    pieces = _fewest_near_best({n: _cross_validated_losses(few, labels, n) for n in candidates})
     curve = fit_curve(_first_samples(logits, _FIT_VALUES), labels, pieces)
     if curve.shape[1] > 1:
         return curve, f"curve of {curve.shape[1]} pieces"
@@ -57,13 +57,20 @@ def fit_curve(logits: Array, labels: Array, pieces: int) -> Array:
     return np.array([starts, slopes])
 
 
-def _cross_validated_loss(logits: Array, labels: Array, pieces: int) -> float:
-    total = 0.0
+def _fewest_near_best(losses: dict[int, Array]) -> int:
+    """The fewest pieces within a standard error of the best. The best alone is often just lucky."""
+    best = min(losses.values(), key=np.sum)
+    excesses = {pieces: each - best for pieces, each in losses.items()}
+    return min(n for n, each in excesses.items() if each.mean() <= each.std() / len(each) ** 0.5)
+
+
+def _cross_validated_losses(logits: Array, labels: Array, pieces: int) -> Array:
+    losses = np.empty(len(labels))
     for fold in range(_FOLDS):
         out = np.arange(len(labels)) % _FOLDS == fold
         curve = fit_curve(logits[~out], labels[~out], pieces)
-        total += _loss(apply_curve(logits[out], curve), labels[out]).sum()
-    return total
+        losses[out] = _loss(apply_curve(logits[out], curve), labels[out])
+    return losses
 
 
 def _descend(lengths: Array, labels: Array, start: Array, stiffness: float) -> Array:

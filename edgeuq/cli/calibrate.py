@@ -16,7 +16,7 @@ from edgeuq.cli.terminal import print_table, progress
     type=click.Choice(["auto", "temperature"]),
     default="auto",
     show_default=True,
-    help="auto takes a temperature or a richer curve, whichever cross-validates better.",
+    help="auto takes a temperature, unless a richer curve cross-validates clearly better.",
 )
 @click.option(
     "--sets",

@@ -63,7 +63,7 @@ def test_a_curve_is_chosen_for_saturated_logits_and_beats_a_temperature_on_new_r
 
 def test_a_temperature_is_usually_chosen_where_it_is_the_truth():
     names = [tune_curve(*calibrated(400, seed=seed))[1] for seed in range(12)]
-    assert sum(name.startswith("temperature") for name in names) >= 7
+    assert sum(name.startswith("temperature") for name in names) >= 11
 
 
 def test_a_curve_keeps_the_order_of_the_classes():
