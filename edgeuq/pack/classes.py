@@ -107,7 +107,7 @@ class LogitsNodes(SummaryNodes):
         if self.calibrator is None:
             return -gaps
         starts, slopes = self.calibrator.tolist()
-        logits = (gaps - starts[-1]).at_least(0.0) * -slopes[-1]
+        logits: Term = (gaps - starts[-1]).at_least(0.0) * -slopes[-1]
         for start, end, slope in zip(starts, starts[1:], slopes, strict=False):
             logits -= (gaps.at_most(end) - start).at_least(0.0) * slope
         return logits

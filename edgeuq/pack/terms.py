@@ -52,16 +52,17 @@ class Term:
     def __neg__(self) -> "Term":
         return 0.0 - self  # unlike negation, this never gives -0.0
 
-    def __lt__(self, other: "Operand") -> "Term":
+    # mypy fears an array on the left of these, where none ever is.
+    def __lt__(self, other: "Operand") -> "Term":  # type: ignore[misc]
         return self.op("Less", other)
 
-    def __gt__(self, other: "Operand") -> "Term":
+    def __gt__(self, other: "Operand") -> "Term":  # type: ignore[misc]
         return self.op("Greater", other)
 
-    def __le__(self, other: "Operand") -> "Term":
+    def __le__(self, other: "Operand") -> "Term":  # type: ignore[misc]
         return self.op("LessOrEqual", other)
 
-    def __ge__(self, other: "Operand") -> "Term":
+    def __ge__(self, other: "Operand") -> "Term":  # type: ignore[misc]
         return self.op("GreaterOrEqual", other)
 
     def __and__(self, other: "Term") -> "Term":

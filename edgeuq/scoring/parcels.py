@@ -63,7 +63,7 @@ class RowParcel:
             copies = [Path(scratch, f"{at}.image") for at in range(len(self.images))]
             for copy, content in zip(copies, self.images, strict=True):
                 copy.write_bytes(content)
-            originals = dict(zip(copies, self.chunk.inputs, strict=True))
+            originals: dict[Any, Any] = dict(zip(copies, self.chunk.inputs, strict=True))
 
             def renamed(message: str) -> str:
                 for copy, original in originals.items():

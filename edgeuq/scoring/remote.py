@@ -64,7 +64,7 @@ class ParcelNumbers(Datasource):
     """Never ends: the driver stops reading once it has every result."""
 
     def __init__(self, feed: Any, first: int, needs: Mapping[str, int], workers: int) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._read = functools.partial(_numbers, feed, first, needs, workers)
 
     def estimate_inmemory_data_size(self) -> None:
