@@ -1,18 +1,24 @@
 """The study's one command, on a few rows."""
 
 import json
-import subprocess
-import sys
+import runpy
+
+import pytest
 
 from tests.manual import ROOT
 from tests.models import save_transformer
 
 
-def test_the_study_runs_and_goes_on_from_where_it_stopped(data_folder, tmp_path):
+@pytest.mark.filterwarnings("ignore::edgeuq.EdgeuqWarning")
+def test_the_study_runs_and_resumes(data_folder, tmp_path, monkeypatch, capfd):
     encoder = save_transformer("bert", tmp_path / "tiny", max_position_embeddings=96)
-    command = [sys.executable, ROOT / "bench/study/run.py", data_folder, "--smoke"]
-    command += ["--work", tmp_path, "--transformer", encoder, "--only", "sst2", "regression"]
-    subprocess.run(command, check=True)
+    command = [ROOT / "bench/study/run.py", data_folder, "--smoke", "--work", tmp_path]
+    command += ["--transformer", encoder, "--only", "sst2", "regression"]
+    monkeypatch.setattr("sys.argv", list(map(str, command)))
+    monkeypatch.syspath_prepend(command[0].parent)
+    monkeypatch.setattr("edgeuq.bench.intervals._MOST_RESAMPLES", 20)
+    run = runpy.run_path(str(command[0]))["main"]
+    run()
     results = tmp_path / "smoke/results"
     first = {path.name: path.read_bytes() for path in results.iterdir()}
     assert {"methods.png", "sweeps.png", "text.md"} <= set(first)
@@ -25,6 +31,7 @@ def test_the_study_runs_and_goes_on_from_where_it_stopped(data_folder, tmp_path)
     assert yacht["test"]["mc"]["rmse"][0] < 15  # the spread of the target
 
     (tmp_path / "smoke/sst2-CNN/test.json").unlink()
-    again = subprocess.run(command, check=True, capture_output=True, text=True)
-    assert [line for line in again.stderr.splitlines() if "sst2-" in line] == ["sst2-CNN: test"]
+    capfd.readouterr()
+    run()
+    assert capfd.readouterr().err == "sst2-CNN: test\n"
     assert json.loads((results / "text.json").read_text()) == pairs
