@@ -1,7 +1,6 @@
 """`--example`: rows that the model takes, from a file or from Python."""
 
 import os
-import zipfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -9,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from edgeuq.arrays import Array
+from edgeuq.arrays import DAMAGED_FILE, Array
 from edgeuq.errors import EdgeuqError, first_line
 from edgeuq.tables import ReadOptions, RowSpec, read_all
 
@@ -56,7 +55,7 @@ def _stored_arrays(path: Path) -> dict[str, Array]:
             return {"0": stored}
         with stored:
             return dict(stored)
-    except (OSError, ValueError, EOFError, zipfile.BadZipFile) as error:
+    except DAMAGED_FILE as error:
         raise EdgeuqError(
             f"Cannot read {path}: {first_line(error)}. Save an array of numbers with numpy.save."
         ) from error

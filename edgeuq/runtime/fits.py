@@ -75,6 +75,9 @@ def read_calibration(bundle: Bundle, sampling: Sampling) -> Calibration | None:
     kind = bundle.manifest.heads[_method_name(sampling)].output.kind
     if fit.calibrator.size and not OUTPUT_KINDS[kind].accepts(fit.calibrator):
         raise damaged(bundle, part, f"its calibrator is not one for {kind}")
+    classes = range(len(bundle.manifest.labels) or 1)
+    if fit.truth.dtype.kind != "i" or not np.isin(fit.truth, classes).all():
+        raise damaged(bundle, part, "it holds a class that the model does not have")
     return fit
 
 

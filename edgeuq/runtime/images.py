@@ -42,6 +42,8 @@ def prepare_image(image: Path | str | Image | Array, settings: ImageSettings) ->
         raise _too_large(name) from error
     except PIL.UnidentifiedImageError as error:
         raise EdgeuqError(f"{name} is not an image. Give one of: {', '.join(_FORMATS)}.") from error
+    except MemoryError as error:  # as when a damaged header claims gigabytes
+        raise EdgeuqError(f"There is no memory to read {name}. Check it, or shrink it.") from error
     except (OSError, SyntaxError, ValueError, EOFError) as error:
         raise EdgeuqError(f"Cannot read {name}: {first_line(error)}. Replace it.") from error
     # In Transformers' order and precision, so that the values are the same to the last bit.

@@ -1,10 +1,10 @@
 """Putting a bundle on a device, and checking that it computes there what it did at export."""
 
 import warnings
-import zipfile
 
 import numpy as np
 
+from edgeuq.arrays import DAMAGED_FILE
 from edgeuq.bundle import Bundle
 from edgeuq.errors import EdgeuqError, EdgeuqWarning, first_line
 from edgeuq.runtime.devices import PROVIDERS, find_device, is_built_in
@@ -63,7 +63,7 @@ def self_check(engine: Engine) -> None:
         with np.load(path, allow_pickle=False) as stored:
             feed = {item.name: stored[item.name] for item in manifest.inputs}
             expected = stored[EXPECTED]
-    except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile) as error:
+    except DAMAGED_FILE as error:
         raise EdgeuqError(
             f"Cannot read {path}: {first_line(error)}. Check it with `edgeuq info --verify`."
         ) from error

@@ -3,14 +3,13 @@
 import dataclasses
 import hashlib
 import io
-import zipfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TypeVar, cast, get_args, get_origin
 
 import numpy as np
 
-from edgeuq.arrays import Array
+from edgeuq.arrays import DAMAGED_FILE, Array
 from edgeuq.bundle import Bundle, BundlePath, Manifest, Part, content_name, update_bundle
 from edgeuq.bundle.writing import check_replaceable
 from edgeuq.errors import EdgeuqError, first_line
@@ -70,7 +69,7 @@ def read_arrays(bundle: Bundle, part: Part) -> dict[str, Array]:
             arrays = {name: np.asarray(stored[name]) for name in stored.files}
         if not all(np.isfinite(a).all() for a in arrays.values() if a.dtype.kind == "f"):
             raise ValueError("it holds a number that is not finite")
-    except (OSError, ValueError, EOFError, zipfile.BadZipFile) as error:
+    except DAMAGED_FILE as error:
         raise damaged(bundle, part, first_line(error)) from error
     return arrays
 
@@ -95,7 +94,11 @@ def _flatten(value: Any, *path: str) -> Iterator[tuple[str, Any]]:
 
 def _rebuild(kind: Any, arrays: dict[str, Array]) -> Any:
     if "" in arrays:
-        return arrays[""].item() if kind in (str, bool) else arrays[""]
+        if kind in (str, bool):
+            return arrays[""].item()
+        if arrays[""].dtype.kind not in "biuf":
+            raise ValueError("it holds an array that is not of numbers")
+        return arrays[""]
     members: dict[str, dict[str, Array]] = {}
     for path, array in arrays.items():
         name, _, rest = path.partition("/")

@@ -76,6 +76,23 @@ def test_a_damaged_manifest(kind, bundles, copy_of):
     fuzz(150, attempt)
 
 
+@pytest.mark.parametrize(
+    ("name", "change", "cause"),
+    [
+        ("truth", lambda old: old * 2**40, "a class that the model does not have"),
+        ("views/last/mean", lambda old: old.astype(str), "not of numbers"),
+    ],
+)
+def test_a_wrong_array_is_named(bundles, copy_of, name, change, cause):
+    bundle = open_bundle(copy_of(bundles["numbers"]))
+    for part in bundle.manifest.parts:
+        if name in (arrays := dict(np.load(path := bundle.folder / part.file))):
+            np.savez(path, **arrays | {name: change(arrays[name])})
+    seal(bundle.folder, bundle.manifest)
+    with pytest.raises(edgeuq.EdgeuqError, match=cause):
+        edgeuq.load(bundle.folder).score(ROWS["numbers"])
+
+
 def test_a_damaged_part_with_a_matching_checksum(bundles, copy_of):
     bundle = open_bundle(copy_of(bundles["numbers"]))
     contents = {part.file: bundle.path(part.file).read_bytes() for part in bundle.manifest.parts}
