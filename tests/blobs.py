@@ -23,3 +23,6 @@ def leaning_texts(rows, seed):
     texts = sentences(np.random.default_rng(seed).integers(5, 14, rows), seed)
     leaning = [np.mean([WORDS.index(word) for word in text.split()]) for text in texts]
     return texts, np.digitize(leaning, [8, 10])
+
+
+EXAMPLE_TEXTS = sentences([1, 3, 3, 4, 9, 14, 30, 60])  # that reduced precisions are checked on

@@ -10,6 +10,7 @@ from click.testing import CliRunner
 from filelock import FileLock
 
 from edgeuq.cli import main
+from tests.blobs import EXAMPLE_TEXTS
 from tests.hurrying import hurry
 
 # Workers start on these, in this order, so that none is left alone with a long file at the end.
@@ -130,6 +131,14 @@ def text_bundle(transformer_bundle):
 def sampled_everywhere(transformer_bundle):
     """The same BERT, with every dropout site sampled."""
     return transformer_bundle("bert", "all", sample="all")
+
+
+@pytest.fixture(scope="session")
+def reduced(transformer_bundle):
+    """The same BERT, in a given precision."""
+    return lambda name: transformer_bundle(
+        "bert", f"text-{name}", precision=name, example=EXAMPLE_TEXTS
+    )
 
 
 @pytest.fixture(scope="session")

@@ -6,16 +6,15 @@ Every choice is made from the split's own validation rows, before its test rows 
 
 import json
 import warnings
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from regression_networks import train_networks, write_network
 from regression_splits import Split, as_rows, read_splits
 from regression_table import markdown, read_published, summarise
+from steps import kept, write_whole
 
 import edgeuq
 from edgeuq.bench import evaluate
@@ -45,11 +44,11 @@ def run(data: Path, work: Path, results: Path, smoke: bool = False) -> None:
     published, summaries = read_published(data), {}
     for name, plan in (SMOKE if smoke else PLANS).items():
         splits = read_splits(data / name, plan.splits)
-        folder = work / ("regression-smoke" if smoke else "regression") / name
+        folder = work / "regression" / name
         trials = {folder / str(number): split for number, split in enumerate(splits)}
         rates, validation = develop(trials, plan)
         test = [
-            _kept(at / "test.json", partial(_judge_all, at, split.test))
+            kept(at / "test.json", partial(_judge_all, at, split.test))
             for at, split in trials.items()
         ]
         summaries[name] = summarise(rates, validation, test, published[name])
@@ -64,13 +63,13 @@ def develop(trials: dict[Path, Split], plan: Plan) -> tuple[list[float], list[di
     grid = [(at, rate) for at in trials for rate in plan.rates]
     _train(trials, grid, plan.steps, member=0)
     rates = {
-        at: _kept(at / "rate.json", partial(_choose_rate, at, split, plan.rates))
+        at: kept(at / "rate.json", partial(_choose_rate, at, split, plan.rates))
         for at, split in trials.items()
     }
     for member in range(1, plan.members):
         _train(trials, list(rates.items()), plan.steps, member)
     validation = [
-        _kept(at / "validation.json", partial(_fit_methods, at, split, rates[at], plan.members))
+        kept(at / "validation.json", partial(_fit_methods, at, split, rates[at], plan.members))
         for at, split in trials.items()
     ]
     return list(rates.values()), validation
@@ -85,7 +84,7 @@ def _train(
     tables = [trials[at].standardised_train() for at, _ in wanted]
     networks = train_networks(tables, [rate for _, rate in wanted], steps, seed=member)
     for path, network in zip(paths, networks, strict=True):
-        _write_whole(path, partial(write_network, network))
+        write_whole(path, partial(write_network, network))
 
 
 def _choose_rate(folder: Path, split: Split, rates: tuple[float, ...]) -> float:
@@ -136,16 +135,3 @@ def _judge(model: edgeuq.Predictor, method: str, table: np.ndarray) -> dict[str,
 
 def _network_file(folder: Path, rate: float, member: int) -> Path:
     return folder / f"rate-{rate}-member-{member}.onnx"
-
-
-def _kept(path: Path, compute: Callable[[], Any]) -> Any:
-    if not path.exists():
-        text = json.dumps(compute())
-        _write_whole(path, lambda unfinished: unfinished.write_text(text))
-    return json.loads(path.read_text())
-
-
-def _write_whole(path: Path, write: Callable[[Path], object]) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    write(unfinished := path.with_stem("unfinished"))
-    unfinished.replace(path)

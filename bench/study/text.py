@@ -1,6 +1,5 @@
 """The text half of the study, for one data set and one model. Finished steps are not repeated."""
 
-import json
 import os
 import pickle
 import subprocess
@@ -11,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import text_methods as methods
+from steps import kept, write_whole
 from text_cnn import train_cnn
 from text_data import Split, read_split
 from text_latency import measure_latency
@@ -67,8 +67,7 @@ def study_pair(
         path = folder / f"{title}.json"
         if not path.exists():
             print(f"{folder.name}: {title}", file=sys.stderr, flush=True)
-            _write_whole(path, json.dumps(work()).encode())
-        if result := json.loads(path.read_text()):
+        if result := kept(path, work):
             found[title] = result
 
     if transformer:
@@ -126,7 +125,8 @@ def _encoded(folder: Path, name: str, split: Split) -> Rows:
     path = folder / f"{name}.pickle"
     if not path.exists():
         print(f"{folder.name}: encoding {name}", file=sys.stderr, flush=True)
-        _write_whole(path, pickle.dumps(edgeuq.load(bundle(folder, "plain")).encode(split.texts)))
+        encoded = edgeuq.load(bundle(folder, "plain")).encode(split.texts)
+        write_whole(path, lambda unfinished: unfinished.write_bytes(pickle.dumps(encoded)))
     return Rows(pickle.loads(path.read_bytes()), split.labels)
 
 
@@ -137,9 +137,3 @@ def _fit(folder: Path, train: Rows, validation: Rows) -> None:
     fit_head("ensemble", known, fitted, holdout=new)
     fit_novelty(known, fitted, holdout=new)
     calibrate(new, plain, method="softmax", calibrator="temperature", output=tempered, force=True)
-
-
-def _write_whole(path: Path, content: bytes) -> None:
-    partial = path.with_suffix(".partial")
-    partial.write_bytes(content)
-    partial.replace(path)

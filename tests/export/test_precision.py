@@ -15,17 +15,12 @@ from edgeuq.bundle import open_bundle, seal
 from edgeuq.export import export
 from edgeuq.runtime.opening import open_engine
 from edgeuq.uncertainty.samplers import Sampling
-from tests.blobs import blobs, sentences
+from tests.blobs import EXAMPLE_TEXTS as TEXTS
+from tests.blobs import blobs
 from tests.export.guarantees import check_rows_are_independent
 from tests.models import mlp, quiet_export, trained_mlp
 
-TEXTS = sentences([1, 3, 3, 4, 9, 14, 30, 60])
 TOLERANCE = {"int8": 1e-3, "fp16": 1e-2}
-
-
-@pytest.fixture(scope="module")
-def reduced(transformer_bundle):
-    return lambda name: transformer_bundle("bert", f"text-{name}", precision=name, example=TEXTS)
 
 
 @pytest.mark.parametrize("precision", ["int8", "fp16"])

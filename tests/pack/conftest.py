@@ -6,7 +6,7 @@ import pytest
 from edgeuq.calibration import calibrate
 from edgeuq.fit import fit_head, fit_novelty
 from tests.blob_files import write_blobs
-from tests.blobs import CENTRES, blobs, sentences
+from tests.blobs import CENTRES, blobs
 
 
 @pytest.fixture(scope="session")
@@ -27,10 +27,3 @@ def fitted(mlp_bundle, tmp_path_factory):
     np.savetxt(folder / "new.csv", table, "%s", ",", header="x1,x2,x3,x4,label", comments="")
     calibrate(folder / "new.csv", bundle)
     return bundle
-
-
-@pytest.fixture(scope="session")
-def reduced(transformer_bundle):
-    """The bundles of tests/export/test_precision.py, so that each is exported once."""
-    example = sentences([1, 3, 3, 4, 9, 14, 30, 60])
-    return lambda name: transformer_bundle("bert", f"text-{name}", precision=name, example=example)
