@@ -13,12 +13,13 @@ from edgeuq.arrays import Array
 from edgeuq.bundle import open_bundle
 from edgeuq.calibration.curves import fit_curve, tune_curve
 from edgeuq.runtime.given_rows import read_truth
-from edgeuq.runtime.opening import open_engine
-from edgeuq.runtime.request import Request
+from edgeuq.runtime.opening import LoadOptions, open_engine
+from edgeuq.runtime.plan import make_plan
 from edgeuq.tables import read_all
 from edgeuq.uncertainty.curve import apply_curve
 from edgeuq.uncertainty.logits import softmax
 from edgeuq.uncertainty.metrics import expected_calibration_error, negative_log_likelihood
+from edgeuq.uncertainty.options import ScoreOptions
 from edgeuq.uncertainty.samplers import Sampling
 from edgeuq.uncertainty.scores import Scores
 
@@ -56,13 +57,13 @@ def main() -> None:
     parser.add_argument("bundle", type=Path)
     arguments = parser.parse_args()
 
-    engine = open_engine(open_bundle(arguments.bundle), "cpu", None, None)
-    request = Request(engine, Sampling(), coverage=0.95, max_error=0.05)
+    engine = open_engine(open_bundle(arguments.bundle), LoadOptions("cpu"))
+    plan = make_plan(engine, ScoreOptions(Sampling(), coverage=0.95, max_error=0.05))
     known, test = (read_all(path, engine.spec) for path in (arguments.calibration, arguments.test))
-    scores, truth = request.score(test.inputs), read_truth(test, engine.bundle.manifest.labels)
+    scores, truth = plan.score(test.inputs), read_truth(test, engine.bundle.manifest.labels)
     print_figures(scores, truth)
     logits, labels = (
-        request.score(known.inputs).samples,
+        plan.score(known.inputs).samples,
         read_truth(known, engine.bundle.manifest.labels),
     )
     print_other_splits(logits, labels, scores.samples, truth)

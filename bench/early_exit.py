@@ -17,7 +17,7 @@ from edgeuq.bench.machine import describe_machine
 from edgeuq.bundle import open_bundle
 from edgeuq.fit.exits import read_rows, store_exits
 from edgeuq.runtime.given_rows import read_truth
-from edgeuq.runtime.opening import open_engine
+from edgeuq.runtime.opening import LoadOptions, open_engine
 from edgeuq.tables import ReadOptions, RowSpec, read_all
 from edgeuq.uncertainty.ranking import auroc
 
@@ -30,7 +30,7 @@ def fit(arguments: argparse.Namespace) -> None:
     from edgeuq.fit.exits_study import study_exits
 
     folder, source = arguments.data / arguments.task, arguments.bundle
-    engine = open_engine(open_bundle(source), "cpu", None, None)
+    engine = open_engine(open_bundle(source), LoadOptions("cpu"))
     files = folder / "train.csv", folder / "validation.csv"
     rows = read_rows(engine, *files, max(arguments.agreement), ReadOptions())
     study = study_exits(engine, *rows, lambda step, fraction: None)

@@ -23,11 +23,12 @@ from edgeuq.fit.heads import store_head
 from edgeuq.fit.recipe import make_recipe
 from edgeuq.runtime.engine import Engine
 from edgeuq.runtime.given_rows import read_truth
-from edgeuq.runtime.opening import open_engine
-from edgeuq.runtime.request import Request
+from edgeuq.runtime.opening import LoadOptions, open_engine
+from edgeuq.runtime.plan import ScorePlan, make_plan
 from edgeuq.runtime.row_hashes import row_hashes
 from edgeuq.tables import Chunk, read_all
 from edgeuq.uncertainty import metrics
+from edgeuq.uncertainty.options import ScoreOptions
 from edgeuq.uncertainty.ranking import auroc
 from edgeuq.uncertainty.samplers import Sampling
 
@@ -75,17 +76,17 @@ def fit(engine: Engine, arguments: argparse.Namespace) -> None:
 def judge(engine: Engine, arguments: argparse.Namespace) -> None:
     known, novel = (read(engine, arguments.data / name, "test") for name in (arguments.task, NOVEL))
     labels = read_truth(known, engine.bundle.manifest.labels)
-    requests = every_method(engine)
-    methods = tuple(request.method for request in requests.values())
+    plans = every_method(engine)
+    methods = tuple(plan.method for plan in plans.values())
     drawn = engine.draw(engine.prepare(known.inputs + novel.inputs), methods, ("last", "middle"))
-    for (name, request), draws in zip(requests.items(), drawn, strict=True):
-        scores = request.summarise(draws)
+    for (name, plan), draws in zip(plans.items(), drawn, strict=True):
+        scores = plan.summarise(draws)
         is_novel = np.arange(len(scores)) >= len(labels)
         chances = scores.probabilities[~is_novel]
         aurocs = (
             f"{measure} {auroc(getattr(scores, measure), is_novel):.4f}"
             for measure in MEASURES
-            if measure in request.measures
+            if measure in plan.measures
         )
         print(
             f"{name:9} accuracy {metrics.accuracy(chances.argmax(axis=1), labels):.4f}"
@@ -95,14 +96,14 @@ def judge(engine: Engine, arguments: argparse.Namespace) -> None:
 
 
 def time_rows(engine: Engine, arguments: argparse.Namespace) -> None:
-    def answer(request: Request, text: str) -> None:
-        request.score([text]).fields()
+    def answer(plan: ScorePlan, text: str) -> None:
+        plan.score([text]).fields()
 
-    requests, random = every_method(engine), np.random.default_rng(0)
+    plans, random = every_method(engine), np.random.default_rng(0)
     texts = read(engine, arguments.data / arguments.task, "validation").inputs[: 5 + TIMED_ROWS]
-    rounds = [[partial(answer, request, text) for request in requests.values()] for text in texts]
+    rounds = [[partial(answer, plan, text) for plan in plans.values()] for text in texts]
     seconds = np.array([take_turns(tasks, random, time.perf_counter) for tasks in rounds])[5:]
-    for name, own in zip(requests, seconds.T, strict=True):
+    for name, own in zip(plans, seconds.T, strict=True):
         added = median(own / seconds[:, 0] - 1)
         print(
             f"{name:9} p50 {1000 * np.median(own):.2f} ms, {added.value:+.1%} against softmax "
@@ -110,9 +111,9 @@ def time_rows(engine: Engine, arguments: argparse.Namespace) -> None:
         )
 
 
-def every_method(engine: Engine) -> dict[str, Request]:
+def every_method(engine: Engine) -> dict[str, ScorePlan]:
     heads = engine.bundle.manifest.heads
-    return {name: Request(engine, Sampling(name), raw=True) for name in heads}
+    return {name: make_plan(engine, ScoreOptions(Sampling(name), raw=True)) for name in heads}
 
 
 def main() -> None:
@@ -125,7 +126,7 @@ def main() -> None:
     parser.add_argument("--method", default="ensemble")
     parser.add_argument("--cache", type=Path, default=Path("encoded"))
     arguments = parser.parse_args()
-    steps[arguments.step](open_engine(open_bundle(arguments.bundle), "cpu", None, None), arguments)
+    steps[arguments.step](open_engine(open_bundle(arguments.bundle), LoadOptions("cpu")), arguments)
 
 
 if __name__ == "__main__":

@@ -15,9 +15,10 @@ import numpy as np
 from edgeuq.bundle import open_bundle
 from edgeuq.runtime.engine import Engine
 from edgeuq.runtime.fits import read_novelty
-from edgeuq.runtime.opening import open_engine
-from edgeuq.runtime.request import Request
+from edgeuq.runtime.opening import LoadOptions, open_engine
+from edgeuq.runtime.plan import ScorePlan, make_plan
 from edgeuq.tables import read_all
+from edgeuq.uncertainty.options import ScoreOptions
 from edgeuq.uncertainty.ranking import auroc
 from edgeuq.uncertainty.samplers import Sampling
 
@@ -30,10 +31,10 @@ def read_texts(engine: Engine, folder: Path, split: str) -> list[str]:
     return read_all(path, engine.spec, labelled=False).inputs
 
 
-def print_auroc(request: Request, known: list[str], novel: list[str]) -> None:
-    engine = request.engine
-    (draws,) = engine.draw(engine.prepare(known + novel), (request.method,), request.views)
-    scores = request.summarise(draws)
+def print_auroc(plan: ScorePlan, known: list[str], novel: list[str]) -> None:
+    engine = plan.engine
+    (draws,) = engine.draw(engine.prepare(known + novel), (plan.method,), plan.views)
+    scores = plan.summarise(draws)
     is_novel = np.arange(len(scores)) >= len(known)
     for measure in MEASURES:
         print(f"AUROC of {measure}: {auroc(getattr(scores, measure), is_novel):.4f}")
@@ -42,14 +43,14 @@ def print_auroc(request: Request, known: list[str], novel: list[str]) -> None:
         print(f"AUROC of the view {name} alone: {auroc(distances, is_novel):.4f}")
 
 
-def print_latency(request: Request, texts: list[str]) -> None:
+def print_latency(plan: ScorePlan, texts: list[str]) -> None:
     # The same sessions serve both sides, so that only the fitted part differs.
-    engine = copy.copy(request.engine)
+    engine = copy.copy(plan.engine)
     manifest = dataclasses.replace(engine.bundle.manifest, parts=())
     engine.bundle = dataclasses.replace(engine.bundle, manifest=manifest)
-    sides = (Request(engine, Sampling()), request)
+    sides = (make_plan(engine, ScoreOptions(Sampling())), plan)
     for text in texts[:BLOCK]:
-        request.score([text])
+        plan.score([text])
 
     seconds = np.zeros((2, len(texts)))
     for block, start in enumerate(range(0, len(texts), BLOCK)):
@@ -73,15 +74,15 @@ def main() -> None:
     parser.add_argument("--timed-rows", type=int, default=400)
     arguments = parser.parse_args()
 
-    engine = open_engine(open_bundle(arguments.bundle), "cpu", None, None)
-    request = Request(engine, Sampling(), "novelty", raw=True)
+    engine = open_engine(open_bundle(arguments.bundle), LoadOptions("cpu"))
+    plan = make_plan(engine, ScoreOptions(Sampling(), "novelty", raw=True))
     known = read_texts(engine, arguments.data / arguments.task, arguments.split)
     if arguments.only != "latency":
         novel = read_texts(engine, arguments.data / "clinc150_oos", arguments.split)
-        print_auroc(request, known, novel)
+        print_auroc(plan, known, novel)
     if arguments.only != "auroc":
         step = max(1, len(known) // arguments.timed_rows)
-        print_latency(request, known[::step][: arguments.timed_rows])
+        print_latency(plan, known[::step][: arguments.timed_rows])
 
 
 if __name__ == "__main__":

@@ -76,12 +76,12 @@ def openvino(path, threads, batch_tokens=512, hint="LATENCY"):
     settings = {"INFERENCE_NUM_THREADS": threads, "INFERENCE_PRECISION_HINT": "f32"}
     settings |= {"NUM_STREAMS": threads} if hint == "THROUGHPUT" else {}
     compiled = ov.compile_model(f"{path}/model.onnx", "CPU", settings | {"PERFORMANCE_HINT": hint})
-    request, queue, results = compiled.create_infer_request(), ov.AsyncInferQueue(compiled), {}
+    plan, queue, results = compiled.create_infer_request(), ov.AsyncInferQueue(compiled), {}
     queue.set_callback(lambda done, i: results.update({i: done.get_output_tensor().data.copy()}))
 
     def run(feeds):
         if hint == "LATENCY":
-            return [request.infer(feed)[0] for feed in feeds]
+            return [plan.infer(feed)[0] for feed in feeds]
         for index, feed in enumerate(feeds):
             queue.start_async(feed, index)
         queue.wait_all()
@@ -119,8 +119,8 @@ def openvino_numbers(path, threads):
     import openvino as ov
 
     settings = {"INFERENCE_NUM_THREADS": threads, "INFERENCE_PRECISION_HINT": "f32"}
-    request = ov.compile_model(path, "CPU", settings).create_infer_request()
-    return lambda rows: softmax(_in_blocks(lambda x: request.infer(x)[0], rows))
+    plan = ov.compile_model(path, "CPU", settings).create_infer_request()
+    return lambda rows: softmax(_in_blocks(lambda x: plan.infer(x)[0], rows))
 
 
 def pytorch_numbers(path, threads):

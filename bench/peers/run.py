@@ -45,10 +45,10 @@ class Worker:
             text=True,
         )
 
-    def send(self, rows, **request) -> None:
+    def send(self, rows, **plan) -> None:
         given = {"file": str(rows)} if isinstance(rows, Path) else {"rows": rows}
         self._process.send_signal(signal.SIGCONT)
-        print(json.dumps(given | request), file=self._process.stdin, flush=True)
+        print(json.dumps(given | plan), file=self._process.stdin, flush=True)
 
     def run(self, seconds: float | None = None) -> dict | None:
         """Let it work for so long. Gives its answer, once it has one."""
@@ -58,8 +58,8 @@ class Worker:
         self._process.send_signal(signal.SIGSTOP)
         return answer
 
-    def ask(self, rows, **request) -> dict:
-        self.send(rows, **request)
+    def ask(self, rows, **plan) -> dict:
+        self.send(rows, **plan)
         return self.run()
 
     def close(self) -> None:

@@ -17,10 +17,10 @@ def main():
     name, arguments = json.loads(sys.argv[1])
     predict = getattr(contenders, name)(**arguments)
     for line in sys.stdin:
-        request = json.loads(line)
-        rows = np.load(request["file"]) if "file" in request else request["rows"]
-        batches = [rows[i : i + 1] for i in range(len(rows))] if request.get("singly") else [rows]
-        if request.get("warm", True):
+        plan = json.loads(line)
+        rows = np.load(plan["file"]) if "file" in plan else plan["rows"]
+        batches = [rows[i : i + 1] for i in range(len(rows))] if plan.get("singly") else [rows]
+        if plan.get("warm", True):
             predict(rows[:1])  # wakes the threads, which slept while the others ran
         seconds, results = [], []
         for batch in batches:

@@ -19,24 +19,24 @@ import numpy as np
 from edgeuq.bench.datasets import Dataset
 from edgeuq.bench.latency import answer
 from edgeuq.bench.machine import proc_field
-from edgeuq.bench.results import Footprint, Settings
+from edgeuq.bench.results import Footprint
 from edgeuq.bundle import open_bundle
 from edgeuq.errors import EdgeuqWarning
-from edgeuq.runtime.opening import open_engine
-from edgeuq.runtime.request import Request
+from edgeuq.runtime.opening import LoadOptions, open_engine
+from edgeuq.runtime.plan import make_plan
+from edgeuq.uncertainty.options import ScoreOptions
 from edgeuq.uncertainty.samplers import Sampling
 
 
 @dataclass(frozen=True)
-class Job:
+class Workload:
     bundle: Path
-    device: str
-    settings: Settings
+    loading: LoadOptions
     sampling: Sampling
     rows: Dataset
 
 
-def measure_footprint(job: Job) -> Footprint | None:
+def measure_footprint(job: Workload) -> Footprint | None:
     """None, with a warning, if the process fails: the other figures are still worth having."""
     done = subprocess.run(
         [sys.executable, "-P", "-c", f"from {__name__} import serve; serve()"],
@@ -56,15 +56,13 @@ def measure_footprint(job: Job) -> Footprint | None:
 
 def serve() -> None:
     """The new process's side. Its job comes from its parent, and from nowhere else."""
-    job: Job = pickle.load(sys.stdin.buffer)
+    job: Workload = pickle.load(sys.stdin.buffer)
     start = time.perf_counter()
-    bundle = open_bundle(job.bundle)
-    limits = job.settings.threads, job.settings.max_batch_tokens
-    engine = open_engine(bundle, job.device, *limits, job.sampling.early_exit)
-    request = Request(engine, job.sampling)
-    answer(request, job.rows.take(np.arange(1)))
+    engine = open_engine(open_bundle(job.bundle), job.loading)
+    plan = make_plan(engine, ScoreOptions(job.sampling))
+    answer(plan, job.rows.take(np.arange(1)))
     load_ms = 1000 * (time.perf_counter() - start)
-    answer(request, job.rows)
+    answer(plan, job.rows)
     print(json.dumps([load_ms, _peak_memory()]))
 
 

@@ -1,4 +1,4 @@
-"""What a task makes of a request's outcomes."""
+"""What a task makes of a plan's outcomes."""
 
 from dataclasses import dataclass, field
 

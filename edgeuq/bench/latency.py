@@ -11,8 +11,8 @@ from edgeuq.arrays import Array
 from edgeuq.bench.datasets import Dataset
 from edgeuq.bench.intervals import median
 from edgeuq.bench.results import Latency
-from edgeuq.bench.variants import rows_at_once
-from edgeuq.runtime.request import Request
+from edgeuq.bench.variants import piece_size
+from edgeuq.runtime.plan import ScorePlan
 
 _WARM_UP_ROUNDS = 5
 # Rounds of one row each: a 99th percentile needs a hundred, unless the model is too slow.
@@ -28,21 +28,21 @@ def timing_sample(dataset: Dataset) -> Dataset:
     return dataset.take(np.random.default_rng(0).permutation(len(dataset))[:_MOST_BATCH_ROWS])
 
 
-def answer(request: Request, rows: Dataset) -> None:
+def answer(plan: ScorePlan, rows: Dataset) -> None:
     """The work that is timed: from raw rows to their predictions and uncertainty."""
-    for piece in rows.pieces(rows_at_once([request])):
+    for piece in rows.pieces(piece_size(plan)):
         with piece.naming_bad_rows():
-            _answer(request, piece.inputs)
+            _answer(plan, piece.inputs)
 
 
 def measure_latency(
-    requests: Sequence[Request], sample: Dataset, clock: Clock = time.perf_counter
+    plans: Sequence[ScorePlan], sample: Dataset, clock: Clock = time.perf_counter
 ) -> list[Latency]:
-    """Each request's latency. The first is the baseline."""
-    whole, parts = _time_single_rows(requests, sample, clock)
+    """Each plan's latency. The first is the baseline."""
+    whole, parts = _time_single_rows(plans, sample, clock)
     count = int(np.clip(_SECONDS / whole.mean(axis=0).max(), 2, None))
     batch = sample.take(np.arange(min(count, len(sample))))
-    batch_seconds = _time_batches(requests, batch, clock)
+    batch_seconds = _time_batches(plans, batch, clock)
     parts_ms = (1000 * np.median(parts, axis=0)).tolist()
     return [
         Latency(
@@ -76,23 +76,23 @@ def take_turns(
     return seconds
 
 
-def _answer(request: Request, inputs: Any) -> object:
-    scores = request.score(inputs)
-    return scores.prediction, request.measure and scores.uncertainty  # computed when read
+def _answer(plan: ScorePlan, inputs: Any) -> object:
+    scores = plan.score(inputs)
+    return scores.prediction, plan.measure and scores.uncertainty  # computed when read
 
 
 def _time_single_rows(
-    requests: Sequence[Request], sample: Dataset, clock: Clock
+    plans: Sequence[ScorePlan], sample: Dataset, clock: Clock
 ) -> tuple[Array, Array]:
-    """Seconds for the whole call [rounds, requests], and for its parts [rounds, requests, 3]."""
+    """Seconds for the whole call [rounds, plans], and for its parts [rounds, plans, 3]."""
     random = np.random.default_rng(0)
     whole, parts = [], []
     spent = 0.0
     for number in range(_WARM_UP_ROUNDS + _MOST_ROUNDS):
         row = sample.take(np.array([number % len(sample)]))
         with row.naming_bad_rows():
-            parts.append(_time_parts(requests, row.inputs, random, clock))
-            tasks = [partial(_answer, request, row.inputs) for request in requests]
+            parts.append(_time_parts(plans, row.inputs, random, clock))
+            tasks = [partial(_answer, plan, row.inputs) for plan in plans]
             whole.append(take_turns(tasks, random, clock))
         spent += whole[-1].mean()
         rounds = len(whole) - _WARM_UP_ROUNDS
@@ -104,32 +104,32 @@ def _time_single_rows(
 
 
 def _time_parts(
-    requests: Sequence[Request], row: Any, random: np.random.Generator, clock: Clock
+    plans: Sequence[ScorePlan], row: Any, random: np.random.Generator, clock: Clock
 ) -> list[tuple[float, float, float]]:
-    engine = requests[0].engine
+    engine = plans[0].engine
     start = clock()
     prepared = engine.prepare(row)
     ((positions, tokens),) = engine.batches(prepared, ())
     feed = prepared.feed(positions)
     fed = clock()
     values, encoding = {}, {}
-    for engine in dict.fromkeys(request.engine for request in requests):
+    for engine in dict.fromkeys(plan.engine for plan in plans):
         began = clock()
         values[engine] = engine.encode(feed)[0]
         encoding[engine] = clock() - began
     # Each gets its own copy, so that none is spared work that another has left in it.
     heads = [
         partial(each.engine.sample, [dict(values[each.engine])], each.method, tokens, 1)
-        for each in requests
+        for each in plans
     ]
-    timed = zip(requests, take_turns(heads, random, clock).tolist(), strict=True)
-    return [(fed - start, encoding[request.engine], head) for request, head in timed]
+    timed = zip(plans, take_turns(heads, random, clock).tolist(), strict=True)
+    return [(fed - start, encoding[plan.engine], head) for plan, head in timed]
 
 
-def _time_batches(requests: Sequence[Request], batch: Dataset, clock: Clock) -> Array:
-    """Seconds [rounds, requests]."""
+def _time_batches(plans: Sequence[ScorePlan], batch: Dataset, clock: Clock) -> Array:
+    """Seconds [rounds, plans]."""
     random = np.random.default_rng(0)
-    tasks = [partial(answer, request, batch) for request in requests]
+    tasks = [partial(answer, plan, batch) for plan in plans]
     tasks[0]()  # the first large batch grows ONNX Runtime's arena
     rounds = [take_turns(tasks, random, clock) for _ in range(2)]
     while len(rounds) < _MOST_BATCH_ROUNDS and np.mean(rounds) * len(rounds) < _SECONDS:

@@ -7,8 +7,8 @@ import numpy as np
 
 from edgeuq.arrays import Array
 from edgeuq.bench.datasets import Dataset
-from edgeuq.bench.variants import rows_at_once
-from edgeuq.runtime.request import Request
+from edgeuq.bench.variants import piece_size
+from edgeuq.runtime.plan import ScorePlan
 from edgeuq.uncertainty.scores import Scores
 
 Columns = dict[str, Array]  # each [rows]
@@ -17,44 +17,44 @@ Reduce = Callable[[Scores, Array], Columns]  # from scores and the truth
 
 @dataclass(frozen=True)
 class Outcomes:
-    """How one request fared on each row."""
+    """How one plan fared on each row."""
 
     measures: Columns
     answers: Columns  # the task's own columns; none without labels
 
 
 def gather_outcomes(
-    requests: Sequence[Request],
+    plans: Sequence[ScorePlan],
     dataset: Dataset,
     reduce: Reduce,
     on_progress: Callable[[int], None],
 ) -> list[Outcomes]:
-    found: dict[Request, Outcomes] = {}
-    for engine in dict.fromkeys(request.engine for request in requests):
-        own = [request for request in requests if request.engine is engine]
+    found: dict[ScorePlan, Outcomes] = {}
+    for engine in dict.fromkeys(plan.engine for plan in plans):
+        own = [plan for plan in plans if plan.engine is engine]
         found.update(zip(own, _in_one_pass(own, dataset, reduce, on_progress), strict=True))
-    return [found[request] for request in requests]
+    return [found[plan] for plan in plans]
 
 
 def _in_one_pass(
-    requests: Sequence[Request],
+    plans: Sequence[ScorePlan],
     dataset: Dataset,
     reduce: Reduce,
     on_progress: Callable[[int], None],
 ) -> list[Outcomes]:
-    engine = requests[0].engine
-    methods = {request.method.sampling: request.method for request in requests}
-    views = tuple(dict.fromkeys(view for request in requests for view in request.views))
-    measures: list[list[Columns]] = [[] for _ in requests]
-    answers: list[list[Columns]] = [[] for _ in requests]
-    for piece in dataset.pieces(rows_at_once(requests)):
+    engine = plans[0].engine
+    methods = {plan.method.sampling: plan.method for plan in plans}
+    views = tuple(dict.fromkeys(view for plan in plans for view in plan.views))
+    measures: list[list[Columns]] = [[] for _ in plans]
+    answers: list[list[Columns]] = [[] for _ in plans]
+    for piece in dataset.pieces(piece_size(*plans)):
         with piece.naming_bad_rows():
             prepared = engine.prepare(piece.inputs)
             drawn = engine.draw(prepared, tuple(methods.values()), views, on_progress)
         draws = dict(zip(methods, drawn, strict=True))
-        for at, request in enumerate(requests):
-            scores = request.summarise(draws[request.method.sampling])
-            measures[at].append({name: getattr(scores, name) for name in request.measures})
+        for at, plan in enumerate(plans):
+            scores = plan.summarise(draws[plan.method.sampling])
+            measures[at].append({name: getattr(scores, name) for name in plan.measures})
             answers[at].append({} if piece.truth is None else reduce(scores, piece.truth))
     return [Outcomes(_joined(m), _joined(a)) for m, a in zip(measures, answers, strict=True)]
 

@@ -1,4 +1,4 @@
-"""The quality of some requests on one bundle, whatever their task."""
+"""The quality of some plans on one bundle, whatever their task."""
 
 import dataclasses
 from collections.abc import Callable, Sequence
@@ -14,7 +14,7 @@ from edgeuq.bench.judgement import Judgement
 from edgeuq.bench.outcomes import Outcomes, Reduce, gather_outcomes
 from edgeuq.bench.results import MeasureQuality, Quality
 from edgeuq.bundle import Manifest
-from edgeuq.runtime.request import Request
+from edgeuq.runtime.plan import ScorePlan
 from edgeuq.uncertainty import ranking
 from edgeuq.uncertainty.kinds import OUTPUT_KINDS
 
@@ -38,11 +38,11 @@ def task_of(manifest: Manifest) -> str:
 
 
 def measure_quality(
-    requests: Sequence[Request], data: Dataset, ood: Dataset | None, on_progress: OnProgress
+    plans: Sequence[ScorePlan], data: Dataset, ood: Dataset | None, on_progress: OnProgress
 ) -> list[Judgement]:
-    manifest = requests[0].engine.bundle.manifest
+    manifest = plans[0].engine.bundle.manifest
     task = TASKS[task_of(manifest)]
-    passes = len({request.engine for request in requests})
+    passes = len({plan.engine for plan in plans})
     done, total = 0, passes * (len(data) + len(ood or ()))
 
     def advance(rows: int) -> None:
@@ -50,8 +50,8 @@ def measure_quality(
         done += rows
         on_progress("scoring", done / total)
 
-    known = gather_outcomes(requests, data, task.reduce, advance)
-    novel = gather_outcomes(requests, ood, task.reduce, advance) if ood else None
+    known = gather_outcomes(plans, data, task.reduce, advance)
+    novel = gather_outcomes(plans, ood, task.reduce, advance) if ood else None
     judgements = []
     for at, outcomes in enumerate(known):
         on_progress("resampling", at / len(known))

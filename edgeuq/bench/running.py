@@ -24,6 +24,7 @@ from edgeuq.runtime.devices import find_device
 from edgeuq.runtime.given_rows import GivenRows, file_of, name_of
 from edgeuq.runtime.staged import STAGED_METHODS
 from edgeuq.tables import ReadOptions
+from edgeuq.uncertainty.options import check_share
 from edgeuq.uncertainty.samplers import Sampling
 
 
@@ -55,9 +56,8 @@ def bench(
     target = None if output is None else Path(output)
     if ood is not None and data is None:
         raise EdgeuqError("--ood needs ordinary rows to compare with. Give DATA too.")
-    for flag, level in (("--coverage", coverage), ("--max-error", max_error)):
-        if not 0 < level < 1:
-            raise EdgeuqError(f"{flag} must lie above 0 and below 1, not {level!r}.")
+    check_share("--coverage", coverage)
+    check_share("--max-error", max_error)
     opened = open_bundles(_several(bundle))
     folders = [each.folder for each in opened.values()]
     refuse_to_overwrite(target, file_of(data), file_of(ood), *folders)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from edgeuq.bench.datasets import Dataset
-from edgeuq.bench.footprint import Job, measure_footprint
+from edgeuq.bench.footprint import Workload, measure_footprint
 from edgeuq.bench.judgement import Judgement
 from edgeuq.bench.latency import measure_latency, timing_sample
 from edgeuq.bench.placement import heavy_nodes_on_cpu
@@ -19,7 +19,7 @@ from edgeuq.bundle import Bundle
 from edgeuq.runtime.devices import Device
 from edgeuq.runtime.engine import Engine
 from edgeuq.runtime.fits import rows_seen_in_fitting
-from edgeuq.runtime.opening import open_engine
+from edgeuq.runtime.opening import LoadOptions, open_engine
 from edgeuq.uncertainty.samplers import Sampling
 
 
@@ -52,7 +52,8 @@ def run_trial(
 ) -> tuple[Run, list[Candidate]]:
     bundle, sample = entrant.bundle, timing_sample(entrant.data)
     on_progress("loading", None)
-    engine = open_engine(bundle, device_name, settings.threads, settings.max_batch_tokens)
+    loading = LoadOptions(device_name, settings.threads, settings.max_batch_tokens)
+    engine = open_engine(bundle, loading)
     device = engine.device
     truncated = _count_truncated(engine, entrant.data), _count_truncated(engine, entrant.ood)
     measured = _measure(engine, entrant, sample, settings, on_progress)
@@ -67,7 +68,8 @@ def run_trial(
     for each in measured:
         on_progress("measuring memory", len(methods) / len(measured))
         rows = sample.take(np.arange(each.latency.batch_rows))
-        job = Job(bundle.folder, str(device), settings, each.sampling, rows)
+        own = loading._replace(device=str(device), early_exit=each.sampling.early_exit)
+        job = Workload(bundle.folder, own, each.sampling, rows)
         methods.append(
             MethodResult(
                 name=each.name,
@@ -110,17 +112,15 @@ def _measure(
 ) -> list[_Measured]:
     staged = None
     if any(sampling.early_exit for sampling in entrant.samplings):
-        options = (str(engine.device), settings.threads, settings.max_batch_tokens)
-        staged = open_engine(entrant.bundle, *options, early_exit=True)
+        loading = LoadOptions(str(engine.device), settings.threads, settings.max_batch_tokens, True)
+        staged = open_engine(entrant.bundle, loading)
     variants = make_variants(engine, entrant.samplings, staged)
     judged: dict[tuple[str, bool], Judgement] = {}
     if entrant.data.truth is not None or entrant.ood:
-        requests = {(variant.name, False): variant.raw for variant in variants}
-        requests |= {
-            (v.name, True): deciding(v, settings) for v in variants if v.default.calibrated
-        }
-        found = measure_quality(list(requests.values()), entrant.data, entrant.ood, on_progress)
-        judged = dict(zip(requests, found, strict=True))
+        plans = {(variant.name, False): variant.raw for variant in variants}
+        plans |= {(v.name, True): deciding(v, settings) for v in variants if v.default.calibrated}
+        found = measure_quality(list(plans.values()), entrant.data, entrant.ood, on_progress)
+        judged = dict(zip(plans, found, strict=True))
     on_progress("timing", None)
     latencies = measure_latency([variant.default for variant in variants], sample)
     return [

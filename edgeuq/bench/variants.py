@@ -8,11 +8,11 @@ from edgeuq.bench.results import Settings
 from edgeuq.errors import EdgeuqError, EdgeuqWarning
 from edgeuq.runtime.engine import Engine
 from edgeuq.runtime.fits import is_calibrated
-from edgeuq.runtime.request import Request
+from edgeuq.runtime.plan import ScorePlan, make_plan, rows_at_once
+from edgeuq.uncertainty.options import ScoreOptions
 from edgeuq.uncertainty.samplers import SAMPLERS, Sampling
 
 BASELINE = "softmax"
-_SAMPLE_VALUES = 2**21  # held at once, however large K and the number of classes are
 
 
 @dataclass(frozen=True)
@@ -22,8 +22,8 @@ class Variant:
     name: str
     options: tuple[str, ...]  # the flags of `edgeuq score` that choose it
     sampling: Sampling
-    default: Request  # as `edgeuq score` runs it: calibrated where it can be
-    raw: Request
+    default: ScorePlan  # as `edgeuq score` runs it: calibrated where it can be
+    raw: ScorePlan
 
 
 def make_variants(
@@ -45,22 +45,24 @@ def make_variants(
             name += " early-exit"
             options += ["--early-exit"]
         if name not in variants:
-            raw = Request(engine, sampling, raw=True)
-            default = Request(engine, sampling) if is_calibrated(engine.bundle, sampling) else raw
+            raw = make_plan(engine, ScoreOptions(sampling, raw=True))
+            default = raw
+            if is_calibrated(engine.bundle, sampling):
+                default = make_plan(engine, ScoreOptions(sampling))
             variants[name] = Variant(name, tuple(options), sampling, default, raw)
     return list(variants.values())
 
 
-def deciding(variant: Variant, settings: Settings) -> Request:
-    """The calibrated request, with each decision that its calibration rows can support."""
+def deciding(variant: Variant, settings: Settings) -> ScorePlan:
+    """The calibrated plan, with each decision that its calibration rows can support."""
 
-    def request(coverage: float | None, max_error: float | None) -> Request:
-        engine = variant.default.engine
-        return Request(engine, variant.sampling, coverage=coverage, max_error=max_error)
+    def plan(coverage: float | None, max_error: float | None) -> ScorePlan:
+        options = ScoreOptions(variant.sampling, coverage=coverage, max_error=max_error)
+        return make_plan(variant.default.engine, options)
 
     def is_supported(what: str, coverage: float | None, max_error: float | None) -> bool:
         try:
-            request(coverage, max_error)
+            plan(coverage, max_error)
         except EdgeuqError as error:
             warnings.warn(f"Leaving out {what} for {variant.name}. {error}", EdgeuqWarning, 2)
             return False
@@ -69,9 +71,8 @@ def deciding(variant: Variant, settings: Settings) -> Request:
     classifies = bool(variant.default.engine.bundle.manifest.labels)
     covers = is_supported("sets" if classifies else "intervals", settings.coverage, None)
     defers = classifies and is_supported("deferral", None, settings.max_error)
-    return request(settings.coverage if covers else None, settings.max_error if defers else None)
+    return plan(settings.coverage if covers else None, settings.max_error if defers else None)
 
 
-def rows_at_once(requests: Sequence[Request]) -> int:
-    values = sum(each.method.draws * each.method.head.output.width for each in requests)
-    return int(min(max(_SAMPLE_VALUES // values, 1), 4096))  # the views take memory too
+def piece_size(*plans: ScorePlan) -> int:
+    return min(rows_at_once(*plans), 4096)  # the views take memory too

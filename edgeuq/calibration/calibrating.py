@@ -11,7 +11,7 @@ from edgeuq.runtime import fits
 from edgeuq.runtime.encoded import hashes_of
 from edgeuq.runtime.engine import Engine, Method
 from edgeuq.runtime.given_rows import GivenRows, ShowStep, draw_all, read_given, require_truth
-from edgeuq.runtime.opening import open_engine
+from edgeuq.runtime.opening import LoadOptions, open_engine
 from edgeuq.runtime.parts import check_output, pack_part, store_parts
 from edgeuq.tables import Chunk, ReadOptions
 from edgeuq.uncertainty.conformal import SET_RULES
@@ -56,7 +56,7 @@ def calibrate(
             "This model predicts a number, so leave out --calibrator, --sets and --per-class."
         )
     target = check_output(opened, output, force)
-    engine = open_engine(opened, device, threads, max_batch_tokens, early_exit)
+    engine = open_engine(opened, LoadOptions(device, threads, max_batch_tokens, early_exit))
     names = [method] if isinstance(method, str) else method or engine.methods
     methods = _methods(engine, names, k if isinstance(k, Sequence) else [k], seed, dropout_rate)
     rows = read_given(data, opened.manifest, reading)

@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 import click
 
 from edgeuq.errors import EdgeuqError, EdgeuqWarning, first_line
+from edgeuq.spelling import spelling_flags
 
 _SIGNAL_STATUS = 128  # plus the signal's number, as a shell reports it
 _SIGPIPE = 13
@@ -29,7 +30,7 @@ class Command(click.Command):
         debug = ctx.params.pop("debug") or ctx.find_root().params.get("debug")
         previous = signal.signal(signal.SIGTERM, _terminate)
         try:
-            with warnings.catch_warnings():
+            with warnings.catch_warnings(), spelling_flags():
                 if not debug:
                     warnings.simplefilter("ignore")
                     warnings.showwarning = _show_warning

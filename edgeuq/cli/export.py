@@ -1,5 +1,5 @@
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Any
 
 import click
 
@@ -7,10 +7,6 @@ from edgeuq.cli import options
 from edgeuq.cli.command import Command
 from edgeuq.cli.terminal import print_table, progress
 from edgeuq.errors import needs_extra
-
-if TYPE_CHECKING:
-    from edgeuq.bundle import Precision
-    from edgeuq.tables import ReadOptions
 
 
 @click.command(cls=Command)
@@ -26,7 +22,7 @@ if TYPE_CHECKING:
 )
 @click.option(
     "--add-dropout",
-    type=click.FloatRange(0, 1, min_open=True, max_open=True),
+    type=options.SHARE,
     metavar="RATE",
     help="Give dropout to a model that was trained without it.",
 )
@@ -69,24 +65,7 @@ if TYPE_CHECKING:
     help="Which of several outputs, by name or position from 0. NAME,NAME joins a mean and spread.",
 )
 @options.reading
-def export(
-    sources: tuple[str, ...],
-    output: Path | None,
-    force: bool,
-    sample: str,
-    add_dropout: float | None,
-    precision: "Precision",
-    code: Path | None,
-    model: str | None,
-    trust_pickle: bool,
-    example: Path | None,
-    tokenizer: str | None,
-    preprocess: Path | None,
-    labels: str | None,
-    output_kind: str | None,
-    model_output: str | None,
-    reading: "ReadOptions",
-) -> None:
+def export(sources: tuple[str, ...], output: Path | None, sample: str, **arguments: Any) -> None:
     """Turn a trained model into a bundle: an ONNX encoder and a dropout head.
 
     SOURCE is a Hugging Face id or folder, a PyTorch checkpoint, or an ONNX file. Several make
@@ -99,23 +78,7 @@ def export(
                 import edgeuq.export
 
             result = edgeuq.export.export(
-                sources,
-                output,
-                force=force,
-                sample=sample,
-                add_dropout=add_dropout,
-                precision=precision,
-                code=code,
-                model=model,
-                trust_pickle=trust_pickle,
-                example=example,
-                tokenizer=tokenizer,
-                preprocess=preprocess,
-                labels=None if labels is None else [name.strip() for name in labels.split(",")],
-                output_kind=output_kind,
-                model_output=model_output,
-                reading=reading,
-                on_progress=show,
+                sources, output, sample=sample, on_progress=show, **arguments
             )
     except KeyboardInterrupt:
         click.echo("The export was interrupted. No bundle is left half-written.", err=True)

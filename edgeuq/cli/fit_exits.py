@@ -19,7 +19,7 @@ from edgeuq.cli.terminal import print_table, progress
 )
 @click.option(
     "--agreement",
-    type=click.FloatRange(0, 1, min_open=True, max_open=True),
+    type=options.SHARE,
     default=0.98,
     show_default=True,
     help="The share of answers that must be the full model's, with 90% confidence.",

@@ -13,6 +13,7 @@ Callback = Callable[..., Any]
 Decorator = Callable[[Callback], Callback]
 
 PATH = click.Path(path_type=Path)
+SHARE = click.FloatRange(0, 1, min_open=True, max_open=True)
 
 
 def _all(*decorators: Decorator) -> Decorator:
@@ -67,7 +68,7 @@ def sampling(many: bool = False) -> Decorator:
         click.option("--seed", default=0, show_default=True, help="Chooses the K samples."),
         click.option(
             "--dropout-rate",
-            type=click.FloatRange(0, 1, min_open=True, max_open=True),
+            type=SHARE,
             help="Sample at this rate, not at the trained one.",
         ),
     )

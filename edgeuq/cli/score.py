@@ -1,7 +1,7 @@
 import dataclasses
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import click
 
@@ -11,8 +11,6 @@ from edgeuq.cli.terminal import progress
 
 if TYPE_CHECKING:
     from edgeuq.tables import ReadOptions
-
-_LEVEL = click.FloatRange(0, 1, min_open=True, max_open=True)
 
 
 @click.command(cls=Command)
@@ -30,13 +28,13 @@ _LEVEL = click.FloatRange(0, 1, min_open=True, max_open=True)
 @click.option("--raw", is_flag=True, help="Do not apply the stored calibration.")
 @click.option(
     "--coverage",
-    type=_LEVEL,
+    type=options.SHARE,
     help="Add `set`, or `lower` and `upper`, to hold the truth for this share of rows.",
 )
 @click.option("--keep-top", is_flag=True, help="Put the predicted class in every `set`.")
 @click.option(
     "--max-error",
-    type=_LEVEL,
+    type=options.SHARE,
     help="Add `defer`, so that at most this share of the other rows are wrong, such as 0.05.",
 )
 @click.option("-o", "--output", type=options.PATH, help="Write the results to this file.")
@@ -75,29 +73,10 @@ _LEVEL = click.FloatRange(0, 1, min_open=True, max_open=True)
 )
 def score(
     source: Path | None,
-    texts: tuple[str, ...],
-    bundle: Path | None,
-    method: str,
-    k: int,
-    seed: int,
-    dropout_rate: float | None,
-    early_exit: bool,
-    measure: str | None,
-    raw: bool,
-    coverage: float | None,
-    keep_top: bool,
-    max_error: float | None,
-    output: Path | None,
-    output_format: str | None,
     keep: tuple[str, ...],
     on_error: Literal["stop", "skip"],
     reading: "ReadOptions",
-    device: str,
-    threads: int | None,
-    max_batch_tokens: int | None,
-    engine: Literal["local", "ray"],
-    address: str | None,
-    workers: int | None,
+    **arguments: Any,
 ) -> None:
     """Predict each row, with its uncertainty.
 
@@ -106,37 +85,19 @@ def score(
     """
     from edgeuq import scoring
 
+    texts, output = arguments["texts"], arguments["output"]
     if texts and (source or keep):
         raise click.UsageError("--text stands in for INPUT, so it takes neither INPUT nor --keep.")
-    if engine != "ray" and (address is not None or workers is not None):
+    if arguments["engine"] != "ray" and {arguments["address"], arguments["workers"]} != {None}:
         raise click.UsageError("--address and --workers are for Ray. Add --engine ray.")
     source = None if source == Path("-") else source
     typing = not texts and source is None and sys.stdin is not None and sys.stdin.isatty()
     with progress(enabled=not typing and not texts) as show:
         counts = scoring.score(
             source,
-            bundle,
-            texts=texts,
-            output=output,
-            output_format=output_format,
-            method=method,
-            k=k,
-            seed=seed,
-            dropout_rate=dropout_rate,
-            early_exit=early_exit,
-            measure=measure,
-            raw=raw,
-            coverage=coverage,
-            keep_top=keep_top,
-            max_error=max_error,
             reading=dataclasses.replace(reading, keep=keep, on_error=on_error),
-            device=device,
-            threads=threads,
-            max_batch_tokens=max_batch_tokens,
-            engine=engine,
-            address=address,
-            workers=workers,
             on_progress=_prompt if typing else show,
+            **arguments,
         )
     if skipped := counts.skipped:
         click.echo(f"Warning: {skipped:,} rows were skipped; their `error` says why.", err=True)

@@ -6,7 +6,6 @@ import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from numbers import Real
 from pathlib import Path
 from typing import Any, get_args
 
@@ -25,6 +24,7 @@ from edgeuq.export.sources.formats import model_name
 from edgeuq.export.sources.libraries import quiet
 from edgeuq.runtime.given_rows import ShowStep
 from edgeuq.tables import ReadOptions
+from edgeuq.uncertainty.options import check_share
 
 PathArgument = str | os.PathLike[str]
 
@@ -67,8 +67,8 @@ def export(
     sources = _sources(source)
     if precision not in get_args(Precision):
         raise EdgeuqError(f"Unknown precision {precision!r}. Use fp32, fp16 or int8.")
-    if add_dropout is not None and not (isinstance(add_dropout, Real) and 0 < add_dropout < 1):
-        raise EdgeuqError(f"--add-dropout must lie above 0 and below 1, not {add_dropout!r}.")
+    if add_dropout is not None:
+        check_share("--add-dropout", add_dropout)
     options = Options(
         sample=",".join(_names(sample)),
         add_dropout=None if add_dropout is None else float(add_dropout),

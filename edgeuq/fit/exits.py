@@ -15,10 +15,11 @@ from edgeuq.runtime import fits
 from edgeuq.runtime.encoded import hashes_of
 from edgeuq.runtime.engine import Engine
 from edgeuq.runtime.given_rows import GivenRows, ShowStep, read_given
-from edgeuq.runtime.opening import open_engine
+from edgeuq.runtime.opening import LoadOptions, open_engine
 from edgeuq.runtime.parts import check_output, pack_part
 from edgeuq.tables import Chunk, ReadOptions
 from edgeuq.uncertainty.keyed import shuffled
+from edgeuq.uncertainty.options import check_share
 
 if TYPE_CHECKING:
     from edgeuq.fit.exits_study import Study
@@ -59,14 +60,13 @@ def fit_exits(
     No labels are needed. The rows of `holdout`, else a part of `data`, set the threshold, and
     must be new to the model. The exits go into the bundle, or into a copy at `output`.
     """
-    if not 0 < agreement < 1:
-        raise EdgeuqError(f"--agreement must lie above 0 and below 1, not {agreement!r}.")
+    check_share("--agreement", agreement)
     opened = open_bundle(bundle)
     target = check_output(opened, output, force)
     _check_suitable(opened)
     with needs_extra("export", "Fitting exits"):
         from edgeuq.fit.exits_study import study_exits
-    engine = open_engine(opened, device, threads, max_batch_tokens)
+    engine = open_engine(opened, LoadOptions(device, threads, max_batch_tokens))
     training, held_out = read_rows(engine, data, holdout, agreement, reading)
     study = study_exits(engine, training, held_out, on_progress)
     return store_exits(study, agreement, target, force)

@@ -21,10 +21,9 @@ from edgeuq.graph.shapes import Probe
 from edgeuq.graph.stages import Cut
 from edgeuq.graph.storage import save_graph
 from edgeuq.runtime.batching import plan_batches
-from edgeuq.runtime.engine import Engine
+from edgeuq.runtime.engine import Engine, warn_of_truncation
 from edgeuq.runtime.given_rows import ShowStep
 from edgeuq.runtime.prepared import Prepared
-from edgeuq.runtime.request import warn_of_truncation
 from edgeuq.runtime.row_hashes import row_hashes
 from edgeuq.runtime.session import Session
 from edgeuq.runtime.stream import numbered

@@ -14,7 +14,7 @@ from edgeuq.fit.examples import read_examples
 from edgeuq.fit.recipe import make_recipe
 from edgeuq.runtime import fits
 from edgeuq.runtime.given_rows import GivenRows, ShowStep
-from edgeuq.runtime.opening import open_engine
+from edgeuq.runtime.opening import LoadOptions, open_engine
 from edgeuq.runtime.parts import check_output, pack_part
 from edgeuq.tables import ReadOptions
 from edgeuq.uncertainty.classes import Classes
@@ -79,7 +79,7 @@ def fit_head(
     on_progress("Loading PyTorch", None)
     with needs_extra("export", "Fitting a head"):
         from edgeuq.fit.training import train_head
-    engine = open_engine(opened, device, threads, max_batch_tokens)
+    engine = open_engine(opened, LoadOptions(device, threads, max_batch_tokens))
     examples = read_examples(engine, data, holdout, ood, reading, on_progress)
     del engine  # training has no use for the encoder, or for its memory
     trained = train_head(recipe, examples, opened.manifest, on_progress)

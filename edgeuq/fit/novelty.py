@@ -12,7 +12,7 @@ from edgeuq.runtime import fits
 from edgeuq.runtime.encoded import hashes_of
 from edgeuq.runtime.engine import Engine, Method
 from edgeuq.runtime.given_rows import GivenRows, ShowStep, draw_all, read_given, read_truth
-from edgeuq.runtime.opening import open_engine
+from edgeuq.runtime.opening import LoadOptions, open_engine
 from edgeuq.runtime.parts import check_output, pack_part, store_parts
 from edgeuq.tables import Chunk, ReadOptions
 from edgeuq.uncertainty.keyed import shuffled
@@ -60,7 +60,7 @@ def fit_novelty(
             f"{opened.name} offers no features to measure novelty on. Export a model that ends "
             "in a linear layer."
         )
-    engine = open_engine(opened, device, threads, max_batch_tokens)
+    engine = open_engine(opened, LoadOptions(device, threads, max_batch_tokens))
     known, held_out = _read(engine, data, holdout, reading)
     labels = opened.manifest.labels
     classes = read_truth(known, labels) if labels else np.zeros(len(known.rows))

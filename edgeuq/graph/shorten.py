@@ -36,8 +36,8 @@ def shorten(model: ir.Model, shapes: Shapes) -> None:
             wanted[node, 0] = selection
             continue
         # A node is narrowed only if all who read it want the same single position.
-        requests = {wanted.get((use.node, use.idx)) for use in output.uses()}
-        only = requests.pop() if len(requests) == 1 and not output.is_graph_output() else None
+        plans = {wanted.get((use.node, use.idx)) for use in output.uses()}
+        only = plans.pop() if len(plans) == 1 and not output.is_graph_output() else None
         if only and (axes := _input_axes(node, only[0], shapes)) is not None:
             narrowed[node] = only
             wanted.update({(node, position): (axis, only[1]) for position, axis in axes.items()})

@@ -13,7 +13,7 @@ from edgeuq.graph.edit import IR_VERSION, OPSET, prune
 from edgeuq.pack.drawing import Drawing
 from edgeuq.pack.fields import add_outputs
 from edgeuq.pack.noise import mask_bytes
-from edgeuq.pack.plan import Plan
+from edgeuq.runtime.plan import ScorePlan
 from edgeuq.version import VERSION
 
 MAX_FILE_BYTES = 2**31 - 2**24  # protobuf's limit, less room for the nodes
@@ -21,7 +21,7 @@ MAX_MASK_BYTES = 2**28
 _COARSEST_STEP = 1e-3  # of a float32 output, in units of the target's spread
 
 
-def assemble(plan: Plan) -> ir.Model:
+def assemble(plan: ScorePlan) -> ir.Model:
     _refuse_large_masks(plan)
     inputs = [
         ir.val(item.name, ir.DataType.from_numpy(np.dtype(item.dtype)), item.shape)
@@ -29,8 +29,7 @@ def assemble(plan: Plan) -> ir.Model:
     ]
     graph = ir.Graph(inputs, [], nodes=[], opset_imports={"": OPSET}, name="edgeuq")
     model = ir.Model(graph, ir_version=IR_VERSION, producer_name="edgeuq", producer_version=VERSION)
-    request = plan.request
-    add_outputs(graph, Drawing(model, request.engine).draws(request.method, request.views), plan)
+    add_outputs(graph, Drawing(model, plan.engine).draws(plan.method, plan.views), plan)
     prune(model)
     if plan.bundle.manifest.precision == "int8":
         _keep_sums_apart_from_norms(graph)
@@ -58,8 +57,8 @@ def _keep_sums_apart_from_norms(graph: ir.Graph) -> None:
             node.op_type = "Sum"
 
 
-def _refuse_large_masks(plan: Plan) -> None:
-    settings, method = plan.bundle.manifest.preprocess, plan.request.method
+def _refuse_large_masks(plan: ScorePlan) -> None:
+    settings, method = plan.bundle.manifest.preprocess, plan.method
     max_tokens = settings.max_tokens if isinstance(settings, TextSettings) else 0
     if (size := mask_bytes(method, max_tokens)) > MAX_MASK_BYTES:
         texts = f" for texts of up to {max_tokens:,} tokens" if max_tokens else ""
@@ -79,7 +78,7 @@ def _refuse_large_weights(model: ir.Model) -> None:
         )
 
 
-def _warn_of_float32(model: ir.Model, plan: Plan) -> None:
+def _warn_of_float32(model: ir.Model, plan: ScorePlan) -> None:
     values = ir.convenience.create_value_mapping(model.graph).values()
     if any(value.dtype == ir.DataType.DOUBLE for value in values):
         warnings.warn(
@@ -88,7 +87,7 @@ def _warn_of_float32(model: ir.Model, plan: Plan) -> None:
             EdgeuqWarning,
             stacklevel=4,
         )
-    output = plan.request.method.head.output
+    output = plan.method.head.output
     step = float(np.spacing(np.float32(abs(output.target_mean))))
     if step > _COARSEST_STEP * output.target_std:
         warnings.warn(

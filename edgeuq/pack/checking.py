@@ -12,8 +12,8 @@ import numpy as np
 
 from edgeuq.arrays import Array
 from edgeuq.errors import BadRowError, EdgeuqError, first_line
-from edgeuq.pack.plan import Plan
 from edgeuq.pack.probes import probe_batches
+from edgeuq.runtime.plan import ScorePlan
 from edgeuq.runtime.prepared import Prepared
 from edgeuq.runtime.wheels import onnxruntime
 from edgeuq.uncertainty.summary import Draws
@@ -25,7 +25,7 @@ _LARGEST = 1e37  # a std beyond this may be infinite in float32
 _DECISIONS = ("set", "defer")
 
 
-def check_against_score(content: bytes, plan: Plan) -> tuple[int, float]:
+def check_against_score(content: bytes, plan: ScorePlan) -> tuple[int, float]:
     """How many rows were compared, and the largest difference in a probability or a value."""
     session = _open(content)
     main = "probabilities" if plan.bundle.manifest.labels else "prediction"
@@ -57,13 +57,12 @@ def _open(content: bytes) -> Any:
         raise _refusal(f"ONNX Runtime cannot load it ({first_line(error)})") from error
 
 
-def _scored_probes(plan: Plan) -> list[tuple[Prepared, Draws]]:
-    request = plan.request
+def _scored_probes(plan: ScorePlan) -> list[tuple[Prepared, Draws]]:
     for positive in (False, True):
         try:
             return [
-                (batch, request.engine.draw(batch, (request.method,), request.views)[0])
-                for batch in probe_batches(request, positive=positive)
+                (batch, plan.engine.draw(batch, (plan.method,), plan.views)[0])
+                for batch in probe_batches(plan, positive=positive)
             ]
         except BadRowError:
             continue
@@ -73,8 +72,8 @@ def _scored_probes(plan: Plan) -> list[tuple[Prepared, Draws]]:
     )
 
 
-def _fields(draws: Draws, plan: Plan) -> dict[str, Array]:
-    fields = plan.request.summarise(draws).fields()
+def _fields(draws: Draws, plan: ScorePlan) -> dict[str, Array]:
+    fields = plan.summarise(draws).fields()
     if "probabilities" in fields:
         fields["prediction"] = fields["probabilities"].argmax(axis=1)
     return {name: _as_numbers(values) for name, values in fields.items()}
@@ -84,8 +83,8 @@ def _as_numbers(values: Array) -> Array:
     return values.astype(np.float64).clip(-_LARGEST, _LARGEST)
 
 
-def _allowances(draws: Draws, expected: dict[str, Array], plan: Plan) -> dict[str, Array]:
-    output, manifest = plan.request.method.head.output, plan.bundle.manifest
+def _allowances(draws: Draws, expected: dict[str, Array], plan: ScorePlan) -> dict[str, Array]:
+    output, manifest = plan.method.head.output, plan.bundle.manifest
     nudged = [_fields(each, plan) for each in _nudged(draws, _NUDGE[manifest.precision])]
     allowances = {}
     for name, values in expected.items():
@@ -98,9 +97,9 @@ def _allowances(draws: Draws, expected: dict[str, Array], plan: Plan) -> dict[st
     if plan.defer_above is not None:
         near = np.abs(expected["uncertainty"] - plan.defer_above) <= allowances["uncertainty"]
         allowances["defer"][near] = np.inf
-    if plan.sets and manifest.labels:
+    if plan.cover and manifest.labels:
         # This close to 0 or 1, `score` itself decides by the rounding of float64.
-        limits, others = plan.sets[0], expected["least_confidence"][:, None]
+        limits, others = plan.cover.limits, expected["least_confidence"][:, None]
         unresolved = np.abs(others - limits) < 1e-15
         unresolved = unresolved | (np.abs(expected["probabilities"] - (1 - limits)) < 1e-15)
         allowances["set"][unresolved] = np.inf

@@ -14,6 +14,7 @@ from edgeuq.arrays import Array
 from edgeuq.pack.lifted import Lifted
 from edgeuq.pack.summary import SummaryNodes
 from edgeuq.pack.terms import TINY, Term
+from edgeuq.uncertainty.conformal import Cover
 
 _LIFTED_LOG = -30.0  # low enough for first-order terms to be exact in float32
 _WIDEST_GAP = 1e30
@@ -68,12 +69,13 @@ class LogitsNodes(SummaryNodes):
     def energy(self) -> Term:
         return -self.draws.samples.log_sum_exp(2).mean(1)
 
-    def covering(self, limits: Array | float, rule: str, keep_top: bool) -> dict[str, Term]:
+    def covering(self, cover: Cover) -> dict[str, Term]:
         # A nonconformity near 1 is compared by its complement, which float32 can resolve.
-        if rule == "aps":
+        limits = cover.limits
+        if cover.rule == "aps":
             return {"set": self._aps_members(np.asarray(limits))}
         others = ~self.is_top & (self.probabilities >= np.asarray(1.0 - limits))
-        if keep_top:
+        if cover.keep_top:
             return {"set": self.is_top | others}
         # In float64, 1 - p is 0 for all that lie within half a step of 1.
         fits = self.least_confidence.reported() <= np.asarray(limits + 2.0**-53)

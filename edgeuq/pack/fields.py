@@ -7,10 +7,10 @@ from edgeuq.pack.classes import LogitsNodes
 from edgeuq.pack.dirichlet import DirichletNodes
 from edgeuq.pack.lifted import as_reported
 from edgeuq.pack.novelty import novelty_fields
-from edgeuq.pack.plan import Plan
 from edgeuq.pack.regression import GaussianNodes, QuantilesNodes, ValueNodes
 from edgeuq.pack.summary import DrawNodes, SummaryNodes
 from edgeuq.pack.terms import Term
+from edgeuq.runtime.plan import ScorePlan
 
 NODE_KINDS: dict[str, type[SummaryNodes]] = {
     "logits": LogitsNodes,
@@ -24,7 +24,7 @@ _THRESHOLD_MARGIN = 2e-6
 _PER_LABEL = ("probabilities", "set")
 
 
-def add_outputs(graph: ir.Graph, draws: DrawNodes, plan: Plan) -> None:
+def add_outputs(graph: ir.Graph, draws: DrawNodes, plan: ScorePlan) -> None:
     # `score` refuses a row whose samples are not finite. A graph cannot, so it marks the row.
     zero_or_nan = (draws.samples * 0.0).sum(1, 2)
     is_finite = zero_or_nan.op("Equal", 0.0)
@@ -48,26 +48,23 @@ def add_outputs(graph: ir.Graph, draws: DrawNodes, plan: Plan) -> None:
         graph.outputs.append(output)
 
 
-def _fields(draws: DrawNodes, plan: Plan) -> dict[str, Term]:
-    request = plan.request
-    output = request.method.head.output
+def _fields(draws: DrawNodes, plan: ScorePlan) -> dict[str, Term]:
+    output = plan.method.head.output
     kind = NODE_KINDS[output.kind]
     summary = kind(draws, output, plan.calibrator)
     fields: dict[str, Term] = {}
     if plan.novelty:
         raw = summary if plan.calibrator is None else kind(draws, output, None)
-        fields |= novelty_fields(
-            plan.novelty, request.method.sampling.method, raw, request.measures
-        )
-    if plan.sets:
-        fields |= summary.covering(*plan.sets)
-    names = list(request.no_scores().fields())
+        fields |= novelty_fields(plan.novelty, plan.method.sampling.method, raw, plan.measures)
+    if plan.cover:
+        fields |= summary.covering(plan.cover)
+    names = list(plan.no_scores().fields())
     own = [name for name in names if name not in (*fields, "uncertainty", "defer")]
     fields |= {name: summary.field(name) for name in own}
-    if request.measure:
-        fields["uncertainty"] = fields[request.measure]
+    if plan.measure:
+        fields["uncertainty"] = fields[plan.measure]
     if (threshold := plan.defer_above) is not None:
-        if request.measure in summary.lifted_measures:
+        if plan.measure in summary.lifted_measures:
             threshold = as_reported(threshold)
         fields["defer"] = fields["uncertainty"] > threshold + abs(threshold) * _THRESHOLD_MARGIN
     return {name: fields[name] for name in names}

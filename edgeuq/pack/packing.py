@@ -8,10 +8,10 @@ from pathlib import Path
 from edgeuq.bundle import BundlePath, TextSettings, open_bundle
 from edgeuq.errors import needs_extra
 from edgeuq.pack.checking import check_against_score
-from edgeuq.pack.plan import make_plan
 from edgeuq.runtime.given_rows import ShowStep
-from edgeuq.runtime.opening import open_engine
-from edgeuq.runtime.request import Request
+from edgeuq.runtime.opening import LoadOptions, open_engine
+from edgeuq.runtime.plan import make_plan
+from edgeuq.uncertainty.options import ScoreOptions
 from edgeuq.uncertainty.samplers import Sampling
 
 
@@ -58,25 +58,13 @@ def pack(
     is_text = isinstance(opened.manifest.preprocess, TextSettings)
     targets = files.find_targets(Path(output), opened.folder, is_text=is_text, force=force)
     on_progress("Loading the bundle", None)
-    request = Request(
-        open_engine(opened, "cpu", None, None),
-        Sampling(method, k, seed, dropout_rate),
-        measure,
-        raw=raw,
-        coverage=coverage,
-        max_error=max_error,
-        keep_top=keep_top,
+    options = ScoreOptions(
+        Sampling(method, k, seed, dropout_rate), measure, raw, coverage, max_error, keep_top
     )
-    plan = make_plan(request, coverage, max_error, keep_top)
-
+    plan = make_plan(open_engine(opened, LoadOptions("cpu")), options)
     on_progress("Joining the graphs", None)
     model = assembly.assemble(plan)
-    decisions = {
-        "coverage": coverage and float(coverage),
-        "keep_top": bool(keep_top),
-        "max_error": max_error and float(max_error),
-    }
-    described = settings.describe(model, plan, targets, decisions)
+    described = settings.describe(model, plan, targets)
     metadata = {"labels": described["labels"], files.SETTINGS_KEY: described}
     content = assembly.serialise(model, {key: json.dumps(v) for key, v in metadata.items()})
     del model  # its weights are in `content`, and the check loads them once more
@@ -93,7 +81,7 @@ def pack(
         size=len(content),
         inputs=tuple(item["name"] for item in described["inputs"]),
         outputs=tuple(item["name"] for item in described["outputs"]),
-        calibrated=request.calibrated,
+        calibrated=plan.calibrated,
         checked_rows=checked_rows,
         parity_error=parity_error,
     )

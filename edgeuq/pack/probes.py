@@ -6,21 +6,21 @@ import numpy as np
 
 from edgeuq.arrays import Array
 from edgeuq.bundle import ModelInput, TextSettings
+from edgeuq.runtime.plan import ScorePlan
 from edgeuq.runtime.prepared import Prepared, Rows
-from edgeuq.runtime.request import Request
 from edgeuq.runtime.text import TextPreprocessor, token_feed
 
 _SIZES = ((1, 3), (3, 37), (16, 12), (1, 1024))  # rows and tokens
 _BUDGET = 2**14  # in tokens, as a batch's: the packed graph takes all its draws at once
 
 
-def probe_batches(request: Request, *, positive: bool = False) -> Iterator[Prepared]:
+def probe_batches(plan: ScorePlan, *, positive: bool = False) -> Iterator[Prepared]:
     """With `positive`, numbers lie near 1, for models that take a log or a root of them."""
-    manifest, prepare = request.engine.bundle.manifest, request.engine.prepare
+    manifest, prepare = plan.engine.bundle.manifest, plan.engine.prepare
     settings, rng = manifest.preprocess, np.random.default_rng(0)
 
     def cost(tokens: int) -> float:
-        return sum(run.size(tokens) for run in request.method.runs)
+        return sum(run.size(tokens) for run in plan.method.runs)
 
     for rows, tokens in _SIZES:
         while tokens > 3 and cost(tokens) > _BUDGET:

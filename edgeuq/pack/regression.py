@@ -11,6 +11,7 @@ import numpy as np
 from edgeuq.arrays import Array
 from edgeuq.pack.summary import SummaryNodes
 from edgeuq.pack.terms import TINY, Term
+from edgeuq.uncertainty.conformal import Cover
 from edgeuq.uncertainty.normal import normal_scores
 
 _LEAST_REACH = 1e-9
@@ -47,9 +48,10 @@ class RegressionNodes(SummaryNodes):
         ratio = self.aleatoric_std.at_most(self.epistemic_std) / larger.at_least(TINY)
         return larger * (ratio * ratio + 1.0).op("Sqrt")
 
-    def covering(self, limits: Array | float, rule: str, keep_top: bool) -> dict[str, Term]:
+    def covering(self, cover: Cover) -> dict[str, Term]:
         below, above = (
-            reach.at_least(_LEAST_REACH * self._unit) * float(limits) for reach in self._reaches
+            reach.at_least(_LEAST_REACH * self._unit) * float(cover.limits)
+            for reach in self._reaches
         )
         return {"lower": self.prediction - below, "upper": self.prediction + above}
 

@@ -1,26 +1,23 @@
 """What a reader without Python must know to feed a packed file. docs/pack.md describes it."""
 
 import hashlib
-from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Any
 
 import onnx_ir as ir
 
 from edgeuq.pack.files import FORMAT, FORMAT_VERSION, Targets
-from edgeuq.pack.plan import Plan
+from edgeuq.runtime.plan import ScorePlan
 from edgeuq.runtime.text import TextPreprocessor
 from edgeuq.uncertainty.samplers import SAMPLERS
 
 
-def describe(
-    model: ir.Model, plan: Plan, targets: Targets, decisions: Mapping[str, Any]
-) -> dict[str, Any]:
-    manifest, request = plan.bundle.manifest, plan.request
+def describe(model: ir.Model, plan: ScorePlan, targets: Targets) -> dict[str, Any]:
+    manifest, options = plan.bundle.manifest, plan.options
     preprocess = asdict(manifest.preprocess)
     if targets.tokenizer:
         preprocess["tokenizer"] = targets.tokenizer.name
-    sampling, is_random = request.method.sampling, SAMPLERS[request.method.head.sampler].random
+    sampling, is_random = plan.method.sampling, SAMPLERS[plan.method.head.sampler].random
     return {
         "format": FORMAT,
         "format_version": FORMAT_VERSION,
@@ -35,16 +32,18 @@ def describe(
             "k": int(sampling.k) if is_random else None,
             "seed": int(sampling.seed) if is_random else None,
             "dropout_rate": sampling.dropout_rate and float(sampling.dropout_rate),
-            "measure": request.measure,
-            "calibrated": request.calibrated,
-            **decisions,
+            "measure": plan.measure,
+            "calibrated": plan.calibrated,
+            "coverage": options.coverage and float(options.coverage),
+            "keep_top": bool(options.keep_top),
+            "max_error": options.max_error and float(options.max_error),
         },
     }
 
 
-def tokenizer_file(plan: Plan) -> bytes | None:
+def tokenizer_file(plan: ScorePlan) -> bytes | None:
     """As `score` sets it up: it cuts long texts, and does not pad."""
-    prepare = plan.request.engine.prepare
+    prepare = plan.engine.prepare
     return prepare.tokenizer.to_str().encode() if isinstance(prepare, TextPreprocessor) else None
 
 

@@ -7,6 +7,7 @@ from edgeuq.arrays import Array
 from edgeuq.bundle import Output
 from edgeuq.pack.lifted import Lifted
 from edgeuq.pack.terms import Term
+from edgeuq.uncertainty.conformal import Cover
 
 
 @dataclass(frozen=True)
@@ -35,5 +36,5 @@ class SummaryNodes:
         found: Term | Lifted = getattr(self, measure)
         return found.log()
 
-    def covering(self, limits: Array | float, rule: str, keep_top: bool) -> dict[str, Term]:
+    def covering(self, cover: Cover) -> dict[str, Term]:
         raise NotImplementedError

@@ -4,6 +4,7 @@ import functools
 import math
 import shlex
 import threading
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -11,7 +12,7 @@ import numpy as np
 
 from edgeuq.arrays import Array
 from edgeuq.bundle import Bundle, Graph, Head, Manifest, TextSettings
-from edgeuq.errors import BadRowError, EdgeuqError
+from edgeuq.errors import BadRowError, EdgeuqError, EdgeuqWarning
 from edgeuq.runtime.batching import plan_batches, row_size
 from edgeuq.runtime.devices import Device
 from edgeuq.runtime.heads import HeadRun
@@ -237,3 +238,14 @@ def _missing_method(name: str, bundle: Bundle) -> str:
         return f"The method {name} is not fitted in {bundle.name}. Fit it with: {command}"
     methods = ", ".join(manifest.heads)
     return f"{bundle.name} has no method {name!r}. Choose one of: {methods}."
+
+
+def warn_of_truncation(engine: Engine, truncated: int, rows: int) -> None:
+    settings = engine.bundle.manifest.preprocess
+    if truncated and isinstance(settings, TextSettings):
+        warnings.warn(
+            f"{truncated:,} of {rows:,} texts were cut to the model's limit of "
+            f"{settings.max_tokens:,} tokens.",
+            EdgeuqWarning,
+            stacklevel=3,
+        )

@@ -1,4 +1,4 @@
-"""Finding the stored fits that apply to a request."""
+"""Finding the stored fits that apply to a plan."""
 
 import dataclasses
 import hashlib

@@ -11,9 +11,8 @@ from edgeuq.arrays import Array
 from edgeuq.bundle import Manifest
 from edgeuq.errors import BadRowError, EdgeuqError
 from edgeuq.runtime.encoded import EncodedRows, draw
-from edgeuq.runtime.engine import Engine, Method
+from edgeuq.runtime.engine import Engine, Method, warn_of_truncation
 from edgeuq.runtime.preprocess import as_inputs, row_spec
-from edgeuq.runtime.request import warn_of_truncation
 from edgeuq.runtime.stream import numbered
 from edgeuq.tables import Chunk, ReadOptions, match_labels, parse_targets, read_all
 from edgeuq.uncertainty.summary import Draws

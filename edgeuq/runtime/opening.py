@@ -1,6 +1,7 @@
 """Putting a bundle on a device, and checking that it computes there what it did at export."""
 
 import warnings
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,32 +12,38 @@ from edgeuq.runtime.devices import PROVIDERS, find_device, is_built_in
 from edgeuq.runtime.engine import Engine
 from edgeuq.runtime.staged import StagedEngine
 from edgeuq.runtime.wheels import wheel_conflict
+from edgeuq.spelling import option
 
 EXPECTED = "@outputs"  # the key of the stored outputs, beside the inputs' names
 # As a share of the largest output. Rounding stays well inside; saturation lands far outside.
 _TOLERANCE = {"fp32": 1e-3, "fp16": 0.05, "int8": 0.1}
 
 
-def open_engine(
-    bundle: Bundle,
-    device: str,
-    threads: int | None,
-    max_batch_tokens: int | None,
-    early_exit: bool = False,
-) -> Engine:
-    for name, value in (("threads", threads), ("max_batch_tokens", max_batch_tokens)):
-        if value is not None and value < 1:
-            raise EdgeuqError(f"{name} must be at least 1, not {value}.")
-    if early_exit and bundle.manifest.early_exit is None:
+class LoadOptions(NamedTuple):
+    """Each field is the argument of `edgeuq.load` with the same name."""
+
+    device: str = "auto"
+    threads: int | None = None
+    max_batch_tokens: int | None = None
+    early_exit: bool = False
+
+
+def open_engine(bundle: Bundle, options: LoadOptions) -> Engine:
+    counts = {"--threads": options.threads, "--max-batch-tokens": options.max_batch_tokens}
+    for flag, count in counts.items():
+        if count is not None and count < 1:
+            raise EdgeuqError(f"{option(flag)} must be at least 1, not {count}.")
+    if options.early_exit and bundle.manifest.early_exit is None:
         raise EdgeuqError(
             f"{bundle.name} has no exits, which --early-exit needs. "
             "Add them with: edgeuq fit exits DATA --holdout NEW_ROWS"
         )
+    device = options.device
     if device == "auto":
         device = "cpu"
         if is_built_in(PROVIDERS["cuda"]) and bundle.manifest.precision != "int8":
             try:
-                return open_engine(bundle, "cuda", threads, max_batch_tokens, early_exit)
+                return open_engine(bundle, options._replace(device="cuda"))
             except EdgeuqError as error:
                 warnings.warn(f"Using the CPU. {error}", EdgeuqWarning, stacklevel=4)
         elif conflict := wheel_conflict():
@@ -47,8 +54,8 @@ def open_engine(
             f"{bundle.name} is int8, and CUDA has no kernel for its dynamic quantisation, so it "
             "would run on the CPU. Export with --precision fp16 for a GPU, or use --device cpu."
         )
-    engine_class = StagedEngine if early_exit else Engine
-    engine = engine_class(bundle, find_device(device), threads, max_batch_tokens)
+    engine_class = StagedEngine if options.early_exit else Engine
+    engine = engine_class(bundle, find_device(device), options.threads, options.max_batch_tokens)
     if bundle.manifest.precision == "int8" or engine.device.kind != "cpu":
         self_check(engine)
     return engine

@@ -2,32 +2,29 @@
 
 import functools
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from edgeuq.bundle import Bundle, BundlePath, Manifest, open_bundle
 from edgeuq.errors import EdgeuqError
 from edgeuq.runtime.encoded import EncodedRows, encode_rows
-from edgeuq.runtime.opening import open_engine
-from edgeuq.runtime.request import Request, warn_of_truncation
+from edgeuq.runtime.engine import warn_of_truncation
+from edgeuq.runtime.opening import LoadOptions, open_engine
+from edgeuq.runtime.plan import ScorePlan, make_plan
+from edgeuq.uncertainty.options import ScoreOptions
 from edgeuq.uncertainty.samplers import Sampling
 from edgeuq.uncertainty.scores import Scores
 
-
-class _LoadOptions(NamedTuple):
-    device: str
-    threads: int | None
-    max_batch_tokens: int | None
-    early_exit: bool
+_LoadOptions = LoadOptions  # the name that pickles of format 1's release hold
 
 
 class Predictor:
     """Made by `edgeuq.load`. Threads may share one, and a pickle of it opens the bundle again."""
 
-    def __init__(self, bundle: Bundle, options: _LoadOptions) -> None:
-        self._engine = open_engine(bundle, *options)
+    def __init__(self, bundle: Bundle, options: LoadOptions) -> None:
+        self._engine = open_engine(bundle, options)
         self._folder = bundle.folder.absolute()
         self._options = options
-        self._request = functools.lru_cache(8, typed=True)(self._make_request)
+        self._plan = functools.lru_cache(8, typed=True)(self._make_plan)
 
     @property
     def labels(self) -> tuple[str, ...]:
@@ -71,35 +68,15 @@ class Predictor:
         one), and `max_error` adds `defer`, which leaves at most that error among the other rows.
         `masks="independent"` draws as a framework's dropout does, for comparison.
         """
-        scores = self._request(
+        scores = self._plan(
             method, k, seed, dropout_rate, masks, measure, raw, coverage, max_error, keep_top
         ).score(inputs)
         if scores.truncated and not isinstance(inputs, EncodedRows):
             warn_of_truncation(self._engine, scores.truncated, len(scores))
         return scores
 
-    def _make_request(
-        self,
-        method: str,
-        k: int,
-        seed: int,
-        dropout_rate: float | None,
-        masks: str,
-        measure: str | None,
-        raw: bool,
-        coverage: float | None,
-        max_error: float | None,
-        keep_top: bool,
-    ) -> Request:
-        return Request(
-            self._engine,
-            Sampling(method, k, seed, dropout_rate, masks),
-            measure,
-            raw=raw,
-            coverage=coverage,
-            max_error=max_error,
-            keep_top=keep_top,
-        )
+    def _make_plan(self, *values: Any) -> ScorePlan:
+        return make_plan(self._engine, ScoreOptions(Sampling(*values[:5]), *values[5:]))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _reopen, (self._folder, self._engine.bundle.manifest, self._options)
@@ -122,11 +99,11 @@ def load(
     an error. `max_batch_tokens` bounds memory, and never changes a result. With `early_exit`,
     a row leaves at the first fitted exit that is sure of it, and its `exit` says where.
     """
-    options = _LoadOptions(device, threads, max_batch_tokens, early_exit)
+    options = LoadOptions(device, threads, max_batch_tokens, early_exit)
     return Predictor(open_bundle(bundle), options)
 
 
-def _reopen(folder: Path, manifest: Manifest, options: _LoadOptions) -> Predictor:
+def _reopen(folder: Path, manifest: Manifest, options: LoadOptions) -> Predictor:
     bundle = open_bundle(folder)
     if bundle.manifest != manifest:
         raise EdgeuqError(

@@ -7,10 +7,9 @@ import numpy as np
 
 from edgeuq.arrays import Array
 from edgeuq.errors import BadRowError, EdgeuqError
-from edgeuq.runtime.request import Request
+from edgeuq.runtime.plan import ScorePlan, rows_at_once
 from edgeuq.tables import Chunk
 
-_SAMPLE_VALUES = 2**21  # held at once, however large K and the number of classes are
 _IMAGES = 32  # a bad image is only found in its batch, which is then scored again without it
 
 # Called with the rows done so far, and the share of the input that they are, where known.
@@ -27,31 +26,31 @@ class Scored:
 
 
 def score_chunks(
-    request: Request, chunks: Iterable[Chunk], skip_bad_rows: bool, on_progress: OnProgress
+    plan: ScorePlan, chunks: Iterable[Chunk], skip_bad_rows: bool, on_progress: OnProgress
 ) -> Generator[Scored, None, None]:
     progress = Progress(on_progress)
     for chunk in chunks:
         progress.begin(chunk)
-        for part in split(chunk, rows_at_once(request)):
-            yield score_part(request, part, skip_bad_rows, progress.advance)
+        for part in split(chunk, rows_per_part(plan)):
+            yield score_part(plan, part, skip_bad_rows, progress.advance)
 
 
 def score_part(
-    request: Request,
+    plan: ScorePlan,
     chunk: Chunk,
     skip_bad_rows: bool,
     on_rows: Callable[[int], None] | None = None,
 ) -> Scored:
     while len(chunk.rows):
         try:
-            scores = request.score(chunk.inputs, on_rows)
+            scores = plan.score(chunk.inputs, on_rows)
         except BadRowError as error:
             if not skip_bad_rows:
                 raise numbered(error, chunk.rows) from error
             chunk = without(chunk, error)
         else:
             return Scored(chunk, scores.fields(), scores.truncated)
-    return Scored(chunk, request.no_scores().fields(), 0)
+    return Scored(chunk, plan.no_scores().fields(), 0)
 
 
 def numbered(error: BadRowError, rows: Array) -> EdgeuqError:
@@ -75,11 +74,6 @@ class Progress:
         self._done = min(self._done + rows, self._read)
         fraction = self._fraction_read and self._fraction_read * self._done / self._read
         self._on_progress(self._done, fraction)
-
-
-def rows_at_once(request: Request) -> int:
-    rows = max(1, _SAMPLE_VALUES // (request.method.draws * request.method.head.output.width))
-    return min(rows, _IMAGES) if request.engine.spec.kind == "image" else rows
 
 
 def split(chunk: Chunk, size: int) -> Iterator[Chunk]:
@@ -107,3 +101,8 @@ def without(chunk: Chunk, error: BadRowError) -> Chunk:
     errors = chunk.errors | {int(chunk.rows[error.position]): str(numbered(error, chunk.rows))}
     rows = np.delete(chunk.rows, error.position)
     return dataclasses.replace(chunk, rows=rows, inputs=inputs, errors=dict(sorted(errors.items())))
+
+
+def rows_per_part(plan: ScorePlan) -> int:
+    rows = rows_at_once(plan)
+    return min(rows, _IMAGES) if plan.engine.spec.kind == "image" else rows

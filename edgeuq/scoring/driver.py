@@ -13,7 +13,7 @@ import ray.data
 
 from edgeuq.errors import EdgeuqError, first_line
 from edgeuq.runtime.devices import find_device, known_providers
-from edgeuq.runtime.request import Request
+from edgeuq.runtime.plan import ScorePlan
 from edgeuq.runtime.stream import OnProgress, Progress, Scored
 from edgeuq.scoring import remote
 from edgeuq.scoring.connection import connected
@@ -30,7 +30,7 @@ ray.cloudpickle.register_pickle_by_value(remote)
 
 
 def score_on_ray(
-    request: Request,
+    plan: ScorePlan,
     job: Job,
     chunks: Iterable[Chunk],
     address: str | None,
@@ -43,12 +43,12 @@ def score_on_ray(
     chunks = iter(chunks)
     first = next(chunks)  # a file that cannot be read needs no cluster
     with connected(address):
-        parcel = JobParcel.pack(job, request.engine.bundle)
+        parcel = JobParcel.pack(job, plan.engine.bundle)
         with closing(_Pool(parcel, needs, workers, on_progress)) as pool:
             fault = None
             try:
                 for chunk in itertools.chain([first], chunks):
-                    for nth, rows in enumerate(pack_rows(request, chunk, job.skip_bad_rows)):
+                    for nth, rows in enumerate(pack_rows(plan, chunk, job.skip_bad_rows)):
                         pool.send(rows, begins=None if nth else chunk)
                         while pool.is_full:
                             yield pool.receive()
@@ -64,16 +64,16 @@ def score_on_ray(
 
 def _for_workers(job: Job) -> tuple[Job, dict[str, int]]:
     """The job as a worker runs it, and what that worker reserves."""
-    device = "cpu" if job.device == "auto" else job.device
+    device = "cpu" if job.loading.device == "auto" else job.loading.device
     kind, numbered, _ = device.lower().partition(":")
     if kind not in known_providers():
         find_device(device)  # to refuse it by name; a known one need work only on the workers
     if numbered:
         raise EdgeuqError(f"Ray gives each worker a device of its own. Use --device {kind}.")
-    threads = job.threads or 1
+    threads = job.loading.threads or 1
     on_gpu = known_providers()[kind].memory == "cuda"
     needs = {"CPU": threads} | ({"GPU": 1} if on_gpu else {})
-    return dataclasses.replace(job, device=device, threads=threads), needs
+    return job.on(device, threads), needs
 
 
 @dataclasses.dataclass(frozen=True)

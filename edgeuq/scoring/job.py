@@ -1,34 +1,21 @@
-"""A job's options, which open the same request in this process or on any worker."""
+"""A job's options, which open the same plan in this process or on any worker."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from edgeuq.bundle import Bundle
-from edgeuq.runtime.opening import open_engine
-from edgeuq.runtime.request import Request
-from edgeuq.uncertainty.samplers import Sampling
+from edgeuq.runtime.opening import LoadOptions, open_engine
+from edgeuq.runtime.plan import ScorePlan, make_plan
+from edgeuq.uncertainty.options import ScoreOptions
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Job:
-    sampling: Sampling
-    early_exit: bool
-    measure: str | None
-    raw: bool
-    coverage: float | None
-    keep_top: bool
-    max_error: float | None
+    loading: LoadOptions
+    options: ScoreOptions
     skip_bad_rows: bool
-    device: str
-    threads: int | None
-    max_batch_tokens: int | None
 
-    def open(self, bundle: Bundle) -> Request:
-        return Request(
-            open_engine(bundle, self.device, self.threads, self.max_batch_tokens, self.early_exit),
-            self.sampling,
-            self.measure,
-            raw=self.raw,
-            coverage=self.coverage,
-            max_error=self.max_error,
-            keep_top=self.keep_top,
-        )
+    def open(self, bundle: Bundle) -> ScorePlan:
+        return make_plan(open_engine(bundle, self.loading), self.options)
+
+    def on(self, device: str, threads: int) -> "Job":
+        return replace(self, loading=self.loading._replace(device=device, threads=threads))

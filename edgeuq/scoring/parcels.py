@@ -14,8 +14,8 @@ import ray
 from edgeuq.bundle import Bundle, Manifest, open_bundle
 from edgeuq.bundle.reading import MANIFEST_FILE
 from edgeuq.errors import BadRowError, EdgeuqError, first_line
-from edgeuq.runtime.request import Request
-from edgeuq.runtime.stream import Scored, numbered, rows_at_once, score_part, split, without
+from edgeuq.runtime.plan import ScorePlan
+from edgeuq.runtime.stream import Scored, numbered, rows_per_part, score_part, split, without
 from edgeuq.scoring.job import Job
 from edgeuq.tables import Chunk
 
@@ -36,7 +36,7 @@ class JobParcel:
         files = {path.name: [ray.put(piece) for piece in _pieces(path)] for path in paths}
         return cls(job, bundle.name, bundle.manifest, files)
 
-    def open(self) -> Request:
+    def open(self) -> ScorePlan:
         """The copy is needed only while it loads, so a worker that is killed leaves nothing."""
         with tempfile.TemporaryDirectory(prefix="edgeuq-", ignore_cleanup_errors=True) as scratch:
             folder = Path(scratch, self.name)
@@ -56,9 +56,9 @@ class RowParcel:
     chunk: Chunk
     images: list[bytes]  # the contents of the files that the chunk names
 
-    def score(self, request: Request, skip_bad_rows: bool) -> Scored:
+    def score(self, plan: ScorePlan, skip_bad_rows: bool) -> Scored:
         if not self.images:
-            return score_part(request, self.chunk, skip_bad_rows)
+            return score_part(plan, self.chunk, skip_bad_rows)
         with tempfile.TemporaryDirectory(prefix="edgeuq-") as scratch:
             copies = [Path(scratch, f"{at}.image") for at in range(len(self.images))]
             for copy, content in zip(copies, self.images, strict=True):
@@ -72,7 +72,7 @@ class RowParcel:
 
             try:
                 scored = score_part(
-                    request, dataclasses.replace(self.chunk, inputs=copies), skip_bad_rows
+                    plan, dataclasses.replace(self.chunk, inputs=copies), skip_bad_rows
                 )
             except EdgeuqError as error:
                 raise EdgeuqError(renamed(str(error))) from error
@@ -84,8 +84,8 @@ class RowParcel:
         return dataclasses.replace(scored, chunk=chunk)
 
 
-def pack_rows(request: Request, chunk: Chunk, skip_bad_rows: bool) -> Iterator[RowParcel]:
-    size, kind = rows_at_once(request), request.engine.spec.kind
+def pack_rows(plan: ScorePlan, chunk: Chunk, skip_bad_rows: bool) -> Iterator[RowParcel]:
+    size, kind = rows_per_part(plan), plan.engine.spec.kind
     if kind == "text":
         size = min(size, _TEXTS)
     elif kind == "image":

@@ -14,12 +14,15 @@ import numpy as np
 from edgeuq.atomic import refuse_to_overwrite
 from edgeuq.bundle import BundlePath, open_bundle
 from edgeuq.errors import EdgeuqError
+from edgeuq.runtime.engine import warn_of_truncation
 from edgeuq.runtime.given_rows import ShowStep
-from edgeuq.runtime.request import Request, warn_of_truncation
+from edgeuq.runtime.opening import LoadOptions
+from edgeuq.runtime.plan import ScorePlan
 from edgeuq.runtime.stream import Scored, score_chunks
 from edgeuq.scoring.connection import check_address, import_ray
 from edgeuq.scoring.job import Job
 from edgeuq.tables import Chunk, ReadOptions, open_results, read_chunks
+from edgeuq.uncertainty.options import ScoreOptions
 from edgeuq.uncertainty.samplers import Sampling
 
 READING = "Reading"  # the step that begins once the options have been accepted
@@ -68,28 +71,22 @@ def score(
         raise EdgeuqError("`texts` stands in for `data`, so it takes neither `data` nor `keep`.")
     _check_engine(engine, address, workers, threads)
     job = Job(
-        sampling=Sampling(method, k, seed, dropout_rate),
-        early_exit=early_exit,
-        measure=measure,
-        raw=raw,
-        coverage=coverage,
-        keep_top=keep_top,
-        max_error=max_error,
+        LoadOptions(device, threads, max_batch_tokens, early_exit),
+        ScoreOptions(
+            Sampling(method, k, seed, dropout_rate), measure, raw, coverage, max_error, keep_top
+        ),
         skip_bad_rows=reading.on_error == "skip",
-        device=device,
-        threads=threads,
-        max_batch_tokens=max_batch_tokens,
     )
     opened = open_bundle(bundle)
     refuse_to_overwrite(target, source, opened.folder)
     # Ray's driver scores nothing. It opens the model so that bad options fail at once.
-    here = job if engine == "local" else dataclasses.replace(job, device="cpu", threads=1)
-    request = here.open(opened)
+    here = job if engine == "local" else job.on("cpu", 1)
+    plan = here.open(opened)
 
     chunks: Iterable[Chunk]
     if not texts:
-        chunks = read_chunks(source, request.engine.spec, reading)
-    elif request.engine.spec.kind == "text":
+        chunks = read_chunks(source, plan.engine.spec, reading)
+    elif plan.engine.spec.kind == "text":
         rows = [texts] if isinstance(texts, str) else list(texts)
         chunks = [Chunk(np.arange(1, len(rows) + 1), rows)]
     else:
@@ -99,13 +96,13 @@ def score(
         on_progress(f"{rows:,} rows", fraction)
 
     if engine == "local":
-        parts = score_chunks(request, chunks, job.skip_bad_rows, on_rows)
+        parts = score_chunks(plan, chunks, job.skip_bad_rows, on_rows)
     else:
         from edgeuq.scoring.driver import score_on_ray
 
         would_wait = (lambda: False) if source or texts else _standard_input_is_idle
-        parts = score_on_ray(request, job, chunks, address, workers, would_wait, on_rows)
-    return _write(request, parts, target, output_format, job.skip_bad_rows, on_progress)
+        parts = score_on_ray(plan, job, chunks, address, workers, would_wait, on_rows)
+    return _write(plan, parts, target, output_format, job.skip_bad_rows, on_progress)
 
 
 def _check_engine(
@@ -131,7 +128,7 @@ def _standard_input_is_idle() -> bool:
 
 
 def _write(
-    request: Request,
+    plan: ScorePlan,
     parts: Generator[Scored, None, None],
     output: Path | None,
     output_format: str | None,
@@ -139,7 +136,7 @@ def _write(
     on_progress: ShowStep,
 ) -> RowCounts:
     scored = skipped = truncated = 0
-    labels = request.engine.bundle.manifest.labels
+    labels = plan.engine.bundle.manifest.labels
     with open_results(output, output_format, labels, skips=skips) as results, closing(parts):
         on_progress(READING, None)
         for part in parts:
@@ -149,5 +146,5 @@ def _write(
             scored += len(part.chunk.rows)
             skipped += len(part.chunk.errors)
             truncated += part.truncated
-    warn_of_truncation(request.engine, truncated, scored)
+    warn_of_truncation(plan.engine, truncated, scored)
     return RowCounts(scored=scored, skipped=skipped)

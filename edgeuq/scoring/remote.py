@@ -98,7 +98,7 @@ class Worker:
     def __init__(self, feed: Any, version: str) -> None:
         self._feed = feed
         self._version = version
-        self._request: Any = None
+        self._plan: Any = None
 
     def __call__(self, batch: Any) -> Any:
         answers = [pickle.dumps(self._answer(number)) for number in batch["number"].to_pylist()]
@@ -112,12 +112,12 @@ class Worker:
                 "Lower --workers, --max-batch-tokens or --k."
             )
         # Not in __init__, so that dying of the model's size counts as an attempt too.
-        if self._request is None and (problem := self._load()):
+        if self._plan is None and (problem := self._load()):
             return problem
         from edgeuq import EdgeuqError
 
         try:
-            return ray.get(parcel[0]).score(self._request, self._skip_bad_rows)
+            return ray.get(parcel[0]).score(self._plan, self._skip_bad_rows)
         except EdgeuqError as error:
             return str(error)
 
@@ -132,7 +132,7 @@ class Worker:
             return f"{where} has edgeuq {edgeuq.__version__}. {remedy}"
         parcel = ray.get(ray.get(self._feed.job.remote())[0])
         try:
-            self._request = parcel.open()
+            self._plan = parcel.open()
         except (edgeuq.EdgeuqError, OSError) as error:
             return f"{where} cannot load the model. {error}"
         self._skip_bad_rows = parcel.job.skip_bad_rows

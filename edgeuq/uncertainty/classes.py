@@ -3,7 +3,7 @@
 import numpy as np
 
 from edgeuq.arrays import Array
-from edgeuq.uncertainty.conformal import SET_RULES
+from edgeuq.uncertainty.conformal import SET_RULES, Cover
 from edgeuq.uncertainty.lazy import cached_property
 from edgeuq.uncertainty.summary import Summary
 
@@ -56,8 +56,8 @@ class Classes(Summary):
     def nonconformity(self, truth: Array, rule: str) -> Array:
         return SET_RULES[rule](self.probabilities)[np.arange(len(truth)), truth]
 
-    def covering(self, limits: Array | float, rule: str, keep_top: bool) -> dict[str, Array]:
-        members = SET_RULES[rule](self.probabilities) <= limits
-        if keep_top:
+    def covering(self, cover: Cover) -> dict[str, Array]:
+        members = SET_RULES[cover.rule](self.probabilities) <= cover.limits
+        if cover.keep_top:
             members[np.arange(len(members)), self.predicted_class] = True
         return {"set": members}

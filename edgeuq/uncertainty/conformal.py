@@ -3,12 +3,22 @@
 import math
 import warnings
 from collections.abc import Callable
+from dataclasses import dataclass
 from fractions import Fraction
 
 import numpy as np
 
 from edgeuq.arrays import Array
 from edgeuq.errors import EdgeuqError, EdgeuqWarning
+
+
+@dataclass(frozen=True, eq=False)
+class Cover:
+    """What makes a row's set or interval, at one coverage."""
+
+    limits: Array | float  # on the nonconformity: one, or one for each class
+    rule: str = "lac"
+    keep_top: bool = False
 
 
 def lac_scores(probabilities: Array) -> Array:

@@ -9,6 +9,7 @@ import numpy as np
 
 from edgeuq.arrays import Array
 from edgeuq.bundle import Head
+from edgeuq.uncertainty.conformal import Cover
 from edgeuq.uncertainty.lazy import cached_property
 from edgeuq.uncertainty.normal import normal_scores
 from edgeuq.uncertainty.summary import Summary
@@ -83,10 +84,10 @@ class Regression(Summary):
         residuals = truth - self.prediction
         return np.asarray(np.maximum(-residuals / below, residuals / above))
 
-    def covering(self, limits: Array | float, rule: str, keep_top: bool) -> dict[str, Array]:
+    def covering(self, cover: Cover) -> dict[str, Array]:
         below, above = self._reach()
         centre = self.prediction
-        return {"lower": centre - limits * below, "upper": centre + limits * above}
+        return {"lower": centre - cover.limits * below, "upper": centre + cover.limits * above}
 
     def _reach(self) -> tuple[Array, Array]:
         reach = self.std[:, None] * np.abs(self.standard_quantiles(self.interval_levels))

@@ -5,6 +5,7 @@ from typing import ClassVar, Literal
 
 from edgeuq.arrays import Array
 from edgeuq.bundle import Head, Output
+from edgeuq.uncertainty.conformal import Cover
 
 
 @dataclass(slots=True)
@@ -60,6 +61,6 @@ class Summary:
         """How badly each row's truth fits its prediction: [rows]."""
         raise NotImplementedError
 
-    def covering(self, limits: Array | float, rule: str, keep_top: bool) -> dict[str, Array]:
+    def covering(self, cover: Cover) -> dict[str, Array]:
         """The result fields that hold every answer whose nonconformity is within the limits."""
         raise NotImplementedError

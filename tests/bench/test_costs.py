@@ -8,19 +8,19 @@ import pytest
 
 from edgeuq import EdgeuqWarning
 from edgeuq.bench.datasets import generate_dataset
-from edgeuq.bench.footprint import Job, measure_footprint
+from edgeuq.bench.footprint import Workload, measure_footprint
 from edgeuq.bench.latency import measure_latency
 from edgeuq.bench.placement import heavy_nodes_on_cpu
-from edgeuq.bench.results import Settings
 from edgeuq.bundle import open_bundle
-from edgeuq.runtime.opening import open_engine
-from edgeuq.runtime.request import Request
+from edgeuq.runtime.opening import LoadOptions, open_engine
+from edgeuq.runtime.plan import make_plan
+from edgeuq.uncertainty.options import ScoreOptions
 from edgeuq.uncertainty.samplers import Sampling
 
 
 @pytest.fixture
 def engine(workshop):
-    return open_engine(open_bundle(workshop.bundle("m.edgeuq")), "cpu", None, None)
+    return open_engine(open_bundle(workshop.bundle("m.edgeuq")), LoadOptions("cpu"))
 
 
 @pytest.fixture
@@ -44,7 +44,7 @@ def timed(engine, rows, slowdown):
     engine.prepare = charging(engine.prepare, lambda rows: 1)
     engine.encode = charging(engine.encode, lambda feed: 8)
     engine.sample = charging(engine.sample, lambda _, m, *rest: 6 if m.runs[0].draws > 1 else 1)
-    requests = [Request(engine, Sampling(method)) for method in ("softmax", "mc")]
+    requests = [make_plan(engine, ScoreOptions(Sampling(method))) for method in ("softmax", "mc")]
     return measure_latency(requests, rows, lambda: now)
 
 
@@ -64,7 +64,7 @@ def test_drift_cancels_in_the_relative_cost(engine, rows):
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_peak_memory_leaves_out_what_this_process_holds(engine, rows):
     ballast = np.ones(300_000_000, np.uint8)
-    job = Job(engine.bundle.folder, "cpu", Settings(coverage=0.9, max_error=0.1), Sampling(), rows)
+    job = Workload(engine.bundle.folder, LoadOptions("cpu"), Sampling(), rows)
     assert 10_000_000 < measure_footprint(job).peak_memory_bytes < ballast.nbytes
     with pytest.warns(EdgeuqWarning, match=r"Leaving out the load time.*does not exist"):
         assert measure_footprint(dataclasses.replace(job, bundle=job.bundle / "gone")) is None

@@ -5,7 +5,7 @@ from sklearn import metrics
 
 import edgeuq
 from edgeuq import EdgeuqError, EdgeuqWarning
-from edgeuq.bench import bench, read_results, variants
+from edgeuq.bench import bench, read_results
 from edgeuq.calibration import calibrate
 from edgeuq.runtime.engine import Engine
 
@@ -67,7 +67,7 @@ def test_the_file_holds_the_results_and_no_paths(fitted):
 def test_quality_takes_one_encoder_pass_in_pieces_of_any_size(workshop, monkeypatch):
     bundle, data = workshop.bundle("m.edgeuq"), workshop.file("d.csv", *workshop.rows(60, 0))
     whole = bench(data, bundle, k=[5, 9]).runs[0].methods
-    monkeypatch.setattr(variants, "_SAMPLE_VALUES", 500)
+    monkeypatch.setattr("edgeuq.runtime.plan._SAMPLE_VALUES", 500)
     shared, draw = [], Engine.draw
 
     def counting(engine, prepared, methods, *more):

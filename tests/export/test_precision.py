@@ -13,7 +13,7 @@ import edgeuq
 from edgeuq import EdgeuqError, EdgeuqWarning
 from edgeuq.bundle import open_bundle, seal
 from edgeuq.export import export
-from edgeuq.runtime.opening import open_engine
+from edgeuq.runtime.opening import LoadOptions, open_engine
 from edgeuq.uncertainty.samplers import Sampling
 from tests.blobs import EXAMPLE_TEXTS as TEXTS
 from tests.blobs import blobs
@@ -38,7 +38,7 @@ def test_it_is_close_to_fp32_says_how_close_and_rows_are_independent(
 
 
 def test_an_int8_row_ignores_padding_and_a_very_different_neighbour(reduced):
-    engine = open_engine(open_bundle(reduced("int8")), "cpu", None, None)
+    engine = open_engine(open_bundle(reduced("int8")), LoadOptions("cpu"))
 
     def first_row(*texts):
         feed = engine.prepare(list(texts)).feed(slice(None))

@@ -12,6 +12,7 @@ from edgeuq.pack.lifted import FLOOR, as_reported
 from edgeuq.pack.novelty import rank_of_log
 from edgeuq.pack.summary import DrawNodes
 from edgeuq.pack.terms import Term
+from edgeuq.uncertainty.conformal import Cover
 from edgeuq.uncertainty.kinds import OUTPUT_KINDS
 from edgeuq.uncertainty.ranks import rank, rank_table
 from edgeuq.uncertainty.summary import Draws
@@ -40,7 +41,7 @@ def both(kind, samples, calibrator=None, names=(), covering=None, **output):
     output = Output(kind=kind, width=samples.shape[2], **output)
 
     def fields(summary, read):
-        covered = summary.covering(*covering) if covering else {}
+        covered = summary.covering(Cover(*covering)) if covering else {}
         return {name: read(name) for name in names} | covered
 
     def write(term):

@@ -8,6 +8,7 @@ from edgeuq import EdgeuqError, EdgeuqWarning
 from edgeuq.bundle import Output
 from edgeuq.uncertainty.conformal import (
     SET_RULES,
+    Cover,
     aps_scores,
     class_limits,
     conformal_limit,
@@ -65,8 +66,8 @@ def test_a_uniform_row_after_confident_ones_has_an_empty_set_unless_the_top_is_k
     limit = conformal_limit(np.full(50, 0.01), 0.9)
     logits = np.array([[[0, 0, 0]], [[0, 9, 0]]], np.float32)
     summary = Logits(Draws(logits, logits[:, 0]), Output(kind="logits", width=3), np.arange(3))
-    assert summary.covering(limit, "lac", False)["set"].tolist() == [[0, 0, 0], [0, 1, 0]]
-    assert summary.covering(limit, "lac", True)["set"].tolist() == [[1, 0, 0], [0, 1, 0]]
+    assert summary.covering(Cover(limit, "lac", False))["set"].tolist() == [[0, 0, 0], [0, 1, 0]]
+    assert summary.covering(Cover(limit, "lac", True))["set"].tolist() == [[1, 0, 0], [0, 1, 0]]
 
 
 @pytest.mark.parametrize("rule", SET_RULES.values())

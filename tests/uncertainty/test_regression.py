@@ -10,6 +10,7 @@ from edgeuq import EdgeuqWarning
 from edgeuq.bundle import Head, Noise, Output
 from edgeuq.calibration.method import calibrate_method
 from edgeuq.calibration.noise import tune_noise
+from edgeuq.uncertainty.conformal import Cover
 from edgeuq.uncertainty.kinds import OUTPUT_KINDS
 from edgeuq.uncertainty.samplers import SAMPLERS, Sampling
 from edgeuq.uncertainty.summary import Draws
@@ -88,7 +89,7 @@ def test_intervals_cover_as_promised_when_the_model_is_wrong(kind, rows):
         known = draws(kind, means[:rows], stds[:rows])
         fit, _ = calibrate_method(Sampling(), head, known, targets[:rows], ())
         new = summary(kind, means[rows:], stds[rows:], fit.calibrator if rows > 40 else None)
-        bounds = new.covering(fit.conformal_limits(0.9, 0), "lac", False)
+        bounds = new.covering(Cover(fit.conformal_limits(0.9, 0), "lac", False))
         covered.append((bounds["lower"] <= targets[rows:]) & (targets[rows:] <= bounds["upper"]))
     assert np.mean(covered) == pytest.approx(0.9, abs=0.012)  # three standard errors
 
@@ -97,7 +98,7 @@ def test_skewed_quantiles_give_a_skewed_interval():
     samples = np.array([[[9.0, 10.0, 14.0]]])
     output = Output(kind="quantiles", width=3, levels=(0.05, 0.5, 0.95))
     found = OUTPUT_KINDS["quantiles"](Draws(samples, samples[:, 0]), output, np.empty(0))
-    bounds = found.covering(2.0, "lac", False)
+    bounds = found.covering(Cover(2.0, "lac", False))
     assert (bounds["lower"][0], bounds["upper"][0]) == pytest.approx((8, 18))
 
 

@@ -1,0 +1,137 @@
+"""One way of scoring: options that are checked against the bundle once, for any number of rows."""
+
+import warnings
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from edgeuq.arrays import Array
+from edgeuq.bundle import Bundle
+from edgeuq.errors import EdgeuqError, EdgeuqWarning
+from edgeuq.runtime import fits
+from edgeuq.runtime.encoded import OnRows, draw
+from edgeuq.runtime.engine import Engine, Method
+from edgeuq.runtime.staged import EXIT, refuse_deep_measure
+from edgeuq.uncertainty.calibration import Calibration
+from edgeuq.uncertainty.conformal import Cover
+from edgeuq.uncertainty.kinds import OUTPUT_KINDS, choose_measure, measures_of
+from edgeuq.uncertainty.novelty import Novelty
+from edgeuq.uncertainty.options import ScoreOptions
+from edgeuq.uncertainty.samplers import Sampling
+from edgeuq.uncertainty.scores import Scores
+from edgeuq.uncertainty.summary import Draws, Summary
+
+_SAMPLE_VALUES = 2**21  # held at once, however large K and the number of classes are
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class ScorePlan:
+    """All that scoring reads. `pack` writes the same plan as a graph."""
+
+    options: ScoreOptions
+    engine: Engine
+    method: Method
+    kind: type[Summary]
+    labels: Array
+    calibrated: bool
+    calibrator: Array | None
+    novelty: Novelty | None
+    views: tuple[str, ...]
+    measures: tuple[str, ...]  # the default comes first
+    measure: str | None  # the one that fills `uncertainty`
+    cover: Cover | None
+    defer_above: float | None  # a value of that measure
+
+    @property
+    def bundle(self) -> Bundle:
+        return self.engine.bundle
+
+    def score(self, inputs: Any, on_progress: OnRows = None) -> Scores:
+        return self.summarise(draw(self.engine, inputs, (self.method,), self.views, on_progress)[0])
+
+    def summarise(self, draws: Draws) -> Scores:
+        summary = self.kind(draws, self.method.head.output, self.labels, self.calibrator)
+        added = {}
+        if self.novelty:
+            added = self.novelty.fields(self.method.sampling.method, summary, self.measures)
+        if self.cover:
+            added |= summary.covering(self.cover)
+        if self.measure and self.defer_above is not None:
+            name = self.measure
+            uncertainty = added[name] if name in added else getattr(summary, name)
+            added["defer"] = uncertainty > self.defer_above
+        if self.engine.early_exit:
+            added[EXIT] = draws.views[EXIT]
+        return Scores(summary, self.measures, self.measure, added, self.calibrated)
+
+    def no_scores(self) -> Scores:
+        """The fields of a result, with no rows."""
+        samples = np.zeros((0, 1, self.method.head.output.width), np.float32)
+        fitted = self.novelty.views if self.novelty else {}
+        views = {name: np.zeros((0, len(clusters.mean))) for name, clusters in fitted.items()}
+        return self.summarise(Draws(samples, samples[:, 0], views | {EXIT: np.zeros(0, int)}))
+
+
+def make_plan(engine: Engine, options: ScoreOptions) -> ScorePlan:
+    bundle, manifest = engine.bundle, engine.bundle.manifest
+    method = engine.method(options.sampling)
+    name = method.sampling.method
+    if options.max_error is not None and not manifest.labels:
+        raise EdgeuqError(
+            "--max-error bounds a share of wrong labels, and this model predicts a number. "
+            "Use --coverage, and defer the rows whose interval is too wide."
+        )
+    fit = None if options.raw else _find_calibration(bundle, method.sampling, options.decides)
+    calibrator = fit.calibrator if fit and fit.calibrator.size else None
+    if engine.early_exit:
+        refuse_deep_measure(options.measure)
+    novelty = None if engine.early_exit else fits.read_novelty(bundle)
+    own_measures = measures_of(method.head, calibrator is not None)
+    measures = (*own_measures, *(novelty.measures(name) if novelty else ()))
+    measure = choose_measure(name, manifest.heads, options.measure, measures)
+    cover = defer_above = None
+    if fit and options.coverage is not None:
+        limits = fit.conformal_limits(options.coverage, len(manifest.labels))
+        cover = Cover(limits, fit.sets, options.keep_top)
+    if fit and options.max_error is not None:
+        stale = measure not in own_measures and fit.novelty_file != fits.novelty_file(bundle)
+        if measure is None or measure not in fit.measures or stale:
+            command = fits.calibrate_command(bundle, method.sampling)
+            raise EdgeuqError(
+                f"The stored calibration has no thresholds for {measure} as it is now fitted. "
+                f"On rows that `fit novelty` did not see, run: {command}"
+            )
+        defer_above = fit.deferral_threshold(measure, options.max_error)
+    return ScorePlan(
+        options=options,
+        engine=engine,
+        method=method,
+        kind=OUTPUT_KINDS[method.head.output.kind],
+        labels=np.array(manifest.labels, dtype=np.str_),
+        calibrated=fit is not None,
+        calibrator=calibrator,
+        novelty=novelty,
+        views=tuple(novelty.views) if novelty else (EXIT,) * engine.early_exit,
+        measures=measures,
+        measure=measure,
+        cover=cover,
+        defer_above=defer_above,
+    )
+
+
+def rows_at_once(*plans: ScorePlan) -> int:
+    """How many rows' samples may be held together."""
+    values = sum(each.method.draws * each.method.head.output.width for each in plans)
+    return max(1, _SAMPLE_VALUES // values)
+
+
+def _find_calibration(bundle: Bundle, sampling: Sampling, required: bool) -> Calibration | None:
+    fit = fits.read_calibration(bundle, sampling)
+    if fit is None and (required or fits.parts_of(bundle, fits.CALIBRATION)):
+        lack = f"{bundle.name} is not calibrated for these sampling options"
+        remedy = f"Calibrate it with: {fits.calibrate_command(bundle, sampling)}"
+        if required:
+            raise EdgeuqError(f"{lack}, which --coverage and --max-error need. {remedy}")
+        warnings.warn(f"{lack}, so the results are raw. {remedy}", EdgeuqWarning, stacklevel=5)
+    return fit

@@ -1,0 +1,54 @@
+"""Naming an option in a message: by its flag on the command line, and by its argument in Python."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+
+_AS_FLAGS = ContextVar("as_flags", default=False)
+
+# Every other flag is its argument's name, with hyphens.
+_ARGUMENTS = {
+    "-b": "bundle",
+    "-o": "output",
+    "--format": "output_format",
+    "--no-anchor": "anchored",
+    "--no-header": "header",
+    "--text": "texts",
+}
+_SWITCHES = {
+    **dict.fromkeys(("early_exit", "force", "keep_top", "per_class", "raw", "trust_pickle"), True),
+    **dict.fromkeys(("anchored", "header"), False),
+}
+_OF_READING = {
+    *("encoding", "header", "input_format", "keep", "on_error"),
+    *("label_column", "pair_column", "text_column"),
+}
+_UNQUOTED = re.compile(r"[A-Z_]+|[0-9.]+|'.*'")  # a placeholder, a number or a literal
+
+
+def option(flag: str, value: object = None) -> str:
+    """`--method mc` or `method="mc"`, as whoever reads the message would write it."""
+    if _AS_FLAGS.get():
+        return flag if value is None else f"{flag} {value}"
+    name = _ARGUMENTS.get(flag) or flag.removeprefix("--").replace("-", "_")
+    if name in _SWITCHES:
+        written = f"{name}={_SWITCHES[name]}"
+    elif value is None:
+        return f"`ReadOptions.{name}`" if name in _OF_READING else f"`{name}`"
+    else:
+        written = f"{name}={value}" if _UNQUOTED.fullmatch(str(value)) else f'{name}="{value}"'
+    return f"ReadOptions({written})" if name in _OF_READING else written
+
+
+def spells_flags() -> bool:
+    return _AS_FLAGS.get()
+
+
+@contextmanager
+def spelling_flags(as_flags: bool = True) -> Iterator[None]:
+    token = _AS_FLAGS.set(as_flags)
+    try:
+        yield
+    finally:
+        _AS_FLAGS.reset(token)
