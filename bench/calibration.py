@@ -12,10 +12,10 @@ import numpy as np
 from edgeuq.arrays import Array
 from edgeuq.bundle import open_bundle
 from edgeuq.calibration.curves import fit_curve, tune_curve
+from edgeuq.modalities.reading import read_all
 from edgeuq.runtime.given_rows import read_truth
 from edgeuq.runtime.opening import LoadOptions, open_engine
 from edgeuq.runtime.plan import make_plan
-from edgeuq.tables import read_all
 from edgeuq.uncertainty.curve import apply_curve
 from edgeuq.uncertainty.logits import softmax
 from edgeuq.uncertainty.metrics import expected_calibration_error, negative_log_likelihood
@@ -59,7 +59,9 @@ def main() -> None:
 
     engine = open_engine(open_bundle(arguments.bundle), LoadOptions("cpu"))
     plan = make_plan(engine, ScoreOptions(Sampling(), coverage=0.95, max_error=0.05))
-    known, test = (read_all(path, engine.spec) for path in (arguments.calibration, arguments.test))
+    known, test = (
+        read_all(path, engine.modality.reader) for path in (arguments.calibration, arguments.test)
+    )
     scores, truth = plan.score(test.inputs), read_truth(test, engine.bundle.manifest.labels)
     print_figures(scores, truth)
     logits, labels = (

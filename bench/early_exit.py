@@ -16,9 +16,11 @@ import edgeuq
 from edgeuq.bench.machine import describe_machine
 from edgeuq.bundle import open_bundle
 from edgeuq.fit.exits import read_rows, store_exits
+from edgeuq.modalities.reading import read_all
+from edgeuq.modalities.text.reader import TextReader
 from edgeuq.runtime.given_rows import read_truth
 from edgeuq.runtime.opening import LoadOptions, open_engine
-from edgeuq.tables import ReadOptions, RowSpec, read_all
+from edgeuq.tables import ReadOptions
 from edgeuq.uncertainty.ranking import auroc
 
 BLOCK = 20  # rows in a turn, so that each side runs with its own weights in the cache
@@ -53,7 +55,7 @@ def in_turns(models: list[edgeuq.Predictor], turns: list[list[list[str]]], metho
 
 def measure(arguments: argparse.Namespace) -> None:
     bundles, method = [open_bundle(path) for path in arguments.bundle], arguments.method
-    rows = read_all(arguments.data / arguments.task / "test.csv", RowSpec("text"))
+    rows = read_all(arguments.data / arguments.task / "test.csv", TextReader())
     truth = np.array(bundles[0].manifest.labels)[read_truth(rows, bundles[0].manifest.labels)]
     models = [edgeuq.load(bundles[0].folder, device="cpu")]
     models += [edgeuq.load(each.folder, device="cpu", early_exit=True) for each in bundles]

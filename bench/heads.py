@@ -21,12 +21,13 @@ from edgeuq.bundle import open_bundle
 from edgeuq.fit.examples import Encoded, Examples, encode, hold_out
 from edgeuq.fit.heads import store_head
 from edgeuq.fit.recipe import make_recipe
+from edgeuq.modalities.reading import read_all
 from edgeuq.runtime.engine import Engine
 from edgeuq.runtime.given_rows import read_truth
 from edgeuq.runtime.opening import LoadOptions, open_engine
 from edgeuq.runtime.plan import ScorePlan, make_plan
-from edgeuq.runtime.row_hashes import row_hashes
-from edgeuq.tables import Chunk, read_all
+from edgeuq.tables import Rows
+from edgeuq.tables.rows import row_hashes
 from edgeuq.uncertainty import metrics
 from edgeuq.uncertainty.options import ScoreOptions
 from edgeuq.uncertainty.ranking import auroc
@@ -37,15 +38,17 @@ MEASURES = ("least_confidence", "mutual_information", "energy")
 TIMED_ROWS = 200
 
 
-def read(engine: Engine, folder: Path, split: str) -> Chunk:
-    return read_all(min(folder.glob(f"{split}.csv*")), engine.spec, labelled=folder.name != NOVEL)
+def read(engine: Engine, folder: Path, split: str) -> Rows:
+    return read_all(
+        min(folder.glob(f"{split}.csv*")), engine.modality.reader, labelled=folder.name != NOVEL
+    )
 
 
 def encoded_training_rows(engine: Engine, folder: Path, cache: Path) -> Encoded:
     path = cache / f"{engine.bundle.weights_id}-{folder.name}.npz"
     if not path.exists():
         rows = read(engine, folder, "train")
-        truth = np.zeros(len(rows.rows), int)
+        truth = np.zeros(len(rows), int)
         truth = truth if folder.name == NOVEL else read_truth(rows, engine.bundle.manifest.labels)
         cache.mkdir(exist_ok=True)
         np.savez(path, **vars(encode(engine, rows, truth, lambda step, fraction: None)))

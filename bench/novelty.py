@@ -13,11 +13,11 @@ from pathlib import Path
 import numpy as np
 
 from edgeuq.bundle import open_bundle
+from edgeuq.modalities.reading import read_all
 from edgeuq.runtime.engine import Engine
 from edgeuq.runtime.fits import read_novelty
 from edgeuq.runtime.opening import LoadOptions, open_engine
 from edgeuq.runtime.plan import ScorePlan, make_plan
-from edgeuq.tables import read_all
 from edgeuq.uncertainty.options import ScoreOptions
 from edgeuq.uncertainty.ranking import auroc
 from edgeuq.uncertainty.samplers import Sampling
@@ -28,7 +28,7 @@ BLOCK = 20  # rows in a row, so that threads which one side leaves spinning slow
 
 def read_texts(engine: Engine, folder: Path, split: str) -> list[str]:
     path = min(folder.glob(f"{split}.csv*"))
-    return read_all(path, engine.spec, labelled=False).inputs
+    return read_all(path, engine.modality.reader, labelled=False).inputs
 
 
 def print_auroc(plan: ScorePlan, known: list[str], novel: list[str]) -> None:

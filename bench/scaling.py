@@ -15,7 +15,9 @@ from torch import nn
 
 import edgeuq
 from edgeuq.export import export
-from edgeuq.tables import RowSpec, open_results, read_chunks
+from edgeuq.modalities.reading import read_chunks
+from edgeuq.modalities.tabular.reader import NumberReader
+from edgeuq.tables.writing import open_results
 
 FEATURES = 16
 # Runs the command in a process that then reports its own peak, which a fork would inherit.
@@ -37,7 +39,7 @@ def steps(bundle: Path, data: Path, output: Path) -> dict[str, float]:
     model, seconds = edgeuq.load(bundle), dict.fromkeys(("parsing", "scoring", "writing"), 0.0)
     with open_results(output, None, model.labels) as results:
         times = [time.perf_counter()]
-        for chunk in read_chunks(data, RowSpec("numbers", (FEATURES,))):
+        for chunk in read_chunks(data, NumberReader((FEATURES,))):
             times.append(time.perf_counter())
             fields = model.score(chunk.inputs, method="mc").fields()
             times.append(time.perf_counter())

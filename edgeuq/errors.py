@@ -1,8 +1,9 @@
-"""The error and the warning that edgeuq raises on purpose."""
+"""The errors and the warning that edgeuq raises on purpose."""
 
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 # ONNX Runtime puts a status, a source file and a C++ signature before what went wrong.
 _RUNTIME_PREAMBLE = re.compile(
@@ -12,6 +13,38 @@ _RUNTIME_PREAMBLE = re.compile(
 
 class EdgeuqError(Exception):
     """Bad input or a failed step. The message names the cause and the remedy."""
+
+
+class RowError(EdgeuqError):
+    """The data cannot be read or scored. Where one row is at fault, `row` is its number, from 1."""
+
+    def __init__(self, message: str, row: int | None = None) -> None:
+        super().__init__(message)
+        self.row = row
+
+
+class BundleError(EdgeuqError):
+    """The bundle is missing, damaged, too new, or has changed since it was opened."""
+
+
+class DeviceError(EdgeuqError):
+    """The device or ONNX Runtime is not installed, does not load, or fails while it runs."""
+
+
+class OptionError(EdgeuqError):
+    """An option is out of range, contradicts another, or asks for what this bundle cannot give."""
+
+
+class BadRowError(RowError):
+    """One row of a batch cannot be scored. `Rows.named` gives it its number in the file."""
+
+    def __init__(self, position: int, reason: str) -> None:
+        super().__init__(f"Row {position + 1}: {reason}", position + 1)
+        self.position = position
+        self.reason = reason
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return BadRowError, (self.position, self.reason)
 
 
 class EdgeuqWarning(UserWarning):
@@ -34,15 +67,3 @@ def first_line(error: BaseException, limit: int = 300) -> str:
     """The gist of another library's error, short enough to quote in one of ours."""
     lines = _RUNTIME_PREAMBLE.sub("", str(error)).strip().splitlines()
     return lines[0][:limit].rstrip(". ") if lines else type(error).__name__
-
-
-class BadRowError(EdgeuqError):
-    """One row cannot be scored. A caller that knows the row's number in a file can say so."""
-
-    def __init__(self, position: int, reason: str) -> None:
-        super().__init__(position, reason)
-        self.position = position
-        self.reason = reason
-
-    def __str__(self) -> str:
-        return f"Row {self.position + 1}: {self.reason}"

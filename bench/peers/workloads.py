@@ -10,7 +10,8 @@ import onnx
 from preparation import FEATURES, peers_python
 from tokenizers import Tokenizer
 
-from edgeuq.tables import RowSpec, read_all
+from edgeuq.modalities.reading import read_all
+from edgeuq.modalities.text.reader import TextReader
 
 OURS, OURS_INT8 = "edgeuq, MC K = 20", "edgeuq int8, MC K = 20"
 OURS_EXITS = "edgeuq int8, early exit, MC K = 20"
@@ -95,7 +96,7 @@ def _gflop(work: Path, lengths: list[int]) -> float:
 
 
 def sst2(work: Path, data: Path) -> Workload:
-    texts = read_all(data / "sst2/validation.csv", RowSpec("text")).inputs
+    texts = read_all(data / "sst2/validation.csv", TextReader()).inputs
     contenders = _text_contenders(work, [256, 768])
     contenders[1:1] = [
         _ours(work, SOFTMAX, "sst2", {"k": 0}, whole_file=False),
@@ -111,7 +112,7 @@ def sst2(work: Path, data: Path) -> Workload:
 
 def exits(work: Path, data: Path) -> Workload:
     """On the test rows, since the validation rows set the exits' thresholds."""
-    texts = read_all(data / "sst2/test.csv", RowSpec("text"), limit=600).inputs
+    texts = read_all(data / "sst2/test.csv", TextReader(), limit=600).inputs
     contenders = [each for each in _text_contenders(work, []) if "int8" in each.name]
     contenders.insert(0, _ours(work, OURS, "sst2", unsorted=True))
     contenders.insert(2, _ours(work, OURS_EXITS, "sst2-int8-exits", {"early_exit": True}))
@@ -119,7 +120,7 @@ def exits(work: Path, data: Path) -> Workload:
 
 
 def imdb(work: Path, data: Path) -> Workload:
-    texts = read_all(data / "imdb/validation.csv.gz", RowSpec("text"), limit=32).inputs
+    texts = read_all(data / "imdb/validation.csv.gz", TextReader(), limit=32).inputs
     return _text_workload(work, texts, _text_contenders(work, [256, 1024]), 12, 1, 3)
 
 

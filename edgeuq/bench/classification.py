@@ -7,7 +7,7 @@ import numpy as np
 from edgeuq.arrays import Array
 from edgeuq.bench.intervals import Resampled, bootstrap, calibration_error, share
 from edgeuq.bench.judgement import Judgement
-from edgeuq.bench.outcomes import Columns, Outcomes
+from edgeuq.bench.outcomes import Outcomes, PerRow
 from edgeuq.bench.results import Estimate, LabelQuality, MeasureQuality, Point, Quality
 from edgeuq.uncertainty import metrics, ranking
 from edgeuq.uncertainty.scores import Scores
@@ -16,7 +16,7 @@ HOLDOUT_PERCENTS = (10, 20, 30, 40)
 _CURVE_POINTS = 50
 
 
-def reduce(scores: Scores, labels: Array) -> Columns:
+def reduce(scores: Scores, labels: Array) -> PerRow:
     probabilities = scores.probabilities
     columns = {
         "predicted": probabilities.argmax(axis=1),
@@ -126,7 +126,7 @@ def _holding_out(
     return curves
 
 
-def _decisions(columns: Columns, correct: Array) -> dict[str, Estimate]:
+def _decisions(columns: PerRow, correct: Array) -> dict[str, Estimate]:
     figures = {}
     if "covered" in columns:
         figures["coverage"] = share(columns["covered"])

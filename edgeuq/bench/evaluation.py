@@ -12,7 +12,7 @@ from edgeuq.bench.quality import TASKS
 from edgeuq.bench.results import Estimate, Quality
 from edgeuq.errors import EdgeuqError
 from edgeuq.runtime.given_rows import as_written, require_truth
-from edgeuq.tables import Chunk
+from edgeuq.tables import Rows
 from edgeuq.uncertainty.scores import Scores
 
 
@@ -51,7 +51,7 @@ def compare(scores: Scores, baseline: Scores, labels: Any) -> dict[str, Estimate
 
 
 def _judge(scores: Scores, labels: Any, measures: dict[str, Any]) -> Judgement:
-    rows = Chunk(np.arange(1, len(scores) + 1), [], as_written(labels, len(scores)))
+    rows = Rows(np.arange(1, len(scores) + 1), [], as_written(labels, len(scores)))
     truth = require_truth(rows, scores.labels, labels)
     task = TASKS["classification" if scores.labels else "regression"]
     outcomes = Outcomes(measures, task.reduce(scores, truth))

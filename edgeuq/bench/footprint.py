@@ -16,7 +16,6 @@ from pathlib import Path
 
 import numpy as np
 
-from edgeuq.bench.datasets import Dataset
 from edgeuq.bench.latency import answer
 from edgeuq.bench.machine import proc_field
 from edgeuq.bench.results import Footprint
@@ -24,6 +23,7 @@ from edgeuq.bundle import open_bundle
 from edgeuq.errors import EdgeuqWarning
 from edgeuq.runtime.opening import LoadOptions, open_engine
 from edgeuq.runtime.plan import make_plan
+from edgeuq.tables import Rows
 from edgeuq.uncertainty.options import ScoreOptions
 from edgeuq.uncertainty.samplers import Sampling
 
@@ -33,7 +33,7 @@ class Workload:
     bundle: Path
     loading: LoadOptions
     sampling: Sampling
-    rows: Dataset
+    rows: Rows
 
 
 def measure_footprint(job: Workload) -> Footprint | None:

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from edgeuq.arrays import Array
-from edgeuq.bench.datasets import Dataset
 from edgeuq.bench.intervals import median
 from edgeuq.bench.results import Latency
 from edgeuq.bench.variants import piece_size
 from edgeuq.runtime.plan import ScorePlan
+from edgeuq.tables import Rows
 
 _WARM_UP_ROUNDS = 5
 # Rounds of one row each: a 99th percentile needs a hundred, unless the model is too slow.
@@ -23,12 +23,12 @@ _MOST_BATCH_ROWS, _MOST_BATCH_ROUNDS = 4096, 15
 Clock = Callable[[], float]
 
 
-def timing_sample(dataset: Dataset) -> Dataset:
+def timing_sample(dataset: Rows) -> Rows:
     """Rows in a seeded random order, so that any first few are typical of the file."""
     return dataset.take(np.random.default_rng(0).permutation(len(dataset))[:_MOST_BATCH_ROWS])
 
 
-def answer(plan: ScorePlan, rows: Dataset) -> None:
+def answer(plan: ScorePlan, rows: Rows) -> None:
     """The work that is timed: from raw rows to their predictions and uncertainty."""
     for piece in rows.pieces(piece_size(plan)):
         with piece.naming_bad_rows():
@@ -36,7 +36,7 @@ def answer(plan: ScorePlan, rows: Dataset) -> None:
 
 
 def measure_latency(
-    plans: Sequence[ScorePlan], sample: Dataset, clock: Clock = time.perf_counter
+    plans: Sequence[ScorePlan], sample: Rows, clock: Clock = time.perf_counter
 ) -> list[Latency]:
     """Each plan's latency. The first is the baseline."""
     whole, parts = _time_single_rows(plans, sample, clock)
@@ -82,7 +82,7 @@ def _answer(plan: ScorePlan, inputs: Any) -> object:
 
 
 def _time_single_rows(
-    plans: Sequence[ScorePlan], sample: Dataset, clock: Clock
+    plans: Sequence[ScorePlan], sample: Rows, clock: Clock
 ) -> tuple[Array, Array]:
     """Seconds for the whole call [rounds, plans], and for its parts [rounds, plans, 3]."""
     random = np.random.default_rng(0)
@@ -126,7 +126,7 @@ def _time_parts(
     return [(fed - start, encoding[plan.engine], head) for plan, head in timed]
 
 
-def _time_batches(plans: Sequence[ScorePlan], batch: Dataset, clock: Clock) -> Array:
+def _time_batches(plans: Sequence[ScorePlan], batch: Rows, clock: Clock) -> Array:
     """Seconds [rounds, plans]."""
     random = np.random.default_rng(0)
     tasks = [partial(answer, plan, batch) for plan in plans]

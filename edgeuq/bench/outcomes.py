@@ -6,26 +6,26 @@ from dataclasses import dataclass
 import numpy as np
 
 from edgeuq.arrays import Array
-from edgeuq.bench.datasets import Dataset
 from edgeuq.bench.variants import piece_size
 from edgeuq.runtime.plan import ScorePlan
+from edgeuq.tables import Rows
 from edgeuq.uncertainty.scores import Scores
 
-Columns = dict[str, Array]  # each [rows]
-Reduce = Callable[[Scores, Array], Columns]  # from scores and the truth
+PerRow = dict[str, Array]  # each [rows]
+Reduce = Callable[[Scores, Array], PerRow]  # from scores and the truth
 
 
 @dataclass(frozen=True)
 class Outcomes:
     """How one plan fared on each row."""
 
-    measures: Columns
-    answers: Columns  # the task's own columns; none without labels
+    measures: PerRow
+    answers: PerRow  # the task's own columns; none without labels
 
 
 def gather_outcomes(
     plans: Sequence[ScorePlan],
-    dataset: Dataset,
+    dataset: Rows,
     reduce: Reduce,
     on_progress: Callable[[int], None],
 ) -> list[Outcomes]:
@@ -38,15 +38,15 @@ def gather_outcomes(
 
 def _in_one_pass(
     plans: Sequence[ScorePlan],
-    dataset: Dataset,
+    dataset: Rows,
     reduce: Reduce,
     on_progress: Callable[[int], None],
 ) -> list[Outcomes]:
     engine = plans[0].engine
     methods = {plan.method.sampling: plan.method for plan in plans}
     views = tuple(dict.fromkeys(view for plan in plans for view in plan.views))
-    measures: list[list[Columns]] = [[] for _ in plans]
-    answers: list[list[Columns]] = [[] for _ in plans]
+    measures: list[list[PerRow]] = [[] for _ in plans]
+    answers: list[list[PerRow]] = [[] for _ in plans]
     for piece in dataset.pieces(piece_size(*plans)):
         with piece.naming_bad_rows():
             prepared = engine.prepare(piece.inputs)
@@ -59,5 +59,5 @@ def _in_one_pass(
     return [Outcomes(_joined(m), _joined(a)) for m, a in zip(measures, answers, strict=True)]
 
 
-def _joined(pieces: list[Columns]) -> Columns:
+def _joined(pieces: list[PerRow]) -> PerRow:
     return {name: np.concatenate([piece[name] for piece in pieces]) for name in pieces[0]}

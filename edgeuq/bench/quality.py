@@ -8,13 +8,13 @@ import numpy as np
 
 from edgeuq.arrays import Array
 from edgeuq.bench import classification, regression
-from edgeuq.bench.datasets import Dataset
 from edgeuq.bench.intervals import Resampled, bootstrap
 from edgeuq.bench.judgement import Judgement
 from edgeuq.bench.outcomes import Outcomes, Reduce, gather_outcomes
 from edgeuq.bench.results import MeasureQuality, Quality
 from edgeuq.bundle import Manifest
 from edgeuq.runtime.plan import ScorePlan
+from edgeuq.tables import Rows
 from edgeuq.uncertainty import ranking
 from edgeuq.uncertainty.kinds import OUTPUT_KINDS
 
@@ -38,7 +38,7 @@ def task_of(manifest: Manifest) -> str:
 
 
 def measure_quality(
-    plans: Sequence[ScorePlan], data: Dataset, ood: Dataset | None, on_progress: OnProgress
+    plans: Sequence[ScorePlan], data: Rows, ood: Rows | None, on_progress: OnProgress
 ) -> list[Judgement]:
     manifest = plans[0].engine.bundle.manifest
     task = TASKS[task_of(manifest)]

@@ -7,7 +7,7 @@ import numpy as np
 from edgeuq.arrays import Array
 from edgeuq.bench.intervals import LEVEL, Resampled, bootstrap, share
 from edgeuq.bench.judgement import Judgement
-from edgeuq.bench.outcomes import Columns, Outcomes
+from edgeuq.bench.outcomes import Outcomes, PerRow
 from edgeuq.bench.results import Estimate, Point, Quality
 from edgeuq.uncertainty import metrics
 from edgeuq.uncertainty.scores import Scores
@@ -16,7 +16,7 @@ _LEVELS = np.arange(1, 20) / 20
 _MOST_GROUPS, _ROWS_A_GROUP = 10, 40
 
 
-def reduce(scores: Scores, targets: Array) -> Columns:
+def reduce(scores: Scores, targets: Array) -> PerRow:
     errors = targets - scores.prediction
     columns = {"predicted": scores.prediction}
     if hasattr(scores, "std"):
@@ -76,7 +76,7 @@ def _quantile_error(quantiles_below: Array) -> Estimate:
     return Estimate(value, max(value - radius, 0.0), value + radius)
 
 
-def _interval_curves(columns: Columns, errors: Array) -> dict[str, tuple[Point, ...]]:
+def _interval_curves(columns: PerRow, errors: Array) -> dict[str, tuple[Point, ...]]:
     """For groups of rows from the narrowest to the widest: the 90% claimed, and the 90% found."""
     widths = (columns["high"] - columns["low"]).astype(np.float32)  # so that equal widths tie
     order = np.lexsort((columns["predicted"], widths))

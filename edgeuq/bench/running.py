@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from edgeuq.atomic import refuse_to_overwrite
-from edgeuq.bench.datasets import generate_dataset, read_dataset
+from edgeuq.bench.datasets import describe_dataset, generate_dataset, read_dataset
 from edgeuq.bench.machine import describe_machine
 from edgeuq.bench.quality import OnProgress, task_of
 from edgeuq.bench.recommendation import Candidate, recommend
@@ -21,7 +21,7 @@ from edgeuq.bench.wording import cautions
 from edgeuq.bundle import Bundle, open_bundle
 from edgeuq.errors import EdgeuqError, EdgeuqWarning
 from edgeuq.runtime.devices import find_device
-from edgeuq.runtime.given_rows import GivenRows, file_of, name_of
+from edgeuq.runtime.given_rows import GivenRows, file_of, name_of_rows
 from edgeuq.runtime.staged import STAGED_METHODS
 from edgeuq.tables import ReadOptions
 from edgeuq.uncertainty.options import check_share
@@ -85,8 +85,8 @@ def bench(
         created=datetime.now(UTC).isoformat(timespec="seconds"),
         machine=describe_machine(),
         settings=settings,
-        data=entrants[0].data.describe() if data is not None else None,
-        ood=entrants[0].ood.describe() if entrants[0].ood else None,
+        data=describe_dataset(entrants[0].data) if data is not None else None,
+        ood=describe_dataset(entrants[0].ood) if entrants[0].ood else None,
         runs=tuple(runs),
         recommendations=tuple(recommend(candidates)),
     )
@@ -185,6 +185,6 @@ def _entrants(
     sizes = {(len(each.data), each.data.truth is None, len(each.ood or ())) for each in entrants}
     if data is not None and len(sizes) > 1:
         raise EdgeuqError(
-            f"These bundles read different rows from {name_of(data)}. Bench each by itself."
+            f"These bundles read different rows from {name_of_rows(data)}. Bench each by itself."
         )
     return entrants

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from edgeuq.bench.datasets import Dataset
 from edgeuq.bench.footprint import Workload, measure_footprint
 from edgeuq.bench.judgement import Judgement
 from edgeuq.bench.latency import measure_latency, timing_sample
@@ -20,6 +19,7 @@ from edgeuq.runtime.devices import Device
 from edgeuq.runtime.engine import Engine
 from edgeuq.runtime.fits import rows_seen_in_fitting
 from edgeuq.runtime.opening import LoadOptions, open_engine
+from edgeuq.tables import Rows
 from edgeuq.uncertainty.samplers import Sampling
 
 
@@ -30,8 +30,8 @@ class Entrant:
     name: str  # its folder's, numbered if another bundle's folder has the same name
     bundle: Bundle
     samplings: Sequence[Sampling]
-    data: Dataset
-    ood: Dataset | None
+    data: Rows
+    ood: Rows | None
 
 
 @dataclass(frozen=True)
@@ -98,7 +98,7 @@ def run_trial(
     return run, [found for each in measured for found in _candidates(entrant.name, device, each)]
 
 
-def _count_truncated(engine: Engine, dataset: Dataset | None) -> int:
+def _count_truncated(engine: Engine, dataset: Rows | None) -> int:
     """Preprocessing every row also finds most bad ones before the long work starts."""
     count = 0
     for piece in dataset.pieces(4096) if dataset else ():
@@ -108,7 +108,7 @@ def _count_truncated(engine: Engine, dataset: Dataset | None) -> int:
 
 
 def _measure(
-    engine: Engine, entrant: Entrant, sample: Dataset, settings: Settings, on_progress: OnProgress
+    engine: Engine, entrant: Entrant, sample: Rows, settings: Settings, on_progress: OnProgress
 ) -> list[_Measured]:
     staged = None
     if any(sampling.early_exit for sampling in entrant.samplings):

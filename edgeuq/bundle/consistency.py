@@ -5,26 +5,12 @@ import math
 import re
 from collections.abc import Iterator, Sequence
 
-from edgeuq.bundle.manifest import (
-    EarlyExit,
-    Graph,
-    Head,
-    HeadGraph,
-    ImageSettings,
-    Manifest,
-    Noise,
-    NumberSettings,
-    Output,
-    TextSettings,
-)
+from edgeuq.bundle.manifest import EarlyExit, Graph, Head, HeadGraph, Manifest, Noise, Output
 from edgeuq.limits import MAX_SAMPLES
+from edgeuq.modalities.modality import MOST_PADDING, MOST_VALUES
 
 _PLAIN_FILE_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,200}")
-_RESAMPLING_FILTERS = ("nearest", "bilinear", "bicubic", "lanczos", "box", "hamming")
-# Far above any real model's. They keep a damaged number from filling the memory.
-_MOST_VALUES = 2**26  # in one row of an input, or in one draw of noise
-_MOST_AXES = 16
-_MOST_PADDING = 2**16  # in tokens
+_MOST_AXES = 16  # far above any real model's
 
 
 def first_fault(manifest: Manifest) -> str | None:
@@ -42,15 +28,15 @@ def _faults(manifest: Manifest) -> Iterator[str]:
         yield "it needs inputs, an encoder and a 'softmax' head"
     if not all(map(_is_unicode, (*manifest.labels, *manifest.heads))):
         yield "a label or a method's name is not valid Unicode"
-    is_text = isinstance(manifest.preprocess, TextSettings)
+    yield from manifest.modality.faults()
+    has_tokens = manifest.modality.lengths.most > 0
     for graph in manifest.graphs():
-        yield from (f"{graph.file} {fault}" for fault in _graph_faults(graph, is_text))
+        yield from (f"{graph.file} {fault}" for fault in _graph_faults(graph, has_tokens))
     for name, head in manifest.heads.items():
         yield from (f"the head {name!r} {fault}" for fault in _head_faults(head, manifest))
     yield from _view_faults(manifest)
     if manifest.early_exit:
         yield from _exit_faults(manifest.early_exit, manifest)
-    yield from _input_faults(manifest)
 
 
 def _is_unicode(text: str) -> bool:
@@ -58,27 +44,27 @@ def _is_unicode(text: str) -> bool:
     return text.encode(errors="replace").decode() == text
 
 
-def _graph_faults(graph: Graph, is_text: bool) -> Iterator[str]:
-    if not graph.outputs or graph.widest < 1 or (graph.per_token and not is_text):
+def _graph_faults(graph: Graph, has_tokens: bool) -> Iterator[str]:
+    if not graph.outputs or graph.widest < 1 or (graph.per_token and not has_tokens):
         yield "has no output, or an impossible size"
     if isinstance(graph, HeadGraph):
         if not 1 <= graph.members <= MAX_SAMPLES:
             yield "has an impossible number of members"
         for noise in graph.noise:
-            if not _is_possible(noise, is_text):
+            if not _is_possible(noise, has_tokens):
                 yield f"has an impossible key, rate or shape for {noise.input!r}"
 
 
-def _is_possible(noise: Noise, is_text: bool) -> bool:
+def _is_possible(noise: Noise, has_tokens: bool) -> bool:
     sizes = noise.sizes(tokens=1)
     return (
         _is_unicode(noise.key)
         and 0 <= noise.rate < 1
-        and 0 <= noise.spare_tokens <= _MOST_PADDING
-        and (is_text or "tokens" not in noise.shape)
+        and 0 <= noise.spare_tokens <= MOST_PADDING
+        and (has_tokens or "tokens" not in noise.shape)
         and len(sizes) <= _MOST_AXES
         and min(sizes, default=1) >= 1
-        and math.prod(sizes) <= _MOST_VALUES
+        and math.prod(sizes) <= MOST_VALUES
     )
 
 
@@ -148,47 +134,3 @@ def _exit_faults(plan: EarlyExit, manifest: Manifest) -> Iterator[str]:
     needed = {name for graph in heads for name in graph.inputs} - {*last.outputs}
     if not offered.issuperset({*last.inputs, *needed}):
         yield f"its last stage, {last.file}, reads what nothing provides"
-
-
-def _input_faults(manifest: Manifest) -> Iterator[str]:
-    settings = manifest.preprocess
-    is_text = isinstance(settings, TextSettings)
-    for item in manifest.inputs:
-        sizes = [size for size in item.shape[1:] if isinstance(size, int) and size > 0]
-        fixed = len(sizes) == len(item.shape) - 1
-        if item.shape[:1] != ("batch",) or (item.role == "values") == is_text:
-            yield f"the input {item.name!r} does not suit {settings.kind} rows"
-        elif not is_text and not (fixed and math.prod(sizes) <= _MOST_VALUES):
-            yield f"the input {item.name!r} has no fixed shape of a possible size"
-    if isinstance(settings, TextSettings):
-        yield from _text_faults(settings)
-    elif isinstance(settings, NumberSettings):
-        yield from _number_faults(settings, manifest.row_width)
-    else:
-        yield from _image_faults(settings, manifest)
-
-
-def _text_faults(settings: TextSettings) -> Iterator[str]:
-    in_order = 1 <= settings.min_tokens <= settings.max_tokens < 2**31
-    if not in_order or settings.min_tokens > _MOST_PADDING or not 0 <= settings.pad_id < 2**31:
-        yield "its token limits or its padding id are impossible"
-
-
-def _number_faults(settings: NumberSettings, width: int) -> Iterator[str]:
-    lengths = {len(settings.features), len(settings.mean), len(settings.std)}
-    if not lengths <= {0, width} or len(settings.mean) != len(settings.std):
-        yield f"its feature names and scaling do not cover its {width} inputs"
-    if 0 in settings.std:
-        yield "it scales a feature by 0"
-
-
-def _image_faults(settings: ImageSettings, manifest: Manifest) -> Iterator[str]:
-    if settings.channels not in (1, 3) or settings.resample not in _RESAMPLING_FILTERS:
-        yield "its images have unknown channels or an unknown filter"
-    sizes = [*settings.size, *(settings.resize_to or ())]
-    sizes += [] if settings.resize_shortest is None else [settings.resize_shortest]
-    values = settings.channels * math.prod(settings.size)
-    if min(sizes) < 1 or len(manifest.inputs) != 1 or values != manifest.row_width:
-        yield "its image size does not suit its input"
-    if not {len(settings.mean), len(settings.std)} <= {1, settings.channels} or 0 in settings.std:
-        yield "its scaling does not suit its images"

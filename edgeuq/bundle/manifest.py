@@ -1,58 +1,21 @@
 """What a bundle holds. These classes are the stored format; docs/bundle-format.md describes it."""
 
-import math
 from dataclasses import dataclass, field
 from typing import Any, Literal
+
+from edgeuq.modalities import MODALITIES, Modality, Preprocess
+
+# Pickles of a predictor from format 1's release look for these three here.
+from edgeuq.modalities.image import ImageSettings as ImageSettings
+from edgeuq.modalities.modality import ModelInput
+from edgeuq.modalities.tabular import NumberSettings as NumberSettings
+from edgeuq.modalities.text import TextSettings as TextSettings
 
 FORMAT = "edgeuq-bundle"
 FORMAT_VERSION = 1
 
 Precision = Literal["fp32", "fp16", "int8"]
-Role = Literal["ids", "attention_mask", "segment_ids", "position_ids", "lengths", "values"]
 Sampler = Literal["none", "dropout", "normal", "members"]
-
-
-@dataclass(frozen=True, kw_only=True)
-class ModelInput:
-    name: str
-    role: Role
-    dtype: Literal["float32", "float64", "int64", "int32", "uint8", "bool"]
-    shape: tuple[int | Literal["batch", "tokens"], ...]
-
-
-@dataclass(frozen=True, kw_only=True)
-class TextSettings:
-    kind: Literal["text"] = "text"
-    tokenizer: str = "tokenizer.json"
-    max_tokens: int
-    min_tokens: int = 1  # shorter texts are padded to this, whatever their batch
-    pad_id: int = 0
-    ignores_padding: bool = False  # if not, only rows of one length share a batch
-    pairs: bool = False
-
-
-@dataclass(frozen=True, kw_only=True)
-class NumberSettings:
-    kind: Literal["numbers"] = "numbers"
-    features: tuple[str, ...] = ()
-    mean: tuple[float, ...] = ()
-    std: tuple[float, ...] = ()
-
-
-@dataclass(frozen=True, kw_only=True)
-class ImageSettings:
-    kind: Literal["image"] = "image"
-    size: tuple[int, int]  # the final height and width
-    resize_shortest: int | None = None  # resize the shorter edge to this, then crop the centre
-    resize_to: tuple[int, int] | None = None  # resize to this, then crop the centre
-    resample: str = "bilinear"
-    channels: int = 3
-    scale: float = 1 / 255
-    mean: tuple[float, ...] = (0.0,)
-    std: tuple[float, ...] = (1.0,)
-
-
-Preprocess = TextSettings | NumberSettings | ImageSettings
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -188,9 +151,8 @@ class Manifest:
     files: dict[str, StoredFile] = field(default_factory=dict)
 
     @property
-    def row_width(self) -> int:
-        """How many numbers one row holds, over all of the model's inputs."""
-        return sum(math.prod(n for n in item.shape if isinstance(n, int)) for item in self.inputs)
+    def modality(self) -> Modality:
+        return MODALITIES[self.preprocess.kind](self.preprocess, self.inputs)
 
     def graphs(self) -> list[Graph]:
         graphs = [stage for encoder in self.encoders for stage in encoder.stages]
@@ -202,8 +164,7 @@ class Manifest:
     def named_files(self) -> set[str]:
         """The files that its fields name. `files` also lists the weights that those refer to."""
         names = {graph.file for graph in self.graphs()} | {part.file for part in self.parts}
-        if isinstance(self.preprocess, TextSettings):
-            names.add(self.preprocess.tokenizer)
+        names.update(self.modality.files.values())
         if self.self_check is not None:
             names.add(self.self_check)
         return names

@@ -13,7 +13,7 @@ from edgeuq.runtime.engine import Engine, Method
 from edgeuq.runtime.given_rows import GivenRows, ShowStep, draw_all, read_given, require_truth
 from edgeuq.runtime.opening import LoadOptions, open_engine
 from edgeuq.runtime.parts import check_output, pack_part, store_parts
-from edgeuq.tables import Chunk, ReadOptions
+from edgeuq.tables import ReadOptions, Rows
 from edgeuq.uncertainty.conformal import SET_RULES
 from edgeuq.uncertainty.novelty import Novelty
 from edgeuq.uncertainty.samplers import Sampling
@@ -112,10 +112,10 @@ def _methods(
     return tuple(distinct.values())
 
 
-def _warn_of_heads_fitted_to(rows: Chunk, bundle: Bundle, methods: Sequence[Method]) -> None:
+def _warn_of_heads_fitted_to(rows: Rows, bundle: Bundle, methods: Sequence[Method]) -> None:
     for name in dict.fromkeys(method.sampling.method for method in methods):
         seen = fits.rows_seen_in_fitting(bundle, rows.inputs, fits.HEAD, name)
-        if seen > _CHANCE_OVERLAP * len(rows.rows):
+        if seen > _CHANCE_OVERLAP * len(rows):
             warnings.warn(
                 f"`fit {name}` used {seen:,} of these rows, so no guarantee holds for --method "
                 f"{name}. Calibrate it on new rows.",
@@ -124,9 +124,9 @@ def _warn_of_heads_fitted_to(rows: Chunk, bundle: Bundle, methods: Sequence[Meth
             )
 
 
-def _warn_of_exits_fitted_to(rows: Chunk, bundle: Bundle) -> None:
+def _warn_of_exits_fitted_to(rows: Rows, bundle: Bundle) -> None:
     seen = fits.rows_seen_in_fitting(bundle, rows.inputs, fits.EXITS)
-    if seen > _CHANCE_OVERLAP * len(rows.rows):
+    if seen > _CHANCE_OVERLAP * len(rows):
         warnings.warn(
             f"`fit exits` used {seen:,} of these rows, so no guarantee is exact with --early-exit. "
             "Calibrate on new rows.",
@@ -135,10 +135,10 @@ def _warn_of_exits_fitted_to(rows: Chunk, bundle: Bundle) -> None:
         )
 
 
-def _novelty_new_to(rows: Chunk, bundle: Bundle) -> Novelty | None:
+def _novelty_new_to(rows: Rows, bundle: Bundle) -> Novelty | None:
     """The novelty fit, unless it saw these rows, which then cannot set thresholds on it."""
     seen = fits.rows_seen_in_fitting(bundle, rows.inputs, fits.NOVELTY)
-    if seen <= _CHANCE_OVERLAP * len(rows.rows):
+    if seen <= _CHANCE_OVERLAP * len(rows):
         return fits.read_novelty(bundle)
     warnings.warn(
         f"`fit novelty` used {seen:,} of these rows, so --max-error will not take novelty or "

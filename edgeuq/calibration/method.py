@@ -13,7 +13,7 @@ from edgeuq.calibration.curves import tune_curve
 from edgeuq.calibration.noise import tune_noise
 from edgeuq.uncertainty import metrics
 from edgeuq.uncertainty.calibration import Calibration
-from edgeuq.uncertainty.keyed import shuffled
+from edgeuq.uncertainty.hold_out import HoldOut
 from edgeuq.uncertainty.kinds import OUTPUT_KINDS, measures_of
 from edgeuq.uncertainty.novelty import Novelty
 from edgeuq.uncertainty.regression import Regression
@@ -66,9 +66,9 @@ class CalibratedMethod:
 
 def split_rows(count: int) -> tuple[Array, Array]:
     """The positions of the tuning rows and of the threshold rows: a fixed random half each."""
-    order = shuffled(count, "calibration")
-    tuning = count // 2 if count >= MIN_ROWS_TO_TUNE else 0
-    return order[:tuning], order[tuning:]
+    share = 0.5 if count >= MIN_ROWS_TO_TUNE else 0
+    thresholds, tuning = HoldOut("calibration", share).split(count)
+    return tuning, thresholds
 
 
 def calibrate_method(

@@ -3,12 +3,11 @@
 import re
 from collections.abc import Iterator, Sequence
 
-from edgeuq.bundle import Bundle, ImageSettings, Manifest, Site, TextSettings
+from edgeuq.bundle import Bundle, Manifest, Site
 from edgeuq.cli.terminal import print_table, size_text
 from edgeuq.runtime.fits import CALIBRATION, NOVELTY, sampling_flags
+from edgeuq.tables.table import show_some
 from edgeuq.uncertainty.kinds import measures_of
-
-_NAMES_SHOWN = 8
 
 
 def describe(bundle: Bundle) -> None:
@@ -21,7 +20,7 @@ def describe(bundle: Bundle) -> None:
 
 def _facts(manifest: Manifest) -> Iterator[tuple[str, str]]:
     yield "source", manifest.source.get("name", "unknown")
-    yield "input", _input(manifest)
+    yield "input", manifest.modality.describe()
     yield "output", _output(manifest)
     if "members" in manifest.source:
         encoders = len(manifest.encoders)
@@ -49,26 +48,14 @@ def _facts(manifest: Manifest) -> Iterator[tuple[str, str]]:
         yield "parity error", _parity(manifest.checks)
 
 
-def _input(manifest: Manifest) -> str:
-    settings = manifest.preprocess
-    if isinstance(settings, TextSettings):
-        texts = "a text or a pair of texts" if settings.pairs else "a text"
-        return f"{texts}, up to {settings.max_tokens:,} tokens"
-    if isinstance(settings, ImageSettings):
-        return f"an image, brought to {settings.size[0]} x {settings.size[1]}"
-    names = f" ({_some(settings.features)})" if settings.features else ""
-    scaling = "scaled as stored" if settings.mean else "no scaling is stored"
-    return f"{manifest.row_width:,} numbers{names}; {scaling}"
-
-
 def _output(manifest: Manifest) -> str:
-    output, labels = manifest.heads["softmax"].output, _some(manifest.labels)
+    output, labels = manifest.heads["softmax"].output, show_some(manifest.labels)
     return {
         "logits": labels,
         "dirichlet": f"a Dirichlet over {labels}",
         "value": "a number",
         "gaussian": "a number and its variance",
-        "quantiles": f"the quantiles {_some([str(level) for level in output.levels])}",
+        "quantiles": f"the quantiles {show_some([str(level) for level in output.levels])}",
     }[output.kind]
 
 
@@ -94,11 +81,6 @@ def _parity(checks: dict[str, float]) -> str:
     if "mask_parity_error" in checks:
         text += f", {checks['mask_parity_error']:.1e} with given masks"
     return text
-
-
-def _some(names: Sequence[str]) -> str:
-    more = f" and {len(names) - _NAMES_SHOWN:,} more" if len(names) > _NAMES_SHOWN else ""
-    return ", ".join(names[:_NAMES_SHOWN]) + more
 
 
 def _site_rows(sites: Sequence[Site]) -> list[tuple[str, str, str]]:

@@ -51,7 +51,8 @@ def write_bundle(
     for file, part in parts.models.items():
         in_blocks = bool(blueprint.block_outputs) and file != parts.head.file
         save_graph(part, folder / file, shared=in_blocks)  # with the stages of early exit
-    blueprint.inputs.save_tokenizer(folder)
+    for file, content in blueprint.inputs.files.items():
+        (folder / file).write_bytes(content)
     output = blueprint.outputs.output
     heads = {"softmax": Head(sampler="none", output=output, graphs=(parts.head,))}
     if parts.head.noise:

@@ -9,13 +9,13 @@ import numpy as np
 import onnx_ir as ir
 import torch
 
-from edgeuq.bundle import ModelInput
 from edgeuq.errors import EdgeuqError, first_line
 from edgeuq.export.dropout_calls import Call, intercept_dropout
 from edgeuq.export.recurrent import Unpacked, trace_recurrent_layers_whole
 from edgeuq.export.whole_pooling import WholePooling
 from edgeuq.graph.edit import OPSET
 from edgeuq.graph.sites import SCOPE, Mark, set_mark, traced_scope
+from edgeuq.modalities.modality import ModelInput
 
 Predict = Callable[[torch.nn.Module, Mapping[str, torch.Tensor]], torch.Tensor]
 

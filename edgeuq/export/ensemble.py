@@ -10,7 +10,7 @@ from typing import TypeVar
 
 import onnx_ir as ir
 
-from edgeuq.bundle import Bundle, Encoder, Graph, Head, HeadGraph, TextSettings, seal
+from edgeuq.bundle import Bundle, Encoder, Graph, Head, HeadGraph, seal
 from edgeuq.errors import EdgeuqError
 from edgeuq.graph.storage import save_graph
 
@@ -73,13 +73,13 @@ def join_members(members: Sequence[Bundle], folder: Path) -> Bundle:
 def _traits(member: Bundle) -> dict[str, object]:
     manifest = member.manifest
     settings, output = manifest.preprocess, manifest.heads["softmax"].output
-    tokenizer = manifest.files[settings.tokenizer] if isinstance(settings, TextSettings) else None
+    files = {setting: manifest.files[file] for setting, file in manifest.modality.files.items()}
     return {
         "labels": manifest.labels,
         "output": (output.kind, output.width),
         "inputs": [(item.name, item.dtype, item.shape) for item in manifest.inputs],
         **vars(settings),
-        "tokenizer": tokenizer and f"checksum {tokenizer.sha256[:12]}",
+        **{setting: f"checksum {file.sha256[:12]}" for setting, file in files.items()},
     }
 
 

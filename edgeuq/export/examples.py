@@ -10,7 +10,9 @@ import torch
 
 from edgeuq.arrays import DAMAGED_FILE, Array
 from edgeuq.errors import EdgeuqError, first_line
-from edgeuq.tables import ReadOptions, RowSpec, read_all
+from edgeuq.modalities.reading import read_all
+from edgeuq.tables import ReadOptions
+from edgeuq.tables.reader import RowReader
 
 EXAMPLE_ROWS = 1000  # enough to judge a reduced precision, and few enough to be quick
 
@@ -31,9 +33,9 @@ def example_arrays(example: Any) -> dict[str, Array] | None:
     return {"0": array} if array.dtype.kind in "biuf" else None
 
 
-def example_rows(example: Any, spec: RowSpec, reading: ReadOptions) -> Any:
+def example_rows(example: Any, reader: RowReader, reading: ReadOptions) -> Any:
     if isinstance(example, str | os.PathLike):
-        return read_all(Path(example), spec, reading, limit=EXAMPLE_ROWS).inputs
+        return read_all(Path(example), reader, reading, limit=EXAMPLE_ROWS).inputs
     return example[:EXAMPLE_ROWS]
 
 

@@ -9,7 +9,7 @@ from typing import Any
 from edgeuq.bundle import Bundle, Precision
 from edgeuq.export.assemble import finish_bundle, write_bundle
 from edgeuq.export.convert import Converted, convert, reduce_precision
-from edgeuq.export.inputs import plan_inputs
+from edgeuq.export.input_plan import InputEvidence, plan_inputs
 from edgeuq.export.model import SourceModel, WantedOutput
 from edgeuq.export.onnx_model import OnnxModel
 from edgeuq.export.output_plan import output_width, plan_output
@@ -59,7 +59,9 @@ def export_member(
     )
     model = _runnable(source, options.wanted, scratch)
     inputs, rows = plan_inputs(
-        model, source, options.declared, options.tokenizer, options.example, options.reading
+        InputEvidence(
+            model, source, options.declared, options.tokenizer, options.example, options.reading
+        )
     )
     trial = inputs.generate(4, 12, 0)
     seen = model.run(trial.feed)
@@ -77,7 +79,7 @@ def export_member(
             options.output_kind,
             options.labels,
             source.config,
-            options.declared,
+            options.declared.target,
         ),
         options.sample,
         options.add_dropout,
@@ -95,7 +97,9 @@ def export_member(
         shapes = reduce_precision(converted, precision, scratch)
         engine = write_bundle(folder, converted.model, shapes, blueprint, precision)
         checks |= judge_precision(full, engine, inputs, rows, lambda done: show(step, done))
-    return Member(finish_bundle(engine, inputs, checks), converted.choices, model.notes)
+    return Member(
+        finish_bundle(engine, inputs, checks), converted.choices, (*model.notes, *inputs.notes)
+    )
 
 
 def _runnable(source: Source, wanted: WantedOutput, scratch: Path) -> SourceModel:

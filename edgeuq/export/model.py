@@ -5,10 +5,12 @@ from dataclasses import dataclass
 from typing import Protocol
 
 import onnx_ir as ir
+import torch
 
 from edgeuq.arrays import Array
-from edgeuq.bundle import ModelInput, Site
+from edgeuq.bundle import Site
 from edgeuq.errors import EdgeuqError
+from edgeuq.modalities.modality import ModelInput
 
 Feed = Mapping[str, Array]
 
@@ -33,6 +35,9 @@ class SourceModel(Protocol):
     notes: list[str]  # choices that the user should hear of
 
     def arguments(self) -> Sequence[Argument]: ...
+
+    def first_layer(self) -> torch.nn.Module | None:
+        """The first with weights, where the source tells."""
 
     def run(self, feed: Feed) -> Array:
         """The model's output with dropout off."""

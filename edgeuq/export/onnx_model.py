@@ -10,13 +10,13 @@ import onnxscript.version_converter
 from onnx_ir.passes import common as passes
 
 from edgeuq.arrays import Array
-from edgeuq.bundle import ModelInput
 from edgeuq.errors import EdgeuqError, first_line
 from edgeuq.export.model import Argument, Captured, Feed, WantedOutput
 from edgeuq.graph.edit import OPSET, Builder, name_of, operand, prune
 from edgeuq.graph.outputs import join_outputs
 from edgeuq.graph.sites import SCOPE, mark_onnx_dropouts, marked, traced_scope
 from edgeuq.graph.storage import save_graph
+from edgeuq.modalities.modality import ModelInput
 from edgeuq.runtime.devices import find_device
 from edgeuq.runtime.session import Session
 
@@ -42,6 +42,9 @@ class OnnxModel:
             )
             for value in self._model.graph.inputs
         ]
+
+    def first_layer(self) -> None:
+        return None
 
     def run(self, feed: Feed) -> Array:
         if not self._outputs:

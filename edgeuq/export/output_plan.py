@@ -12,7 +12,7 @@ from edgeuq.arrays import Array
 from edgeuq.bundle import Output
 from edgeuq.errors import EdgeuqError
 from edgeuq.export.output_kinds import FORMS, regression_width, split_kind
-from edgeuq.export.preprocess_file import Declared
+from edgeuq.export.preprocess_file import TargetKeys
 from edgeuq.graph.outputs import (
     final_activation,
     set_output,
@@ -74,7 +74,7 @@ def plan_output(
     kind: str | None,
     labels: Sequence[str] | None,
     config: Any,
-    declared: Declared,
+    declared: TargetKeys,
 ) -> OutputPlan:
     """Also rewrites the graph's output to match. `seen` is the source's output on some rows."""
     if "tokens" in shapes.axes(graph.outputs[0]):
@@ -129,7 +129,7 @@ def _dirichlet(graph: ir.Graph, seen: Array, kind: str, labels: tuple[str, ...])
 
 
 def _regression(
-    graph: ir.Graph, seen: Array, kind: str, labels: Sequence[str] | None, declared: Declared
+    graph: ir.Graph, seen: Array, kind: str, labels: Sequence[str] | None, declared: TargetKeys
 ) -> OutputPlan:
     width, (name, form) = seen.shape[1], split_kind(kind)
     if width != regression_width(kind):
@@ -156,7 +156,7 @@ def _regression(
     return OutputPlan(output, (), kind, width)
 
 
-def _refuse_target_scaling(declared: Declared) -> None:
+def _refuse_target_scaling(declared: TargetKeys) -> None:
     if declared.target_mean is not None or declared.target_std is not None:
         raise EdgeuqError("--preprocess scales a target, but this is a classifier. Leave that out.")
 

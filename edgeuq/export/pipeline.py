@@ -11,9 +11,10 @@ from typing import Any, get_args
 
 import torch
 
-from edgeuq.bundle import SUFFIX, Manifest, NumberSettings, Precision, staged_bundle
+from edgeuq.bundle import SUFFIX, Manifest, Precision, staged_bundle
 from edgeuq.errors import EdgeuqError, EdgeuqWarning
 from edgeuq.export.ensemble import check_newest_member, join_members
+from edgeuq.export.input_plan import input_exports
 from edgeuq.export.member import Member, Options, export_member
 from edgeuq.export.model import WantedOutput
 from edgeuq.export.output_kinds import regression_width
@@ -78,7 +79,7 @@ def export(
         trust_pickle=trust_pickle,
         example=example,
         tokenizer=None if tokenizer is None else os.fspath(tokenizer),
-        declared=read_declared(preprocess),
+        declared=read_declared(preprocess, [each.keys for each in input_exports()]),
         labels=None if labels is None else _names(labels),
         output_kind=output_kind,
         wanted=WantedOutput(
@@ -169,11 +170,6 @@ def _notes(manifest: Manifest, add_dropout: float | None) -> Iterator[str]:
         yield (
             "The model was not trained with the added dropout, so its samples may say little. "
             "`edgeuq bench` shows whether they beat softmax."
-        )
-    if isinstance(manifest.preprocess, NumberSettings) and not manifest.preprocess.mean:
-        yield (
-            "No scaling is stored, so rows reach the model as they are. If it was trained on "
-            "standardised columns, give their mean and std with --preprocess."
         )
     if manifest.checks.get("precision_real") == 0:
         yield (

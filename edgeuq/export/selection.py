@@ -14,7 +14,7 @@ from edgeuq.graph.edit import operand
 from edgeuq.graph.shapes import Shapes
 from edgeuq.graph.sites import Mark, insert_site, mark_of, marked, set_mark
 from edgeuq.graph.split import head_share
-from edgeuq.graph.structure import Block, weighted_layers
+from edgeuq.graph.structure import RepeatedBlock, weighted_layers
 
 ADDED_SITE = "added_dropout"
 
@@ -67,7 +67,7 @@ class Dial:
         return [name for name in usable if name in chosen]
 
 
-def read_dial(graph: ir.Graph, blocks: Sequence[Block], shapes: Shapes) -> Dial:
+def read_dial(graph: ir.Graph, blocks: Sequence[RepeatedBlock], shapes: Shapes) -> Dial:
     position = {node: index for index, node in enumerate(graph)}
     spans = [[position[n] for n in block.nodes if n in position] for block in blocks]
     sites = marked(graph)
@@ -90,7 +90,7 @@ def read_dial(graph: ir.Graph, blocks: Sequence[Block], shapes: Shapes) -> Dial:
 
 
 def add_dropout(
-    graph: ir.Graph, blocks: Sequence[Block], shapes: Shapes, sample: str, rate: float
+    graph: ir.Graph, blocks: Sequence[RepeatedBlock], shapes: Shapes, sample: str, rate: float
 ) -> None:
     """Give the rate to the chosen sites that have none, and to the last layer if it has no site."""
     layers = weighted_layers(graph)

@@ -9,12 +9,12 @@ import numpy as np
 import torch
 
 from edgeuq.arrays import Array
-from edgeuq.bundle import ModelInput
 from edgeuq.errors import EdgeuqError, first_line
 from edgeuq.export.capture import capture
 from edgeuq.export.census import calls_made, rates_to_mark, training_calls, unreached_sites
 from edgeuq.export.dropout_calls import Call, intercept_dropout
 from edgeuq.export.model import Argument, Captured, Feed, WantedOutput
+from edgeuq.modalities.modality import ModelInput
 
 _NO_TOKEN = -1
 _LAYERS = (

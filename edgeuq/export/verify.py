@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator, Mapping
 import numpy as np
 
 from edgeuq.arrays import Array
-from edgeuq.bundle import TextSettings
 from edgeuq.errors import EdgeuqError, first_line
 from edgeuq.export.input_plan import InputPlan
 from edgeuq.export.model import Feed
@@ -60,7 +59,7 @@ def mask_parity_error(
     batch_axes: Mapping[str, int],
 ) -> float:
     """The largest difference when the source is given the head's own masks."""
-    probe = inputs.generate(3, 13, 20, ragged=_pads(inputs))
+    probe = inputs.generate(3, 13, 20, ragged=inputs.modality.lengths.pads)
     found = outputs.as_source(run_bundle(engine, probe, _MASKED))
     (graph,) = engine.bundle.manifest.heads["mc"].graphs
     streams = {
@@ -78,9 +77,9 @@ def mask_parity_error(
 
 def _cases(inputs: InputPlan) -> Iterator[Probe]:
     yield inputs.generate(1, 3, 10)
-    yield inputs.generate(3, 37, 11, ragged=_pads(inputs))
-    yield inputs.generate(7, 9, 12, ragged=_pads(inputs))
-    if isinstance(inputs.settings, TextSettings):
+    yield inputs.generate(3, 37, 11, ragged=inputs.modality.lengths.pads)
+    yield inputs.generate(7, 9, 12, ragged=inputs.modality.lengths.pads)
+    if inputs.modality.lengths.most:
         yield inputs.generate(1, _LONGEST_CHECK, 13)
 
 
@@ -112,10 +111,6 @@ def _largest_difference(results: list[tuple[str, Array, Array]], remedy: str) ->
 
 def _refusal(cause: str, remedy: str) -> EdgeuqError:
     return EdgeuqError(f"The export failed its check, so no bundle was written: {cause}. {remedy}")
-
-
-def _pads(inputs: InputPlan) -> bool:
-    return isinstance(inputs.settings, TextSettings) and inputs.settings.ignores_padding
 
 
 def _size(probe: Probe) -> str:

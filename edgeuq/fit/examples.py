@@ -12,16 +12,16 @@ from edgeuq.runtime.given_rows import (
     GivenRows,
     ShowStep,
     draw_all,
-    name_of,
+    name_of_rows,
     read_given,
     require_truth,
 )
-from edgeuq.tables import Chunk, ReadOptions
-from edgeuq.uncertainty.keyed import shuffled
+from edgeuq.tables import ReadOptions, Rows
+from edgeuq.uncertainty.hold_out import HoldOut
 from edgeuq.uncertainty.samplers import Sampling
 
 _MIN_ROWS = 5  # on each side of a split
-_HELD_OUT_SHARE, _MOST_HELD_OUT = 0.15, 1500
+_HOLD_OUT = HoldOut("head", 0.15, _MIN_ROWS, 1500)
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,27 +75,25 @@ def read_examples(
     return replace(examples, ood=hold_out(encode(engine, *novel, show))) if novel else examples
 
 
-def encode(engine: Engine, rows: Chunk, truth: Array, show: ShowStep) -> Encoded:
+def encode(engine: Engine, rows: Rows, truth: Array, show: ShowStep) -> Encoded:
     (draws,) = draw_all(engine, rows, (engine.method(Sampling()),), ("last",), show)
     return Encoded(draws.views["last"], draws.noise_free, truth)
 
 
 def hold_out(rows: Encoded) -> Split:
-    order = shuffled(len(rows), "head")
-    count = int(np.clip(_HELD_OUT_SHARE * len(rows), _MIN_ROWS, _MOST_HELD_OUT))
-    return Split(rows.take(order[count:]), rows.take(order[:count]))
+    return Split(*map(rows.take, _HOLD_OUT.split(len(rows))))
 
 
 def _read(
     engine: Engine, given: GivenRows, reading: ReadOptions | None, sides: int, *, labelled: bool
-) -> tuple[Chunk, Array]:
+) -> tuple[Rows, Array]:
     manifest = engine.bundle.manifest
     rows = read_given(given, manifest, reading, labelled=labelled)
-    if len(rows.rows) < sides * _MIN_ROWS:
+    if len(rows) < sides * _MIN_ROWS:
         raise EdgeuqError(
-            f"Fitting needs {sides * _MIN_ROWS} rows, and {name_of(given)} has "
-            f"{len(rows.rows)}. Give more, and better hundreds."
+            f"Fitting needs {sides * _MIN_ROWS} rows, and {name_of_rows(given)} has "
+            f"{len(rows)}. Give more, and better hundreds."
         )
     if not labelled:
-        return rows, np.zeros(len(rows.rows), np.int64)
+        return rows, np.zeros(len(rows), np.int64)
     return rows, require_truth(rows, manifest.labels, given)

@@ -1,8 +1,7 @@
 """From a file of unlabelled rows to exits that agree with the full model at a stated rate."""
 
-import dataclasses
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -17,15 +16,15 @@ from edgeuq.runtime.engine import Engine
 from edgeuq.runtime.given_rows import GivenRows, ShowStep, read_given
 from edgeuq.runtime.opening import LoadOptions, open_engine
 from edgeuq.runtime.parts import check_output, pack_part
-from edgeuq.tables import Chunk, ReadOptions
-from edgeuq.uncertainty.keyed import shuffled
+from edgeuq.tables import ReadOptions, Rows
+from edgeuq.uncertainty.hold_out import HoldOut
 from edgeuq.uncertainty.options import check_share
 
 if TYPE_CHECKING:
     from edgeuq.fit.exits_study import Study
 
 _FEWEST_TRAINING_ROWS = 100
-_HELD_OUT_SHARE, _MOST_HELD_OUT = 0.25, 5000
+_HOLD_OUT = HoldOut("exits", 0.25, most=5000)
 _LEAST_SPEED_UP = 1.05  # less is within the error of counting the work
 
 
@@ -93,25 +92,23 @@ def read_rows(
     holdout: GivenRows | None,
     agreement: float,
     reading: ReadOptions | None,
-) -> tuple[Chunk, Chunk]:
+) -> tuple[Rows, Rows]:
     """The rows that train the heads, and the other rows that set the threshold."""
     rows = read_given(data, engine.bundle.manifest, reading, labelled=False, takes_encoded=False)
     needed = rows_needed(agreement)
     if holdout is None:
-        order = shuffled(len(rows.rows), "exits")
-        count = max(min(int(_HELD_OUT_SHARE * len(order)), _MOST_HELD_OUT), needed)
-        training, held_out = rows.take(order[count:]), rows.take(order[:count])
+        training, held_out = map(rows.take, replace(_HOLD_OUT, fewest=needed).split(len(rows)))
     else:
         held_out = read_given(
             holdout, engine.bundle.manifest, reading, labelled=False, takes_encoded=False
         )
         in_both = np.isin(hashes_of(rows.inputs), hashes_of(held_out.inputs))
         training = rows.take(np.flatnonzero(~in_both))
-    if len(training.rows) < _FEWEST_TRAINING_ROWS or len(held_out.rows) < needed:
+    if len(training) < _FEWEST_TRAINING_ROWS or len(held_out) < needed:
         raise EdgeuqError(
             f"Too few rows: an agreement of {agreement} needs {needed:,} to hold out and "
-            f"{_FEWEST_TRAINING_ROWS} others to train on, and there are {len(held_out.rows):,} and "
-            f"{len(training.rows):,}. Give more, and better thousands."
+            f"{_FEWEST_TRAINING_ROWS} others to train on, and there are {len(held_out):,} and "
+            f"{len(training):,}. Give more, and better thousands."
         )
     return training, held_out
 
@@ -143,7 +140,7 @@ def store_exits(study: "Study", agreement: float, output: Path | None, force: bo
             if each.kind != fits.EXITS
             and each.fitted_to.get(fits.EXITS) in (None, part.fitted_to[fits.EXITS])
         ]
-        return dataclasses.replace(manifest, early_exit=plan, parts=(*kept, part))
+        return replace(manifest, early_exit=plan, parts=(*kept, part))
 
     files = staged.files | {part.file: hashes}
     update_bundle(study.bundle, files, change, output=output, force=force)

@@ -10,7 +10,7 @@ import onnx_ir as ir
 from torch import Tensor
 
 from edgeuq.arrays import Array
-from edgeuq.bundle import Bundle, TextSettings
+from edgeuq.bundle import Bundle
 from edgeuq.errors import BadRowError, EdgeuqError
 from edgeuq.fit.exits_threshold import Costs, HeldOut
 from edgeuq.fit.exits_training import compact, train_exit
@@ -20,15 +20,13 @@ from edgeuq.graph.exits import Trunk, exit_value, open_trunk
 from edgeuq.graph.shapes import Probe
 from edgeuq.graph.stages import Cut
 from edgeuq.graph.storage import save_graph
+from edgeuq.modalities.modality import Prepared
 from edgeuq.runtime.batching import plan_batches
 from edgeuq.runtime.engine import Engine, warn_of_truncation
 from edgeuq.runtime.given_rows import ShowStep
-from edgeuq.runtime.prepared import Prepared
-from edgeuq.runtime.row_hashes import row_hashes
 from edgeuq.runtime.session import Session
-from edgeuq.runtime.stream import numbered
-from edgeuq.runtime.text import token_feed
-from edgeuq.tables import Chunk
+from edgeuq.tables import Rows
+from edgeuq.tables.rows import row_hashes
 from edgeuq.uncertainty.keyed import shuffled
 from edgeuq.uncertainty.logits import softmax
 from edgeuq.uncertainty.samplers import Sampling
@@ -52,7 +50,7 @@ class Study:
     row_hashes: Array
 
 
-def study_exits(engine: Engine, training: Chunk, held_out: Chunk, show: ShowStep) -> Study:
+def study_exits(engine: Engine, training: Rows, held_out: Rows, show: ShowStep) -> Study:
     bundle = engine.bundle
     show("Finding where to cut", None)
     with tempfile.TemporaryDirectory() as folder:
@@ -74,9 +72,9 @@ def study_exits(engine: Engine, training: Chunk, held_out: Chunk, show: ShowStep
 
 
 def _teach(
-    engine: Engine, trunk: Trunk, rows: Chunk, scratch: Path, show: ShowStep
+    engine: Engine, trunk: Trunk, rows: Rows, scratch: Path, show: ShowStep
 ) -> tuple[dict[Cut, ExitWeights], Array]:
-    rows = rows.take(shuffled(len(rows.rows), "exits.training"))  # a file may be sorted by class
+    rows = rows.take(shuffled(len(rows), "exits.training"))  # a file may be sorted by class
     per_token = sum(map(trunk.values_per_row, trunk.cuts)) / (trunk.shapes.probes[0].tokens or 1)
     fits = _sizes(_prepare(engine, rows)).cumsum() * per_token <= _MOST_KEPT_VALUES
     rows = rows.take(np.arange(max(fits.sum(), 1)))
@@ -88,7 +86,7 @@ def _teach(
         targets.append(softmax(logits))
         for cut, batches in blocks.items():
             batches.append(compact(values[exit_value(cut, "positions")]))
-    heads, margins = {}, np.empty((len(blocks), len(rows.rows)))
+    heads, margins = {}, np.empty((len(blocks), len(rows)))
     for at, cut in enumerate(trunk.cuts):
         show("Training the exits", at / len(trunk.cuts))
         heads[cut], margins[at, np.concatenate(order)] = train_exit(blocks.pop(cut), targets)
@@ -99,14 +97,14 @@ def _examine(
     engine: Engine,
     trunk: Trunk,
     heads: dict[Cut, ExitWeights],
-    rows: Chunk,
+    rows: Rows,
     scratch: Path,
     show: ShowStep,
 ) -> tuple[HeldOut, Array]:
     """With the operators and the precision that scoring uses, so that the test is of those."""
-    shape = (len(heads), len(rows.rows))
+    shape = (len(heads), len(rows))
     margins, differs = np.empty(shape, np.float32), np.empty(shape, bool)
-    full_margins = np.empty(len(rows.rows))
+    full_margins = np.empty(len(rows))
     for batch, values, logits in _encode(engine, trunk.with_exits(heads), rows, scratch, show):
         full_margins[batch] = np.ptp(np.sort(logits)[:, -2:], axis=1)
         for at, cut in enumerate(heads):
@@ -116,7 +114,7 @@ def _examine(
 
 
 def _encode(
-    engine: Engine, encoder: ir.Model, rows: Chunk, scratch: Path, show: ShowStep
+    engine: Engine, encoder: ir.Model, rows: Rows, scratch: Path, show: ShowStep
 ) -> Iterator[tuple[Array, dict[str, Array], Array]]:
     """For each batch, which has no padding: its rows, its values, and the full model's logits."""
     path = scratch / "encoder.onnx"
@@ -130,27 +128,23 @@ def _encode(
 
     for planned, tokens in plan_batches(prepared, capacity, padding_allowance=0):
         batch = np.arange(prepared.count)[planned]
-        try:
+        with rows.naming_bad_rows():
             feed = prepared.feed(planned)
-        except BadRowError as error:
-            raise numbered(error, rows.rows) from error
         results = session.run({name: feed[name] for name in inputs}, outputs)
         values = feed | dict(zip(outputs, results, strict=True))
         logits = engine.sample([values], plain, tokens, len(batch))[:, 0]
         if not (finite := np.isfinite(logits).all(axis=1)).all():
             reason = "the model's output is not finite. Check that the row's values are in range."
-            raise numbered(BadRowError(int(batch[finite.argmin()]), reason), rows.rows)
+            raise rows.named(BadRowError(int(batch[finite.argmin()]), reason))
         yield batch, values, logits
         done += len(batch)
         show(f"Encoding {prepared.count:,} rows", done / prepared.count)
     warn_of_truncation(engine, prepared.truncated, prepared.count)
 
 
-def _prepare(engine: Engine, rows: Chunk) -> Prepared:
-    try:
+def _prepare(engine: Engine, rows: Rows) -> Prepared:
+    with rows.naming_bad_rows():
         return engine.prepare(rows.inputs)
-    except BadRowError as error:
-        raise numbered(error, rows.rows) from error
 
 
 def _sizes(prepared: Prepared) -> Array:
@@ -159,17 +153,10 @@ def _sizes(prepared: Prepared) -> Array:
 
 def _probes(engine: Engine, prepared: Prepared) -> list[Probe]:
     """The three that `probe_shapes` wants. The first is as long as a typical row, if not long."""
-    manifest = engine.bundle.manifest
-    settings = manifest.preprocess
-    if not isinstance(settings, TextSettings):
-        return [Probe(rows, 0, prepared.feed(slice(0, rows))) for rows in (2, 3, 2)]
-    (name,) = (item.name for item in manifest.inputs if item.role == "ids")
-    ids = prepared.feed(slice(0, 1))[name][0]
-    typical = min(int(_sizes(prepared).mean()), _PROBE_TOKENS, settings.max_tokens // 2)
-    short = max(typical, settings.min_tokens, 4)
-    probes = []
-    for rows, tokens in ((2, short), (3, short), (2, min(short + 48, settings.max_tokens))):
-        texts = [np.resize(ids, tokens).tolist()] * rows
-        feed = token_feed(texts, [[]] * rows, tokens, settings.pad_id, manifest.inputs)
-        probes.append(Probe(rows, tokens, feed))
-    return probes
+    lengths, rng = engine.modality.lengths, np.random.default_rng(0)
+    typical = min(int(_sizes(prepared).mean()), _PROBE_TOKENS, lengths.most // 2)
+    short = lengths.clip(max(typical, 4))
+    return [
+        Probe(rows, tokens, engine.prepare.made_up(rows, tokens, rng, True).feed(slice(0, rows)))
+        for rows, tokens in ((2, short), (3, short), (2, lengths.clip(short + 48)))
+    ]

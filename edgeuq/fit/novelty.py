@@ -14,14 +14,14 @@ from edgeuq.runtime.engine import Engine, Method
 from edgeuq.runtime.given_rows import GivenRows, ShowStep, draw_all, read_given, read_truth
 from edgeuq.runtime.opening import LoadOptions, open_engine
 from edgeuq.runtime.parts import check_output, pack_part, store_parts
-from edgeuq.tables import Chunk, ReadOptions
-from edgeuq.uncertainty.keyed import shuffled
+from edgeuq.tables import ReadOptions, Rows
+from edgeuq.uncertainty.hold_out import HoldOut
 from edgeuq.uncertainty.kinds import OUTPUT_KINDS, measures_of
 from edgeuq.uncertainty.samplers import Sampling
 from edgeuq.uncertainty.summary import Draws
 
 _MIN_ROWS = 10  # on each side of the split
-_HELD_OUT_SHARE, _MOST_HELD_OUT = 0.2, 1000
+_HOLD_OUT = HoldOut("novelty", 0.2, _MIN_ROWS, 1000)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,7 +63,7 @@ def fit_novelty(
     engine = open_engine(opened, LoadOptions(device, threads, max_batch_tokens))
     known, held_out = _read(engine, data, holdout, reading)
     labels = opened.manifest.labels
-    classes = read_truth(known, labels) if labels else np.zeros(len(known.rows))
+    classes = read_truth(known, labels) if labels else np.zeros(len(known))
 
     (draws,) = draw_all(engine, known, (engine.method(Sampling()),), views, on_progress)
     if classes is None:
@@ -82,8 +82,8 @@ def fit_novelty(
     part = pack_part(fits.NOVELTY, fits.novelty_key(opened), fit, hashes)
     store_parts(opened, [part], target, force)
     return FittedNovelty(
-        rows=len(known.rows),
-        held_out_rows=len(held_out.rows),
+        rows=len(known),
+        held_out_rows=len(held_out),
         classes=len(np.unique(classes)),
         labelled=known.labels is not None,
         views={name: len(clusters.mean) for name, clusters in fit.views.items()},
@@ -95,19 +95,17 @@ def _read(
     data: GivenRows,
     holdout: GivenRows | None,
     reading: ReadOptions | None,
-) -> tuple[Chunk, Chunk]:
+) -> tuple[Rows, Rows]:
     """The rows that shape the distances, and the rows that those are ranked among."""
     known = read_given(data, engine.bundle.manifest, reading)
     if holdout is not None:
         held_out = read_given(holdout, engine.bundle.manifest, reading, labelled=False)
     else:
-        order = shuffled(len(known.rows), "novelty")
-        count = int(np.clip(_HELD_OUT_SHARE * len(order), _MIN_ROWS, _MOST_HELD_OUT))
-        known, held_out = known.take(np.sort(order[count:])), known.take(np.sort(order[:count]))
-    if min(len(known.rows), len(held_out.rows)) < _MIN_ROWS:
+        known, held_out = map(known.take, _HOLD_OUT.split(len(known)))
+    if min(len(known), len(held_out)) < _MIN_ROWS:
         raise EdgeuqError(
             f"Novelty needs {_MIN_ROWS} rows to fit and {_MIN_ROWS} to hold out, and there are "
-            f"{len(known.rows):,} and {len(held_out.rows):,}. Give more, and better thousands."
+            f"{len(known):,} and {len(held_out):,}. Give more, and better thousands."
         )
     return known, held_out
 

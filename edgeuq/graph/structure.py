@@ -16,7 +16,7 @@ _RECURRENT = ("LSTM", "GRU", "RNN")
 
 
 @dataclass(frozen=True)
-class Block:
+class RepeatedBlock:
     """One of a run of repeated modules, such as a transformer layer."""
 
     nodes: tuple[ir.Node, ...]
@@ -35,7 +35,7 @@ def weighted_layers(graph: ir.Graph) -> list[ir.Node]:
     ]
 
 
-def find_blocks(graph: ir.Graph) -> list[Block]:
+def find_blocks(graph: ir.Graph) -> list[RepeatedBlock]:
     """The numbered siblings, such as `layer.0` to `layer.5`, that hold the most layers."""
     runs: dict[str, dict[str, set[str]]] = defaultdict(lambda: defaultdict(set))
     for layer in weighted_layers(graph):
@@ -55,7 +55,7 @@ def _repeats(layer_names: list[set[str]]) -> bool:
     return alike and all(len(names) > 1 for names in layer_names)
 
 
-def _block(graph: ir.Graph, scope: str) -> Block | None:
+def _block(graph: ir.Graph, scope: str) -> RepeatedBlock | None:
     nodes = [n for n in graph if f"{n.metadata_props.get(SCOPE, '')}.".startswith(f"{scope}.")]
     inside = set(nodes)
     from_rows = downstream(graph, graph.inputs)
@@ -65,7 +65,7 @@ def _block(graph: ir.Graph, scope: str) -> Block | None:
         for value in node.outputs
         if value in from_rows and not inside.issuperset(value.consumers())
     ]
-    return Block(tuple(nodes), leaving[-1]) if leaving else None
+    return RepeatedBlock(tuple(nodes), leaving[-1]) if leaving else None
 
 
 def work(nodes: Iterable[ir.Node], shapes: Shapes) -> float:

@@ -8,11 +8,14 @@ import onnx_ir as ir
 from edgeuq.graph.edit import Builder, operand
 from edgeuq.graph.shapes import Shapes
 from edgeuq.graph.sites import mark_of
-from edgeuq.graph.structure import Block, weighted_layers
+from edgeuq.graph.structure import RepeatedBlock, weighted_layers
 
 
 def add_views(
-    graph: ir.Graph, shapes: Shapes, blocks: Sequence[Block], attention_mask: ir.Value | None
+    graph: ir.Graph,
+    shapes: Shapes,
+    blocks: Sequence[RepeatedBlock],
+    attention_mask: ir.Value | None,
 ) -> dict[str, str]:
     """Add the views `last` and `middle` as outputs, where the graph has such a place."""
     layers = weighted_layers(graph)

@@ -7,7 +7,6 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
-from edgeuq.bundle import TextSettings
 from edgeuq.errors import EdgeuqError, EdgeuqWarning
 from edgeuq.graph.edit import IR_VERSION, OPSET, prune
 from edgeuq.pack.drawing import Drawing
@@ -58,8 +57,7 @@ def _keep_sums_apart_from_norms(graph: ir.Graph) -> None:
 
 
 def _refuse_large_masks(plan: ScorePlan) -> None:
-    settings, method = plan.bundle.manifest.preprocess, plan.method
-    max_tokens = settings.max_tokens if isinstance(settings, TextSettings) else 0
+    method, max_tokens = plan.method, plan.engine.modality.lengths.most
     if (size := mask_bytes(method, max_tokens)) > MAX_MASK_BYTES:
         texts = f" for texts of up to {max_tokens:,} tokens" if max_tokens else ""
         shorter = ' or a lower "max_tokens" in --preprocess' if max_tokens else ""

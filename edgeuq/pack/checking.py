@@ -12,9 +12,8 @@ import numpy as np
 
 from edgeuq.arrays import Array
 from edgeuq.errors import BadRowError, EdgeuqError, first_line
-from edgeuq.pack.probes import probe_batches
+from edgeuq.modalities.modality import Prepared
 from edgeuq.runtime.plan import ScorePlan
-from edgeuq.runtime.prepared import Prepared
 from edgeuq.runtime.wheels import onnxruntime
 from edgeuq.uncertainty.summary import Draws
 
@@ -22,6 +21,8 @@ _NUDGE = {"fp32": 3e-5, "int8": 2e-3, "fp16": 2e-2}  # as a share of the largest
 _NUDGES = 12
 _RELATIVE, _ABSOLUTE = 2e-5, 2e-6  # for the fields' own float32 arithmetic
 _LARGEST = 1e37  # a std beyond this may be infinite in float32
+_PROBE_SIZES = ((1, 3), (3, 37), (16, 12), (1, 1024))  # rows and tokens
+_PROBE_BUDGET = 2**14  # in tokens, as a batch's: the packed graph takes all its draws at once
 _DECISIONS = ("set", "defer")
 
 
@@ -62,7 +63,7 @@ def _scored_probes(plan: ScorePlan) -> list[tuple[Prepared, Draws]]:
         try:
             return [
                 (batch, plan.engine.draw(batch, (plan.method,), plan.views)[0])
-                for batch in probe_batches(plan, positive=positive)
+                for batch in _probes(plan, positive)
             ]
         except BadRowError:
             continue
@@ -70,6 +71,19 @@ def _scored_probes(plan: ScorePlan) -> list[tuple[Prepared, Draws]]:
         "Cannot pack a model whose output is not finite on made-up rows, since the file could not "
         'be checked. Export it with the "mean" and "std" of its features in --preprocess.'
     )
+
+
+def _probes(plan: ScorePlan, positive: bool) -> Iterator[Prepared]:
+    engine, rng = plan.engine, np.random.default_rng(0)
+
+    def cost(tokens: int) -> float:
+        return sum(run.size(tokens) for run in plan.method.runs)
+
+    for rows, tokens in _PROBE_SIZES:
+        while tokens > 3 and cost(tokens) > _PROBE_BUDGET:
+            tokens //= 2
+        rows = min(rows, max(2, int(_PROBE_BUDGET / cost(tokens))))
+        yield engine.prepare.made_up(rows, engine.modality.lengths.clip(tokens), rng, positive)
 
 
 def _fields(draws: Draws, plan: ScorePlan) -> dict[str, Array]:

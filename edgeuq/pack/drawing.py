@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
-from edgeuq.bundle import HeadGraph, TextSettings
+from edgeuq.bundle import HeadGraph
 from edgeuq.graph.edit import Builder, name_of
 from edgeuq.pack.noise import noise_value
 from edgeuq.pack.splicing import splice
@@ -24,12 +24,11 @@ class Drawing:
         self._plain = engine.method(Sampling())
         self._inputs = {name_of(value): value for value in model.graph.inputs}
         self._encoded: dict[int, dict[str, ir.Value]] = {}
-        self._tokens, self._max_tokens = None, 0
-        manifest = engine.bundle.manifest
-        if isinstance(manifest.preprocess, TextSettings):
-            ids = next(self._inputs[item.name] for item in manifest.inputs if item.role == "ids")
-            self._tokens = Term(self._build, ids).op("Shape", start=1, end=2)
-            self._max_tokens = manifest.preprocess.max_tokens
+        self._max_tokens = engine.modality.lengths.most
+        growing = [item.name for item in engine.bundle.manifest.inputs if "tokens" in item.shape]
+        self._tokens = None
+        if growing:
+            self._tokens = Term(self._build, self._inputs[growing[0]]).op("Shape", start=1, end=2)
 
     def draws(self, method: Method, views: Sequence[str]) -> DrawNodes:
         members = [Term(self._build, self._head(graph, method)) for graph in method.head.graphs]

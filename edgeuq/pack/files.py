@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,6 +11,7 @@ import onnx
 from google.protobuf.message import DecodeError
 
 from edgeuq.atomic import atomic_file, partial_files, sole_writer
+from edgeuq.bundle import Bundle
 from edgeuq.errors import EdgeuqError
 from edgeuq.limits import MAX_MANIFEST_BYTES
 
@@ -21,22 +23,25 @@ SETTINGS_KEY = "edgeuq"  # of the model's metadata
 class Targets:
     model: Path
     settings: Path
-    tokenizer: Path | None  # for a model of text
+    companions: dict[str, Path]  # the modality's files, by the setting that names each
 
 
-def find_targets(model: Path, bundle_folder: Path, *, is_text: bool, force: bool) -> Targets:
+def find_targets(model: Path, bundle: Bundle, *, force: bool) -> Targets:
     """Refuses what is in the way. Even with `force`, only an earlier pack's files are replaced."""
     if model.suffix != ".onnx":
         raise EdgeuqError(f"Cannot pack to {model}. Give -o a name that ends in .onnx.")
-    if model.resolve().is_relative_to(bundle_folder.resolve()):
+    if model.resolve().is_relative_to(bundle.folder.resolve()):
         raise EdgeuqError(f"{model} lies inside the bundle. Name a file outside it with -o.")
     if not model.parent.is_dir():
         raise EdgeuqError(
             f"Cannot write {model}: there is no folder {model.parent}. Make it first."
         )
     settings = model.with_suffix(".settings.json")
-    tokenizer = model.with_suffix(".tokenizer.json") if is_text else None
-    existing = [path for path in (model, settings, tokenizer) if path and path.exists()]
+    companions = {
+        setting: model.with_suffix(f".{setting}{Path(file).suffix}")
+        for setting, file in bundle.manifest.modality.files.items()
+    }
+    existing = [path for path in (model, settings, *companions.values()) if path.exists()]
     for path in existing:
         ours = _is_packed_model(path) if path == model else _are_our_settings(settings)
         if not (ours and path.is_file()):
@@ -48,23 +53,21 @@ def find_targets(model: Path, bundle_folder: Path, *, is_text: bool, force: bool
         raise EdgeuqError(
             f"{existing[0]} exists. Replace it with --force, or give -o another name."
         )
-    return Targets(model, settings, tokenizer)
+    return Targets(model, settings, companions)
 
 
-def write_files(targets: Targets, model: bytes, settings: bytes, tokenizer: bytes | None) -> None:
-    """All are written in full before any takes its name, and the model takes its name last."""
-    files = [(targets.model, model), (targets.tokenizer, tokenizer), (targets.settings, settings)]
-    with sole_writer(targets.model), ExitStack() as stack:
-        ours = tuple(f".{path.name}." for path, _ in files if path)
-        for left_by_a_crash in partial_files(targets.model.parent):
+def write_files(model: Path, files: Mapping[Path, bytes]) -> None:
+    """All are written in full before any takes its name, and the first takes its name last."""
+    with sole_writer(model), ExitStack() as stack:
+        ours = tuple(f".{path.name}." for path in files)
+        for left_by_a_crash in partial_files(model.parent):
             if left_by_a_crash.name.startswith(ours):
                 left_by_a_crash.unlink()
-        for path, content in files:
-            if path is not None and content is not None:
-                stream = stack.enter_context(atomic_file(path))
-                stream.write(content)
-                stream.flush()
-                os.fsync(stream.fileno())
+        for path, content in files.items():
+            stream = stack.enter_context(atomic_file(path))
+            stream.write(content)
+            stream.flush()
+            os.fsync(stream.fileno())
 
 
 def _is_packed_model(path: Path) -> bool:

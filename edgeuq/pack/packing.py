@@ -1,11 +1,12 @@
 """From a bundle and score's options to one checked ONNX file."""
 
+import hashlib
 import json
 import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from edgeuq.bundle import BundlePath, TextSettings, open_bundle
+from edgeuq.bundle import BundlePath, open_bundle
 from edgeuq.errors import needs_extra
 from edgeuq.pack.checking import check_against_score
 from edgeuq.runtime.given_rows import ShowStep
@@ -55,8 +56,7 @@ def pack(
         from edgeuq.pack import assembly, files, settings
 
     opened = open_bundle(bundle)
-    is_text = isinstance(opened.manifest.preprocess, TextSettings)
-    targets = files.find_targets(Path(output), opened.folder, is_text=is_text, force=force)
+    targets = files.find_targets(Path(output), opened, force=force)
     on_progress("Loading the bundle", None)
     options = ScoreOptions(
         Sampling(method, k, seed, dropout_rate), measure, raw, coverage, max_error, keep_top
@@ -71,13 +71,16 @@ def pack(
 
     on_progress("Checking against score", None)
     checked_rows, parity_error = check_against_score(content, plan)
-    tokenizer = settings.tokenizer_file(plan)
-    described["sha256"] = settings.checksums(targets, content, tokenizer)
-    files.write_files(targets, content, f"{json.dumps(described, indent=2)}\n".encode(), tokenizer)
+    written = {targets.model: content}
+    written |= {targets.companions[key]: each for key, each in plan.engine.prepare.files().items()}
+    # These let a reader see that the files are of one pack.
+    described["sha256"] = {p.name: hashlib.sha256(each).hexdigest() for p, each in written.items()}
+    written[targets.settings] = f"{json.dumps(described, indent=2)}\n".encode()
+    files.write_files(targets.model, written)
     return PackResult(
         path=targets.model,
         settings_path=targets.settings,
-        tokenizer_path=targets.tokenizer,
+        tokenizer_path=targets.companions.get("tokenizer"),
         size=len(content),
         inputs=tuple(item["name"] for item in described["inputs"]),
         outputs=tuple(item["name"] for item in described["outputs"]),

@@ -1,6 +1,5 @@
 """What a reader without Python must know to feed a packed file. docs/pack.md describes it."""
 
-import hashlib
 from dataclasses import asdict
 from typing import Any
 
@@ -8,15 +7,13 @@ import onnx_ir as ir
 
 from edgeuq.pack.files import FORMAT, FORMAT_VERSION, Targets
 from edgeuq.runtime.plan import ScorePlan
-from edgeuq.runtime.text import TextPreprocessor
 from edgeuq.uncertainty.samplers import SAMPLERS
 
 
 def describe(model: ir.Model, plan: ScorePlan, targets: Targets) -> dict[str, Any]:
     manifest, options = plan.bundle.manifest, plan.options
     preprocess = asdict(manifest.preprocess)
-    if targets.tokenizer:
-        preprocess["tokenizer"] = targets.tokenizer.name
+    preprocess |= {setting: path.name for setting, path in targets.companions.items()}
     sampling, is_random = plan.method.sampling, SAMPLERS[plan.method.head.sampler].random
     return {
         "format": FORMAT,
@@ -39,18 +36,6 @@ def describe(model: ir.Model, plan: ScorePlan, targets: Targets) -> dict[str, An
             "max_error": options.max_error and float(options.max_error),
         },
     }
-
-
-def tokenizer_file(plan: ScorePlan) -> bytes | None:
-    """As `score` sets it up: it cuts long texts, and does not pad."""
-    prepare = plan.engine.prepare
-    return prepare.tokenizer.to_str().encode() if isinstance(prepare, TextPreprocessor) else None
-
-
-def checksums(targets: Targets, model: bytes, tokenizer: bytes | None) -> dict[str, str]:
-    """By file name. They let a reader see that the files are of one pack."""
-    files = ((targets.model, model), (targets.tokenizer, tokenizer))
-    return {p.name: hashlib.sha256(content).hexdigest() for p, content in files if p and content}
 
 
 def _described(value: ir.Value) -> dict[str, Any]:

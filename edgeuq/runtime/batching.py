@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from edgeuq.bundle import Graph
-from edgeuq.runtime.prepared import Prepared, Rows
+from edgeuq.modalities.modality import Positions, Prepared
 
 # Tensors without a token axis count as one token for every so many values: about the widest
 # layer of a BERT-sized model, so that one budget means similar memory for any model.
@@ -19,7 +19,7 @@ def row_size(graph: Graph, tokens: int) -> float:
 
 def plan_batches(
     prepared: Prepared, capacity: Callable[[int], int], padding_allowance: int
-) -> Iterator[tuple[Rows, int]]:
+) -> Iterator[tuple[Positions, int]]:
     """Each batch's rows, and its length in tokens. `capacity` is the rows that fit at a length.
 
     A batch ends early rather than take more than `padding_allowance` padding tokens, which

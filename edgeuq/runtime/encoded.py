@@ -10,9 +10,8 @@ from edgeuq.arrays import Array
 from edgeuq.bundle import Bundle
 from edgeuq.errors import EdgeuqError
 from edgeuq.runtime.engine import Engine, Method, as_draws
-from edgeuq.runtime.preprocess import as_inputs
-from edgeuq.runtime.row_hashes import row_hashes
 from edgeuq.runtime.session import download
+from edgeuq.tables.rows import row_hashes
 from edgeuq.uncertainty.samplers import Sampling
 from edgeuq.uncertainty.summary import Draws
 
@@ -55,7 +54,7 @@ def encode_rows(engine: Engine, inputs: Any) -> tuple[EncodedRows, int]:
     """The rows, and how many of them were truncated."""
     _refuse_early_exit(engine)
     manifest = engine.bundle.manifest
-    inputs = as_inputs(inputs, manifest.preprocess, manifest.inputs)
+    inputs = manifest.modality.rows(inputs)
     prepared = engine.prepare(inputs)
     positions = np.arange(prepared.count)
     read = {

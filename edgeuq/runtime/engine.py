@@ -11,13 +11,12 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from edgeuq.arrays import Array
-from edgeuq.bundle import Bundle, Graph, Head, Manifest, TextSettings
+from edgeuq.bundle import Bundle, Graph, Head, Manifest
 from edgeuq.errors import BadRowError, EdgeuqError, EdgeuqWarning
+from edgeuq.modalities.modality import Positions, Prepared
 from edgeuq.runtime.batching import plan_batches, row_size
 from edgeuq.runtime.devices import Device
 from edgeuq.runtime.heads import HeadRun
-from edgeuq.runtime.prepared import Prepared, Rows
-from edgeuq.runtime.preprocess import make_preprocessor, row_spec
 from edgeuq.runtime.session import Session, Tensor, download
 from edgeuq.uncertainty.samplers import SAMPLERS, Sampling
 from edgeuq.uncertainty.summary import Draws
@@ -62,9 +61,9 @@ class Engine:
         self.device = device
         self.threads = threads
         self.budget = max_batch_tokens or (_CPU_BATCH_TOKENS if on_cpu else _GPU_BATCH_TOKENS)
-        self.spec = row_spec(manifest.preprocess, manifest.inputs)
-        self.prepare = make_preprocessor(manifest.preprocess, manifest.inputs, bundle.path)
-        pads = isinstance(manifest.preprocess, TextSettings) and manifest.preprocess.ignores_padding
+        self.modality = manifest.modality
+        self.prepare = self.modality.preprocessor(bundle.path)
+        pads = self.modality.lengths.pads
         self._padding = (_CPU_PADDING if on_cpu else _GPU_PADDING) if pads else 0
         self._sessions: dict[str, Session] = {}
         self._opening = threading.Lock()
@@ -115,7 +114,9 @@ class Engine:
         seen = dict(zip(views, outputs[len(methods) :], strict=True)) if views else {}
         return [as_draws(drawn, seen, prepared.truncated) for drawn in outputs[: len(methods)]]
 
-    def batches(self, prepared: Prepared, methods: tuple[Method, ...]) -> list[tuple[Rows, int]]:
+    def batches(
+        self, prepared: Prepared, methods: tuple[Method, ...]
+    ) -> list[tuple[Positions, int]]:
         if prepared.count == 1:
             return [(slice(0, 1), 0 if prepared.lengths is None else int(prepared.lengths[0]))]
         capacity = functools.partial(self.capacity, methods)
@@ -241,11 +242,10 @@ def _missing_method(name: str, bundle: Bundle) -> str:
 
 
 def warn_of_truncation(engine: Engine, truncated: int, rows: int) -> None:
-    settings = engine.bundle.manifest.preprocess
-    if truncated and isinstance(settings, TextSettings):
+    if truncated:
+        noun, limit = engine.modality.reader.noun, engine.modality.lengths.limit
         warnings.warn(
-            f"{truncated:,} of {rows:,} texts were cut to the model's limit of "
-            f"{settings.max_tokens:,} tokens.",
+            f"{truncated:,} of {rows:,} {noun}s were cut to the model's limit of {limit}.",
             EdgeuqWarning,
             stacklevel=3,
         )

@@ -9,12 +9,12 @@ import numpy as np
 
 from edgeuq.arrays import Array
 from edgeuq.bundle import Manifest
-from edgeuq.errors import BadRowError, EdgeuqError
+from edgeuq.errors import EdgeuqError
+from edgeuq.modalities.reading import read_all
 from edgeuq.runtime.encoded import EncodedRows, draw
 from edgeuq.runtime.engine import Engine, Method, warn_of_truncation
-from edgeuq.runtime.preprocess import as_inputs, row_spec
-from edgeuq.runtime.stream import numbered
-from edgeuq.tables import Chunk, ReadOptions, match_labels, parse_targets, read_all
+from edgeuq.tables import ReadOptions, Rows
+from edgeuq.tables.labels import match_labels, parse_targets
 from edgeuq.uncertainty.summary import Draws
 
 # A file; or `(inputs, labels)`, or inputs alone, in any form that `Predictor.score` takes.
@@ -27,7 +27,7 @@ def file_of(given: GivenRows) -> Path | None:
     return Path(given) if isinstance(given, str | os.PathLike) else None
 
 
-def name_of(given: GivenRows) -> str:
+def name_of_rows(given: GivenRows) -> str:
     return str(file_of(given) or "the given rows")
 
 
@@ -38,21 +38,20 @@ def read_given(
     *,
     labelled: bool = True,
     takes_encoded: bool = True,
-) -> Chunk:
+) -> Rows:
     if path := file_of(given):
-        spec = row_spec(manifest.preprocess, manifest.inputs)
-        return read_all(path, spec, reading or ReadOptions(), labelled=labelled)
+        return read_all(path, manifest.modality.reader, reading or ReadOptions(), labelled=labelled)
     if isinstance(given, tuple) and (len(given) != 2 or isinstance(given[1], str)):
         raise EdgeuqError("A tuple is read as (inputs, labels). Give rows alone as a list.")
     inputs, labels = given if isinstance(given, tuple) else (given, None)
     if not isinstance(inputs, EncodedRows):
-        inputs = as_inputs(inputs, manifest.preprocess, manifest.inputs)
+        inputs = manifest.modality.rows(inputs)
     elif not takes_encoded:
         raise EdgeuqError("This needs to run the encoder itself. Pass rows that are not encoded.")
     if not len(inputs):
         raise EdgeuqError("There are no rows. Pass at least one.")
     written = as_written(labels, len(inputs)) if labelled and labels is not None else None
-    return Chunk(np.arange(1, len(inputs) + 1), inputs, written)
+    return Rows.numbered(inputs, written)
 
 
 def as_written(labels: Any, count: int) -> list[str]:
@@ -66,36 +65,34 @@ def as_written(labels: Any, count: int) -> list[str]:
     return [str(value) for value in values.ravel().tolist()]
 
 
-def read_truth(rows: Chunk, names: Sequence[str]) -> Array | None:
+def read_truth(rows: Rows, names: Sequence[str]) -> Array | None:
     """Indices of the class `names` or, with none, regression targets. None without labels."""
     if rows.labels is None:
         return None
     if names:
-        return match_labels(rows.labels, rows.rows, names)
-    return parse_targets(rows.labels, rows.rows)
+        return match_labels(rows.labels, rows.numbers, names)
+    return parse_targets(rows.labels, rows.numbers)
 
 
-def require_truth(rows: Chunk, names: Sequence[str], given: GivenRows) -> Array:
+def require_truth(rows: Rows, names: Sequence[str], given: GivenRows) -> Array:
     if (truth := read_truth(rows, names)) is not None:
         return truth
     remedy = "Name their column with --label-column" if file_of(given) else "Pass (inputs, labels)"
-    raise EdgeuqError(f"Found no labels in {name_of(given)}. {remedy}.")
+    raise EdgeuqError(f"Found no labels in {name_of_rows(given)}. {remedy}.")
 
 
 def draw_all(
-    engine: Engine, rows: Chunk, methods: tuple[Method, ...], views: Sequence[str], show: ShowStep
+    engine: Engine, rows: Rows, methods: tuple[Method, ...], views: Sequence[str], show: ShowStep
 ) -> list[Draws]:
-    count, done = len(rows.rows), 0
+    count, done = len(rows), 0
 
     def advance(size: int) -> None:
         nonlocal done
         done += size
         show(f"Encoding {count:,} rows", min(done / count, 1))
 
-    try:
+    with rows.naming_bad_rows():
         drawn = draw(engine, rows.inputs, methods, views, advance)
-    except BadRowError as error:
-        raise numbered(error, rows.rows) from error
     if not isinstance(rows.inputs, EncodedRows):  # whose encoding gave the warning
         warn_of_truncation(engine, drawn[0].truncated, count)
     return drawn

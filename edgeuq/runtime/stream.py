@@ -1,16 +1,12 @@
 """Scoring a stream of chunks in input order, with memory that does not grow with the file."""
 
 import dataclasses
-from collections.abc import Callable, Generator, Iterable, Iterator
-
-import numpy as np
+from collections.abc import Callable, Generator, Iterable
 
 from edgeuq.arrays import Array
-from edgeuq.errors import BadRowError, EdgeuqError
+from edgeuq.errors import BadRowError
 from edgeuq.runtime.plan import ScorePlan, rows_at_once
-from edgeuq.tables import Chunk
-
-_IMAGES = 32  # a bad image is only found in its batch, which is then scored again without it
+from edgeuq.tables import Rows
 
 # Called with the rows done so far, and the share of the input that they are, where known.
 OnProgress = Callable[[int, float | None], None]
@@ -20,42 +16,37 @@ OnProgress = Callable[[int, float | None], None]
 class Scored:
     """Consecutive rows, and the fields of those that were not skipped."""
 
-    chunk: Chunk
+    chunk: Rows
     fields: dict[str, Array]
     truncated: int
 
 
 def score_chunks(
-    plan: ScorePlan, chunks: Iterable[Chunk], skip_bad_rows: bool, on_progress: OnProgress
+    plan: ScorePlan, chunks: Iterable[Rows], skip_bad_rows: bool, on_progress: OnProgress
 ) -> Generator[Scored, None, None]:
     progress = Progress(on_progress)
     for chunk in chunks:
         progress.begin(chunk)
-        for part in split(chunk, rows_per_part(plan)):
+        for part in chunk.pieces(rows_per_part(plan)):
             yield score_part(plan, part, skip_bad_rows, progress.advance)
 
 
 def score_part(
     plan: ScorePlan,
-    chunk: Chunk,
+    chunk: Rows,
     skip_bad_rows: bool,
     on_rows: Callable[[int], None] | None = None,
 ) -> Scored:
-    while len(chunk.rows):
+    while len(chunk):
         try:
             scores = plan.score(chunk.inputs, on_rows)
         except BadRowError as error:
             if not skip_bad_rows:
-                raise numbered(error, chunk.rows) from error
-            chunk = without(chunk, error)
+                raise chunk.named(error) from error
+            chunk = chunk.without(error)
         else:
             return Scored(chunk, scores.fields(), scores.truncated)
     return Scored(chunk, plan.no_scores().fields(), 0)
-
-
-def numbered(error: BadRowError, rows: Array) -> EdgeuqError:
-    """The same error, with the row's number in its file."""
-    return EdgeuqError(f"Row {rows[error.position]}: {error.reason}")
 
 
 class Progress:
@@ -65,9 +56,9 @@ class Progress:
         self._read = 0
         self._fraction_read: float | None = None
 
-    def begin(self, chunk: Chunk) -> None:
+    def begin(self, chunk: Rows) -> None:
         self._done = self._read
-        self._read += len(chunk.rows)
+        self._read += len(chunk)
         self._fraction_read = chunk.fraction_read
 
     def advance(self, rows: int) -> None:
@@ -76,33 +67,5 @@ class Progress:
         self._on_progress(self._done, fraction)
 
 
-def split(chunk: Chunk, size: int) -> Iterator[Chunk]:
-    if len(chunk.rows) <= size:
-        yield chunk
-        return
-    numbers = np.union1d(chunk.rows, np.array(list(chunk.errors), np.int64))
-    for start in range(0, len(numbers), size):
-        first, last = numbers[start : start + size][[0, -1]]
-        good = slice(*np.searchsorted(chunk.rows, [first, last + 1]))
-        yield Chunk(
-            rows=chunk.rows[good],
-            inputs=chunk.inputs[good],
-            kept={name: values[start : start + size] for name, values in chunk.kept.items()},
-            errors={row: why for row, why in chunk.errors.items() if first <= row <= last},
-        )
-
-
-def without(chunk: Chunk, error: BadRowError) -> Chunk:
-    inputs = chunk.inputs.copy()
-    if isinstance(inputs, np.ndarray):
-        inputs = np.delete(inputs, error.position, axis=0)
-    else:
-        del inputs[error.position]
-    errors = chunk.errors | {int(chunk.rows[error.position]): str(numbered(error, chunk.rows))}
-    rows = np.delete(chunk.rows, error.position)
-    return dataclasses.replace(chunk, rows=rows, inputs=inputs, errors=dict(sorted(errors.items())))
-
-
 def rows_per_part(plan: ScorePlan) -> int:
-    rows = rows_at_once(plan)
-    return min(rows, _IMAGES) if plan.engine.spec.kind == "image" else rows
+    return min(rows_at_once(plan), plan.engine.modality.rows_at_once)

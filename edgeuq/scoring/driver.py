@@ -19,12 +19,12 @@ from edgeuq.scoring import remote
 from edgeuq.scoring.connection import connected
 from edgeuq.scoring.job import Job
 from edgeuq.scoring.parcels import JobParcel, RowParcel, pack_rows
-from edgeuq.tables import Chunk
+from edgeuq.tables import Rows
 from edgeuq.version import VERSION
 
 # Read ahead, per worker. Results wait their turn, so one slow parcel must not idle the others.
 _PARCELS_AHEAD = 4
-_IMAGE_BYTES_AHEAD = 2**30
+_FILE_BYTES_AHEAD = 2**30
 
 ray.cloudpickle.register_pickle_by_value(remote)
 
@@ -32,7 +32,7 @@ ray.cloudpickle.register_pickle_by_value(remote)
 def score_on_ray(
     plan: ScorePlan,
     job: Job,
-    chunks: Iterable[Chunk],
+    chunks: Iterable[Rows],
     address: str | None,
     workers: int | None,
     would_wait: Callable[[], bool],
@@ -80,8 +80,8 @@ def _for_workers(job: Job) -> tuple[Job, dict[str, int]]:
 class _Sent:
     number: int
     kept: dict[str, list[Any]]  # these columns need not travel
-    image_bytes: int
-    begins: Chunk | None  # the chunk whose first rows these are
+    file_bytes: int
+    begins: Rows | None  # the chunk whose first rows these are
 
 
 class _Pool:
@@ -110,14 +110,14 @@ class _Pool:
     def is_full(self) -> bool:
         return (
             len(self._sent) >= _PARCELS_AHEAD * self._workers
-            or sum(sent.image_bytes for sent in self._sent) >= _IMAGE_BYTES_AHEAD
+            or sum(sent.file_bytes for sent in self._sent) >= _FILE_BYTES_AHEAD
         )
 
-    def send(self, parcel: RowParcel, begins: Chunk | None) -> None:
+    def send(self, parcel: RowParcel, begins: Rows | None) -> None:
         chunk, number = parcel.chunk, next(self._numbers)
-        bare = RowParcel(Chunk(chunk.rows, chunk.inputs, errors=chunk.errors), parcel.images)
+        bare = RowParcel(Rows(chunk.numbers, chunk.inputs, errors=chunk.errors), parcel.files)
         self._feed.add.remote(number, [ray.put(bare)])
-        self._sent.append(_Sent(number, chunk.kept, sum(map(len, parcel.images)), begins))
+        self._sent.append(_Sent(number, chunk.kept, sum(map(len, parcel.files)), begins))
 
     def receive(self) -> Scored:
         """After an error there is nothing more to receive."""
@@ -128,9 +128,9 @@ class _Pool:
             raise
         sent = self._sent.popleft()
         self._feed.remove.remote(sent.number)
-        if sent.begins:
+        if sent.begins is not None:
             self._progress.begin(sent.begins)
-        self._progress.advance(len(scored.chunk.rows))
+        self._progress.advance(len(scored.chunk))
         return dataclasses.replace(scored, chunk=dataclasses.replace(scored.chunk, kept=sent.kept))
 
     def close(self) -> None:

@@ -14,13 +14,12 @@ import ray
 from edgeuq.bundle import Bundle, Manifest, open_bundle
 from edgeuq.bundle.reading import MANIFEST_FILE
 from edgeuq.errors import BadRowError, EdgeuqError, first_line
-from edgeuq.runtime.plan import ScorePlan
-from edgeuq.runtime.stream import Scored, numbered, rows_per_part, score_part, split, without
+from edgeuq.runtime.plan import ScorePlan, rows_at_once
+from edgeuq.runtime.stream import Scored, score_part
 from edgeuq.scoring.job import Job
-from edgeuq.tables import Chunk
+from edgeuq.tables import Rows
 
-_PIECE_BYTES = 2**25  # of a bundle's file, or of images, in one object
-_TEXTS = 512  # seconds of work for a core, so that a few thousand already keep several busy
+_PIECE_BYTES = 2**25  # of a bundle's file, or of the rows' files, in one object
 
 
 @dataclass(frozen=True)
@@ -53,15 +52,15 @@ class JobParcel:
 
 @dataclass(frozen=True)
 class RowParcel:
-    chunk: Chunk
-    images: list[bytes]  # the contents of the files that the chunk names
+    chunk: Rows
+    files: list[bytes]  # the contents of the files that the chunk names
 
     def score(self, plan: ScorePlan, skip_bad_rows: bool) -> Scored:
-        if not self.images:
+        if not self.files:
             return score_part(plan, self.chunk, skip_bad_rows)
         with tempfile.TemporaryDirectory(prefix="edgeuq-") as scratch:
-            copies = [Path(scratch, f"{at}.image") for at in range(len(self.images))]
-            for copy, content in zip(copies, self.images, strict=True):
+            copies = [Path(scratch, f"{at}.row") for at in range(len(self.files))]
+            for copy, content in zip(copies, self.files, strict=True):
                 copy.write_bytes(content)
             originals: dict[Any, Any] = dict(zip(copies, self.chunk.inputs, strict=True))
 
@@ -84,28 +83,27 @@ class RowParcel:
         return dataclasses.replace(scored, chunk=chunk)
 
 
-def pack_rows(plan: ScorePlan, chunk: Chunk, skip_bad_rows: bool) -> Iterator[RowParcel]:
-    size, kind = rows_per_part(plan), plan.engine.spec.kind
-    if kind == "text":
-        size = min(size, _TEXTS)
-    elif kind == "image":
+def pack_rows(plan: ScorePlan, chunk: Rows, skip_bad_rows: bool) -> Iterator[RowParcel]:
+    size = min(rows_at_once(plan), plan.engine.modality.rows_per_parcel)
+    names_files = any(isinstance(row, Path) for row in chunk.inputs[:1])
+    if names_files:
         size = min(size, max(1, _PIECE_BYTES // _largest_file(chunk.inputs)))
-    for part in split(chunk, size):
-        yield _with_images(part, skip_bad_rows) if kind == "image" else RowParcel(part, [])
+    for part in chunk.pieces(size):
+        yield _with_files(part, skip_bad_rows) if names_files else RowParcel(part, [])
 
 
-def _with_images(chunk: Chunk, skip_bad_rows: bool) -> RowParcel:
-    images: list[bytes] = []
+def _with_files(chunk: Rows, skip_bad_rows: bool) -> RowParcel:
+    files: list[bytes] = []
     paths: list[Any] = list(chunk.inputs)
     for path in paths:
         try:
-            images.append(path.read_bytes())
+            files.append(path.read_bytes())
         except OSError as error:
-            bad = BadRowError(len(images), f"Cannot read {path}: {first_line(error)}. Replace it.")
+            bad = BadRowError(len(files), f"Cannot read {path}: {first_line(error)}. Replace it.")
             if not skip_bad_rows:
-                raise numbered(bad, chunk.rows) from error
-            chunk = without(chunk, bad)
-    return RowParcel(chunk, images)
+                raise chunk.named(bad) from error
+            chunk = chunk.without(bad)
+    return RowParcel(chunk, files)
 
 
 def _largest_file(paths: Any) -> int:

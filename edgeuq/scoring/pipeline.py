@@ -9,11 +9,10 @@ from contextlib import closing
 from pathlib import Path
 from typing import Literal
 
-import numpy as np
-
 from edgeuq.atomic import refuse_to_overwrite
 from edgeuq.bundle import BundlePath, open_bundle
 from edgeuq.errors import EdgeuqError
+from edgeuq.modalities.reading import read_chunks
 from edgeuq.runtime.engine import warn_of_truncation
 from edgeuq.runtime.given_rows import ShowStep
 from edgeuq.runtime.opening import LoadOptions
@@ -21,7 +20,8 @@ from edgeuq.runtime.plan import ScorePlan
 from edgeuq.runtime.stream import Scored, score_chunks
 from edgeuq.scoring.connection import check_address, import_ray
 from edgeuq.scoring.job import Job
-from edgeuq.tables import Chunk, ReadOptions, open_results, read_chunks
+from edgeuq.tables import ReadOptions, Rows
+from edgeuq.tables.writing import open_results
 from edgeuq.uncertainty.options import ScoreOptions
 from edgeuq.uncertainty.samplers import Sampling
 
@@ -83,12 +83,11 @@ def score(
     here = job if engine == "local" else job.on("cpu", 1)
     plan = here.open(opened)
 
-    chunks: Iterable[Chunk]
+    chunks: Iterable[Rows]
     if not texts:
-        chunks = read_chunks(source, plan.engine.spec, reading)
-    elif plan.engine.spec.kind == "text":
-        rows = [texts] if isinstance(texts, str) else list(texts)
-        chunks = [Chunk(np.arange(1, len(rows) + 1), rows)]
+        chunks = read_chunks(source, plan.engine.modality.reader, reading)
+    elif opened.manifest.preprocess.kind == "text":
+        chunks = [Rows.numbered([texts] if isinstance(texts, str) else list(texts))]
     else:
         raise EdgeuqError("This model does not take text. Give it INPUT, not --text.")
 
@@ -143,7 +142,7 @@ def _write(
             if output is None and sys.stdout.isatty():
                 on_progress("", None)  # the results take the bar's place
             results.write(part.chunk, part.fields)
-            scored += len(part.chunk.rows)
+            scored += len(part.chunk)
             skipped += len(part.chunk.errors)
             truncated += part.truncated
     warn_of_truncation(plan.engine, truncated, scored)

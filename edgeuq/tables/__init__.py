@@ -1,22 +1,5 @@
-"""Reading rows of data, and writing results."""
+"""Files as tables of cells, whatever their rows mean, and results as files."""
 
-from edgeuq.tables.input_formats import INPUT_FORMATS
-from edgeuq.tables.labels import match_labels, parse_targets
-from edgeuq.tables.reading import read_all, read_chunks
-from edgeuq.tables.rows import Chunk, Inputs, ReadOptions, RowSpec
-from edgeuq.tables.writing import OUTPUT_FORMATS, ResultWriter, open_results
+from edgeuq.tables.rows import Inputs, ReadOptions, Rows
 
-__all__ = [
-    "INPUT_FORMATS",
-    "OUTPUT_FORMATS",
-    "Chunk",
-    "Inputs",
-    "ReadOptions",
-    "ResultWriter",
-    "RowSpec",
-    "match_labels",
-    "open_results",
-    "parse_targets",
-    "read_all",
-    "read_chunks",
-]
+__all__ = ["Inputs", "ReadOptions", "Rows"]

@@ -7,9 +7,8 @@ from itertools import repeat
 
 from edgeuq import limits
 from edgeuq.errors import EdgeuqError, EdgeuqWarning
-from edgeuq.tables.header import SEARCHED_LINES, Layout, find_layout
+from edgeuq.tables.header import Layout
 from edgeuq.tables.lines import Lines, row_too_long
-from edgeuq.tables.rows import ReadOptions, RowSpec
 from edgeuq.tables.table import BLOCK_BYTES, BLOCK_ROWS, Block, PlainLines, Table
 
 _QUOTING_REMEDY = 'Put the whole cell in quotes, and double each quote inside it ("")'
@@ -19,8 +18,7 @@ class _BrokenRow(Exception):
     """A row that cannot be split, though the next one can still be found."""
 
 
-def read_delimited(lines: Lines, separator: str, spec: RowSpec, options: ReadOptions) -> Table:
-    layout = find_layout(lines.peek(SEARCHED_LINES), separator, spec, options)
+def read_delimited(lines: Lines, layout: Layout) -> Table:
     lines.take(layout.lines_above_data)
     return Table(layout.names, layout.width, _blocks(lines, layout), layout.separator)
 

@@ -10,9 +10,7 @@ from typing import Any
 import numpy as np
 
 from edgeuq.arrays import Array
-from edgeuq.errors import EdgeuqError, EdgeuqWarning
-from edgeuq.tables.rows import RowSpec
-from edgeuq.tables.shapes import check_row_size, describe_row, fit_shape
+from edgeuq.errors import EdgeuqWarning
 from edgeuq.tables.table import Cells, PlainLines, show
 
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
@@ -39,7 +37,7 @@ class NumberParser:
             values = np.array([self._parse_cell(cell) for cell in cells])
         values = np.ascontiguousarray(values.reshape(len(columns), -1).T)
         problems: Problems = {}
-        for row, column in _first_unusable(values):
+        for row, column in first_unusable(values):
             problems[row] = column, self._explain(columns[column][row])
         return values, problems
 
@@ -56,7 +54,7 @@ class NumberParser:
         if self._mark is None and (values != values.round()).any():
             self._mark = "."
         is_whole = len(values) == len(rows.lines)  # NumPy passes over what it takes for blank
-        return values if is_whole and not _first_unusable(values) else None
+        return values if is_whole and not first_unusable(values) else None
 
     def _find_mark(self, cells: list[Any]) -> str | None:
         texts = [cell for cell in cells if isinstance(cell, str)]
@@ -120,50 +118,7 @@ def is_number(cell: str) -> bool:
     return as_number(cell) is not None
 
 
-def holds_arrays(cells: Cells) -> bool:
-    """Whether each cell of a column is a whole row, as in a NumPy file or a list in JSON."""
-    return isinstance(next((cell for cell in cells if cell is not None), None), list | np.ndarray)
-
-
-def parse_arrays(cells: Cells, shape: tuple[int, ...]) -> tuple[Array, Problems]:
-    """float64 [rows, *shape] from cells that are arrays, and the rows that must not be used."""
-    problems: Problems = {}
-    values = _as_floats(cells)
-    if values is None or values.shape[1:] != shape:
-        values = np.zeros((len(cells), *shape))
-        for at, cell in enumerate(cells):
-            row = _as_floats(cell)
-            if row is not None and row.shape == shape:
-                values[at] = row
-            else:
-                problems[at] = 0, f"{show(cell)} is not numbers of shape {list(shape)}. Correct it"
-    flat = values.reshape(len(cells), -1)
-    for at, item in _first_unusable(flat):
-        problems[at] = 0, f"item {item + 1} is {flat[at, item]}, not a finite float32. Correct it"
-    return values, problems
-
-
-def array_shape(cells: Cells, spec: RowSpec) -> tuple[int, ...]:
-    """The shape of the first cell that fits the model. Every other must have it too."""
-    shapes = (row.shape for row in map(_as_floats, cells) if row is not None and row.ndim)
-    first = None
-    for shape in shapes:
-        if fit_shape(shape, spec) is not None:
-            check_row_size(math.prod(shape))
-            return shape
-        first = first or shape
-    found = f"have shape {list(first)}" if first else "are not arrays of numbers"
-    raise EdgeuqError(f"The model takes {describe_row(spec)}, but the rows {found}. Reshape them.")
-
-
-def _as_floats(value: Any) -> Array | None:
-    try:
-        return np.array(value, np.float64, order="C")
-    except (ValueError, TypeError, OverflowError):
-        return None
-
-
-def _first_unusable(values: Array) -> list[tuple[int, int]]:
+def first_unusable(values: Array) -> list[tuple[int, int]]:
     """(row, column) of each row's first value that float32 cannot hold, NaN included."""
     unusable = ~(np.abs(values) <= _FLOAT32_MAX)
     rows = np.flatnonzero(unusable.any(axis=1))

@@ -1,22 +1,18 @@
-"""What a reader is asked for, and what it gives back."""
+"""Rows of data, wherever they came from, and the options for reading them from a file."""
 
-from dataclasses import dataclass, field
+import hashlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Self
+
+import numpy as np
 
 from edgeuq.arrays import Array
+from edgeuq.errors import BadRowError, RowError
 
 Inputs = list[str] | list[tuple[str, str]] | list[Path] | Array
-
-
-@dataclass(frozen=True)
-class RowSpec:
-    """What one row of a model's input is."""
-
-    kind: Literal["text", "numbers", "image"]
-    shape: tuple[int | None, ...] = ()  # of one row of numbers; None is an axis of any length
-    features: tuple[str, ...] = ()  # the numbers' column names, where the bundle stores them
-    pairs: bool = False  # whether the tokenizer can take a second text
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,21 +30,84 @@ class ReadOptions:
 
 
 @dataclass(frozen=True)
-class Chunk:
-    """Consecutive data rows. `rows`, `inputs` and `labels` cover the good ones only."""
+class Rows:
+    """`numbers`, `inputs`, `labels` and `truth` cover the good rows only."""
 
-    rows: Array  # each row's number in the file, from 1
-    inputs: Inputs
+    numbers: Array  # each row's number in its file, from 1
+    inputs: Any  # `Inputs`, or rows that are already encoded
     labels: list[str] | None = None  # as written; None where the data has none
     kept: dict[str, list[Any]] = field(default_factory=dict)  # all rows, skipped ones too
     errors: dict[int, str] = field(default_factory=dict)  # a skipped row's number, and why
     fraction_read: float | None = None  # of the whole input, where its size is known
+    truth: Array | None = None  # the labels, as the model's task reads them
+    source: str = ""  # their file's name, where a message must tell it from another
 
-    def take(self, positions: Array) -> "Chunk":
+    @classmethod
+    def numbered(cls, inputs: Any, labels: list[str] | None = None) -> Self:
+        return cls(np.arange(1, len(inputs) + 1), inputs, labels)
+
+    def __len__(self) -> int:
+        return len(self.numbers)
+
+    def take(self, positions: Array) -> "Rows":
         """The good rows at these positions."""
-        inputs: Any = self.inputs
-        return Chunk(
-            self.rows[positions],
+        inputs = self.inputs
+        return Rows(
+            self.numbers[positions],
             [inputs[at] for at in positions] if isinstance(inputs, list) else inputs[positions],
             self.labels and [self.labels[at] for at in positions],
+            truth=None if self.truth is None else self.truth[positions],
+            source=self.source,
         )
+
+    def pieces(self, size: int) -> Iterator["Rows"]:
+        """In order, with at most `size` rows each. A skipped row keeps its place."""
+        if len(self) <= size:
+            yield self
+            return
+        skipped = np.array(sorted(self.errors), np.int64)
+        # For each row, good or skipped, its number if it was skipped and else 0.
+        every = np.insert(
+            np.zeros(len(self), np.int64), self.numbers.searchsorted(skipped), skipped
+        )
+        done = 0
+        for start in range(0, len(every), size):
+            piece = every[start : start + size]
+            good = np.arange(done, done := done + int(np.sum(piece == 0)))
+            yield replace(
+                self.take(good),
+                kept={name: cells[start : start + size] for name, cells in self.kept.items()},
+                errors={row: self.errors[row] for row in piece[piece > 0].tolist()},
+            )
+
+    def without(self, error: BadRowError) -> "Rows":
+        """With that row among the skipped ones."""
+        errors = self.errors | {int(self.numbers[error.position]): str(self.named(error))}
+        others = self.take(np.delete(np.arange(len(self)), error.position))
+        return replace(others, kept=self.kept, errors=dict(sorted(errors.items())))
+
+    def named(self, error: BadRowError) -> RowError:
+        """The same error, with the row's number in its file."""
+        row, where = int(self.numbers[error.position]), self.source and f" of {self.source}"
+        return RowError(f"Row {row}{where}: {error.reason}", row)
+
+    @contextmanager
+    def naming_bad_rows(self) -> Iterator[None]:
+        try:
+            yield
+        except BadRowError as error:
+            raise self.named(error) from error
+
+
+def row_hashes(inputs: Inputs) -> Array:
+    """A uint64 for each row, which is the same in whatever file the row appears."""
+    digests = (hashlib.blake2b(_row_bytes(row), digest_size=8).digest() for row in inputs)
+    return np.frombuffer(b"".join(digests), "<u8")
+
+
+def _row_bytes(row: str | tuple[str, str] | Path | Array) -> bytes:
+    if isinstance(row, Path):
+        return row.read_bytes()
+    if isinstance(row, str | tuple):
+        return ("\0".join(row) if isinstance(row, tuple) else row).encode("utf-8", "surrogatepass")
+    return np.asarray(row, "<f4").tobytes()

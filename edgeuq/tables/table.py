@@ -61,3 +61,9 @@ def show(value: object, limit: int = 40) -> str:
 def show_all(values: Sequence[object], limit: int = 12) -> str:
     shown = ", ".join(map(show, values[:limit]))
     return shown if len(values) <= limit else f"{shown} and {len(values) - limit:,} more"
+
+
+def show_some(names: Sequence[str], limit: int = 8) -> str:
+    """Names for a description, where quotes would only be in the way."""
+    more = f" and {len(names) - limit:,} more" if len(names) > limit else ""
+    return ", ".join(names[:limit]) + more

@@ -13,7 +13,7 @@ from edgeuq.atomic import atomic_file
 from edgeuq.errors import EdgeuqError
 from edgeuq.tables.result_lines import Csv, JsonLines, ResultRows, flat_names
 from edgeuq.tables.result_table import TerminalTable
-from edgeuq.tables.rows import Chunk
+from edgeuq.tables.rows import Rows
 
 OUTPUT_FORMATS = ("table", "csv", "jsonl")
 _SUFFIX_FORMATS = {".csv": "csv", ".jsonl": "jsonl", ".ndjson": "jsonl", ".txt": "table"}
@@ -32,10 +32,10 @@ class ResultWriter:
         self._send = send
         self._form = form
         self._labels = labels
-        self._held: list[Chunk] = []
+        self._held: list[Rows] = []
         self._started = False
 
-    def write(self, chunk: Chunk, fields: Mapping[str, Array]) -> None:
+    def write(self, chunk: Rows, fields: Mapping[str, Array]) -> None:
         """Write a chunk's results. Each field has one entry for each good row.
 
         A chunk without good rows may come with no fields. It is then held back until the
@@ -50,7 +50,7 @@ class ResultWriter:
         if self._held:
             self._write(self._held.pop(), {})
 
-    def _write(self, chunk: Chunk, fields: Mapping[str, Array]) -> None:
+    def _write(self, chunk: Rows, fields: Mapping[str, Array]) -> None:
         scored, skipped = self._part(chunk, fields)
         lines = [] if self._started else self._form.header(scored)
         self._started = True
@@ -63,9 +63,9 @@ class ResultWriter:
             body = [line for _, line in sorted(zip(scored.rows + skipped.rows, body, strict=True))]
         self._send("\n".join([*lines, *body, ""]))
 
-    def _part(self, chunk: Chunk, fields: Mapping[str, Array]) -> tuple[ResultRows, ResultRows]:
+    def _part(self, chunk: Rows, fields: Mapping[str, Array]) -> tuple[ResultRows, ResultRows]:
         """The chunk's scored rows, and its skipped ones."""
-        rows: list[int] = chunk.rows.tolist()
+        rows: list[int] = chunk.numbers.tolist()
         kept = self._renamed(chunk.kept, fields)
         texts = _texts(chunk) if isinstance(self._form, TerminalTable) else None
         if not chunk.errors:
@@ -146,12 +146,12 @@ def _destination(path: Path | None, for_people: bool) -> Iterator[Callable[[str]
     yield send
 
 
-def _errors(chunk: Chunk) -> list[str]:
+def _errors(chunk: Rows) -> list[str]:
     return [chunk.errors[row] for row in sorted(chunk.errors)]
 
 
-def _texts(chunk: Chunk) -> list[str] | None:
-    """The inputs to show in a table. Images are shown by their kept file names."""
+def _texts(chunk: Rows) -> list[str] | None:
+    """The inputs to show in a table. Files are shown by their kept names."""
     if not isinstance(chunk.inputs, list):
         return None
     items: Sequence[Any] = chunk.inputs

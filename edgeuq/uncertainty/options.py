@@ -31,7 +31,7 @@ class ScoreOptions:
         if self.keep_top and self.coverage is None:
             raise EdgeuqError("--keep-top changes the sets that --coverage gives. Add --coverage.")
         if self.sampling.masks != "stratified" and not self.raw:
-            raise EdgeuqError("Calibrations are for stratified masks only. Add --raw.")
+            raise EdgeuqError("Calibrations are for stratified masks only. Add raw=True.")
 
     @property
     def decides(self) -> bool:

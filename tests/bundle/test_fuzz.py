@@ -10,10 +10,11 @@ import numpy as np
 import pytest
 
 import edgeuq
-from edgeuq.bundle import ImageSettings, open_bundle, seal
+from edgeuq.bundle import open_bundle, seal
 from edgeuq.calibration import calibrate
 from edgeuq.cli.description import describe
 from edgeuq.fit import fit_exits, fit_head, fit_novelty
+from edgeuq.modalities.image.pixels import ImageSettings
 from tests.blob_files import write_blobs
 from tests.blobs import blobs, sentences
 from tests.fuzzing import damaged_bytes, damaged_json, fuzz

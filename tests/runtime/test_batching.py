@@ -2,8 +2,8 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from edgeuq.modalities.modality import Prepared
 from edgeuq.runtime.batching import plan_batches
-from edgeuq.runtime.prepared import Prepared
 
 
 @settings(derandomize=True, deadline=None)

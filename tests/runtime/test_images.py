@@ -5,9 +5,8 @@ import numpy as np
 import pytest
 from PIL import ExifTags, Image
 
-from edgeuq.bundle import ImageSettings
 from edgeuq.errors import EdgeuqError
-from edgeuq.runtime.images import prepare_image
+from edgeuq.modalities.image.pixels import ImageSettings, prepare_image
 
 RAW = ImageSettings(size=(2, 3), scale=1.0)
 PIXELS = np.arange(18, dtype=np.uint8).reshape(2, 3, 3) * 14

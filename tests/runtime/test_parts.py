@@ -10,7 +10,7 @@ from edgeuq.bundle import content_name, open_bundle
 from edgeuq.calibration import calibrate
 from edgeuq.fit import fit_novelty
 from edgeuq.runtime.parts import read_arrays, store_parts
-from edgeuq.runtime.row_hashes import row_hashes
+from edgeuq.tables.rows import row_hashes
 from tests.blob_files import write_blobs
 from tests.blobs import blobs
 

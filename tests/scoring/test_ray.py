@@ -161,7 +161,7 @@ def test_the_first_bad_row_stops_the_job_and_the_old_output_stays(
 
 
 def test_an_endless_input_is_read_a_bounded_way_ahead(address, mlp_bundle, tmp_path, monkeypatch):
-    from edgeuq.tables import Chunk
+    from edgeuq.tables import Rows
 
     ahead, read = [], 0
 
@@ -169,7 +169,7 @@ def test_an_endless_input_is_read_a_bounded_way_ahead(address, mlp_bundle, tmp_p
         nonlocal read
         while read < 1000:
             read += 1
-            yield Chunk(np.array([read]), np.ones((1, 4), np.float32))
+            yield Rows(np.array([read]), np.ones((1, 4), np.float32))
 
     def watch(step, fraction):
         if step.endswith("rows"):

@@ -1,6 +1,7 @@
 import pytest
 
-from edgeuq.tables import ReadOptions, read_all
+from edgeuq.modalities.reading import read_all
+from edgeuq.tables import ReadOptions
 
 
 @pytest.fixture

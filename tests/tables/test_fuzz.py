@@ -7,14 +7,19 @@ import json
 import numpy as np
 import pytest
 
-from edgeuq.bundle import ImageSettings
-from edgeuq.runtime.images import prepare_image
-from edgeuq.tables import ReadOptions, RowSpec, match_labels, open_results, parse_targets, read_all
+from edgeuq.modalities.image import Images
+from edgeuq.modalities.image.pixels import ImageSettings, prepare_image
+from edgeuq.modalities.reading import read_all
+from edgeuq.modalities.tabular.reader import NumberReader
+from edgeuq.modalities.text.reader import TextReader
+from edgeuq.tables import ReadOptions
+from edgeuq.tables.labels import match_labels, parse_targets
+from edgeuq.tables.writing import open_results
 from tests.fuzzing import damaged_bytes, damaged_json, fuzz
 
-TEXTS = [RowSpec("text"), RowSpec("text", pairs=True), RowSpec("image")]
-NUMBERS = [RowSpec("numbers", shape) for shape in [(2,), (2, 1), (None,)]]
-NUMBERS.append(RowSpec("numbers", (2,), ("a", "b")))
+TEXTS = [TextReader(), TextReader(pairs=True), Images(None, ()).reader]
+NUMBERS = [NumberReader(shape) for shape in [(2,), (2, 1), (None,)]]
+NUMBERS.append(NumberReader((2,), ("a", "b")))
 TEXT_ROWS = [{"id": n, "text": f'a "fine",\nfilm é {n}', "label": n % 2} for n in range(4)]
 NUMBER_ROWS = [{"id": n, "a": n + 0.5, "b": -n, "label": n % 2} for n in range(4)]
 LIST_ROWS = [{"id": n, "x": [n + 0.5, -n], "label": n % 2} for n in range(4)]
@@ -74,16 +79,16 @@ def read_and_write(path, spec, rng):
         encoding=rng.choice(["utf-8"] * 8 + ["cp1252", "utf-16"]),
     )
     chunk = read_all(path, spec, options, labelled=rng.random() < 0.5)
-    total = len(chunk.rows) + len(chunk.errors)
-    assert sorted([*chunk.rows, *chunk.errors]) == list(range(1, total + 1))
-    assert len(chunk.inputs) == len(chunk.rows)
+    total = len(chunk) + len(chunk.errors)
+    assert sorted([*chunk.numbers, *chunk.errors]) == list(range(1, total + 1))
+    assert len(chunk.inputs) == len(chunk)
     assert spec.kind != "numbers" or np.isfinite(chunk.inputs.astype(np.float32)).all()
     with open_results(None, rng.choice(["csv", "jsonl", "table"]), (), skips=True) as results:
-        results.write(chunk, {"prediction": np.zeros(len(chunk.rows))})
+        results.write(chunk, {"prediction": np.zeros(len(chunk))})
     if chunk.labels and rng.random() < 0.5:
-        match_labels(chunk.labels, chunk.rows, ["no", "yes"])
+        match_labels(chunk.labels, chunk.numbers, ["no", "yes"])
     elif chunk.labels:
-        parse_targets(chunk.labels, chunk.rows)
+        parse_targets(chunk.labels, chunk.numbers)
 
 
 @pytest.mark.parametrize("suffix", SAMPLES)
@@ -127,7 +132,7 @@ def test_damaged_images(tmp_path, monkeypatch):
     import PIL.Image
 
     # A false size just under the real limit takes seconds, and over a gigabyte.
-    monkeypatch.setattr("edgeuq.runtime.images.MAX_IMAGE_PIXELS", 10**6)
+    monkeypatch.setattr("edgeuq.modalities.image.pixels.MAX_IMAGE_PIXELS", 10**6)
     image = PIL.Image.fromarray(np.random.default_rng(0).integers(256, size=(6, 8, 3), dtype="u1"))
     (exif := image.getexif())[274] = 6
     formats = ["PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM"]
@@ -135,7 +140,7 @@ def test_damaged_images(tmp_path, monkeypatch):
 
     def attempt(rng):
         (tmp_path / "a.png").write_bytes(damaged_bytes(rng.choice(samples), rng))
-        (path,) = read_all(tmp_path, RowSpec("image")).inputs
+        (path,) = read_all(tmp_path, Images(None, ()).reader).inputs
         assert prepare_image(path, ImageSettings(size=(4, 4))).shape == (3, 4, 4)
 
     fuzz(200, attempt)

@@ -1,9 +1,10 @@
 import pytest
 
 from edgeuq.errors import EdgeuqError, EdgeuqWarning
-from edgeuq.tables import RowSpec, read_all
+from edgeuq.modalities.image import Images
+from edgeuq.modalities.reading import read_all
 
-IMAGE = RowSpec("image")
+IMAGE = Images(None, ()).reader
 FILES = ["cat/a.png", "cat/old/b.JPG", "dog/c.jpeg"]
 
 

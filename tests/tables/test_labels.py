@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from edgeuq.errors import EdgeuqError
-from edgeuq.tables import match_labels, parse_targets
+from edgeuq.tables.labels import match_labels, parse_targets
 
 ROWS = np.arange(11, 20)
 SENTIMENT = ["NEGATIVE", "POSITIVE"]

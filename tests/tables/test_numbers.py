@@ -6,12 +6,13 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from edgeuq.errors import EdgeuqError, EdgeuqWarning
-from edgeuq.tables import RowSpec
+from edgeuq.modalities.tabular.reader import NumberReader
+from edgeuq.modalities.text.reader import TextReader
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*are read in that order")
 
-TWO = RowSpec("numbers", (2,))
-NAMED = RowSpec("numbers", (2,), ("fly_ash", "age"))
+TWO = NumberReader((2,))
+NAMED = NumberReader((2,), ("fly_ash", "age"))
 VALUES = [[1.5, -2.0], [1234.0, 0.25]]
 
 
@@ -71,8 +72,8 @@ def test_features_are_matched_by_name(read):
 
 
 def test_flat_columns_take_the_models_shape(read):
-    assert read("1,2,3,4\n", RowSpec("numbers", (1, 2, 2))).inputs.tolist() == [[[[1, 2], [3, 4]]]]
-    assert read("1,2,3,4,5,6\n", RowSpec("numbers", (None, 2))).inputs.shape == (1, 3, 2)
+    assert read("1,2,3,4\n", NumberReader((1, 2, 2))).inputs.tolist() == [[[[1, 2], [3, 4]]]]
+    assert read("1,2,3,4,5,6\n", NumberReader((None, 2))).inputs.shape == (1, 3, 2)
 
 
 @pytest.mark.parametrize(
@@ -87,13 +88,13 @@ def test_flat_columns_take_the_models_shape(read):
 )
 def test_array_shapes(read, stored, wanted, result):
     array = np.arange(np.prod(stored)).reshape(stored)
-    inputs = read(saved(array), RowSpec("numbers", wanted), "a.npy").inputs
+    inputs = read(saved(array), NumberReader(wanted), "a.npy").inputs
     np.testing.assert_array_equal(inputs, array.reshape(result).astype(float), strict=True)
 
 
 def test_axes_in_another_order_are_not_scrambled(read):
     with pytest.raises(EdgeuqError, match=r"shape \[3, 4, 4\], but the rows have shape \[4, 4, 3"):
-        read(saved(np.zeros((2, 4, 4, 3))), RowSpec("numbers", (3, 4, 4)), "a.npy")
+        read(saved(np.zeros((2, 4, 4, 3))), NumberReader((3, 4, 4)), "a.npy")
 
 
 @pytest.mark.parametrize(
@@ -153,8 +154,8 @@ def test_skipping_across_chunks(read):
     lines = [f"{row},{'x' if row % 4096 == 0 else 0}" for row in range(1, 9001)]
     chunk = read("\n".join(lines), TWO, on_error="skip")
     assert list(chunk.errors) == [4096, 8192]
-    assert len(chunk.rows) == 8998
-    assert chunk.inputs[:, 0].tolist() == chunk.rows.tolist()
+    assert len(chunk) == 8998
+    assert chunk.inputs[:, 0].tolist() == chunk.numbers.tolist()
 
 
 def test_parquet(read):
@@ -164,7 +165,7 @@ def test_parquet(read):
     content = saved(table, lambda file, table: parquet.write_table(table, file))
     chunk = read(content, NAMED, "a.parquet", on_error="skip")
     assert (chunk.inputs.tolist(), list(chunk.errors)) == ([[1.5, 28], [3, 7]], [2])
-    assert read(content, RowSpec("text"), "a.parquet").inputs == ["a", "b", "c"]
+    assert read(content, TextReader(), "a.parquet").inputs == ["a", "b", "c"]
     with pytest.raises(EdgeuqError, match="cannot be read as Parquet"):
         read(content[:-5], NAMED, "a.parquet")
 

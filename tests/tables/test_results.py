@@ -9,7 +9,8 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from edgeuq.errors import EdgeuqError
-from edgeuq.tables import Chunk, open_results
+from edgeuq.tables import Rows
+from edgeuq.tables.writing import open_results
 
 LABELS = ["no", '5% "yes"']
 FIELDS = {
@@ -20,7 +21,7 @@ FIELDS = {
     "defer": np.array([False, True]),
     "exit": np.array([2, 6]),
 }
-CHUNK = Chunk(np.array([1, 3]), ["good", "bad"], None, {"id": ["a", "b", "c"]}, {2: "Why."})
+CHUNK = Rows(np.array([1, 3]), ["good", "bad"], None, {"id": ["a", "b", "c"]}, {2: "Why."})
 
 
 @pytest.fixture
@@ -36,7 +37,7 @@ def written(tmp_path):
 
 def kept(**columns):
     count = len(next(iter(columns.values())))
-    chunk = Chunk(np.arange(1, count + 1), np.zeros((count, 1)), kept=columns)
+    chunk = Rows(np.arange(1, count + 1), np.zeros((count, 1)), kept=columns)
     return chunk, {"prediction": np.full(count, -1.5)}
 
 
@@ -72,8 +73,8 @@ def test_csv(written):
 
 @pytest.mark.parametrize("fields", [{}, {"prediction": np.array([])}])
 def test_csv_header_is_whole_when_the_first_rows_are_skipped(written, fields):
-    skipped = Chunk(np.array([], int), [], errors={1: "Why."}), fields
-    scored = Chunk(np.array([2]), ["a"]), {"prediction": np.array([0.5])}
+    skipped = Rows(np.array([], int), [], errors={1: "Why."}), fields
+    scored = Rows(np.array([2]), ["a"]), {"prediction": np.array([0.5])}
     assert written("csv", skipped, scored) == "row,prediction,error\n1,,Why.\n2,0.5,\n"
     assert written("csv", skipped).endswith(",Why.\n")
 
@@ -95,7 +96,7 @@ def test_text_cannot_become_a_formula(written):
     assert header[1] == "'=name"
     assert [row[1] for row in rows] == [f"'{text}" for text in risky] + ["-2.5", "-3"]
     assert rows[0][2] == "-1.5"
-    label = Chunk(np.array([1]), ["a"]), {"prediction": np.array(["=x"])}
+    label = Rows(np.array([1]), ["a"]), {"prediction": np.array(["=x"])}
     assert csv_rows(written("csv", label))[1][1] == "'=x"
 
 
@@ -112,7 +113,7 @@ def test_any_kept_text_survives(written, texts):
 
 
 def test_table_is_aligned_and_shows_text_as_text(written):
-    chunk = Chunk(np.array([1, 2]), ["\x1b[31m[b]red\n", "long " * 99])
+    chunk = Rows(np.array([1, 2]), ["\x1b[31m[b]red\n", "long " * 99])
     lines = written("table", (chunk, FIELDS)).splitlines()
     assert lines[0].split() == ["row", "text", "prediction", "uncertainty", "set", "defer", "exit"]
     assert lines[1].split()[:4] == ["1", "[31m[b]red", "no", "1.235e-12"]

@@ -8,12 +8,14 @@ import numpy as np
 import pytest
 
 from edgeuq.errors import EdgeuqError
-from edgeuq.tables import RowSpec, read_all, read_chunks
+from edgeuq.modalities.reading import read_all, read_chunks
+from edgeuq.modalities.tabular.reader import NumberReader
+from edgeuq.modalities.text.reader import TextReader
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*are read in that order")
 
-TEXT = RowSpec("text")
-TWO = RowSpec("numbers", (2,))
+TEXT = TextReader()
+TWO = NumberReader((2,))
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs a pipe that does not block")
@@ -43,7 +45,7 @@ def test_each_line_is_answered_as_it_arrives(monkeypatch, spec, lines, expected)
 @pytest.mark.parametrize("pack", [bytes, gzip.compress])
 def test_waiting_input_gives_full_chunks(monkeypatch, pack):
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(pack(b"1,2\n" * 9000))))
-    sizes = [len(chunk.rows) for chunk in read_chunks(None, TWO)]
+    sizes = [len(chunk) for chunk in read_chunks(None, TWO)]
     assert (max(sizes), sum(sizes)) == (4096, 9000)
 
 

@@ -9,10 +9,12 @@ from hypothesis import strategies as st
 
 from edgeuq import limits
 from edgeuq.errors import EdgeuqError, EdgeuqWarning
-from edgeuq.tables import RowSpec, read_all, read_chunks
+from edgeuq.modalities.reading import read_all, read_chunks
+from edgeuq.modalities.tabular.reader import NumberReader
+from edgeuq.modalities.text.reader import TextReader
 
-TEXT = RowSpec("text")
-PAIRS = RowSpec("text", pairs=True)
+TEXT = TextReader()
+PAIRS = TextReader(pairs=True)
 CLEAN = 'text,label\n"fine, né",1\nNA,0\n007,1\n'
 seeded = settings(
     derandomize=True, deadline=None, suppress_health_check=[HealthCheck.function_scoped_fixture]
@@ -44,7 +46,7 @@ def test_usual_forms_read_alike(read, name, content):
     chunk = read(content, TEXT, name)
     assert chunk.inputs == ["fine, né", "NA", "007"]
     assert chunk.labels == ["1", "0", "1"]
-    assert chunk.rows.tolist() == [1, 2, 3]
+    assert chunk.numbers.tolist() == [1, 2, 3]
 
 
 def test_text_lines_are_taken_as_written(read):
@@ -74,7 +76,7 @@ def test_whatever_csv_and_json_write_is_read_back(read, texts, text_first):
 @given(
     st.lists(st.sampled_from([*'\n\n,,;\t"[]{} #', "text", "label", "1", "2.5", "null", "\0"])),
     st.sampled_from(["a.csv", "a.tsv", "a.jsonl", "a.txt"]),
-    st.sampled_from([TEXT, RowSpec("numbers", (2,)), RowSpec("numbers", (None,))]),
+    st.sampled_from([TEXT, NumberReader((2,)), NumberReader((None,))]),
     st.booleans(),
 )
 def test_any_content_is_read_or_refused_with_a_message(read, pieces, name, spec, header):
@@ -82,7 +84,7 @@ def test_any_content_is_read_or_refused_with_a_message(read, pieces, name, spec,
         chunk = read("".join(pieces), spec, name, on_error="skip", header=header)
     except EdgeuqError:
         return
-    rows = sorted([*chunk.rows, *chunk.errors])
+    rows = sorted([*chunk.numbers, *chunk.errors])
     assert rows == list(range(1, len(rows) + 1))
 
 
@@ -163,7 +165,7 @@ def test_flags_name_columns(read):
 def test_skipped_rows_keep_their_numbers_and_kept_cells(read):
     content = "id,text,label\na,one,1\nb,,0\nragged\nd,four,0\ne,,1\nf,six,1\n"
     chunk = read(content, TEXT, keep=("id",), on_error="skip", limit=2)
-    assert (chunk.rows.tolist(), chunk.inputs, chunk.labels) == (
+    assert (chunk.numbers.tolist(), chunk.inputs, chunk.labels) == (
         [1, 4],
         ["one", "four"],
         list("10"),
@@ -183,9 +185,9 @@ def test_chunks_are_bounded_in_rows_and_bytes(tmp_path):
     path = tmp_path / "a.txt"
     path.write_text("short\n" * 9000 + ("long" * 25_000 + "\n") * 40)
     chunks = list(read_chunks(path, TEXT))
-    assert [len(chunk.rows) for chunk in chunks[:2]] == [4096, 4096]
+    assert [len(chunk) for chunk in chunks[:2]] == [4096, 4096]
     assert max(sum(map(len, chunk.inputs)) for chunk in chunks) < 1_200_000
-    assert chunks[-1].rows[-1] == 9040
+    assert chunks[-1].numbers[-1] == 9040
     fractions = [chunk.fraction_read for chunk in chunks]
     assert fractions == sorted(fractions)
     assert fractions[-1] == 1

@@ -1,18 +1,29 @@
 """Texts, or pairs of texts, to token ids."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
 from edgeuq.arrays import Array
-from edgeuq.bundle import ModelInput, TextSettings
 from edgeuq.errors import BadRowError, EdgeuqError, first_line
 from edgeuq.limits import MAX_ROW_CHARACTERS
-from edgeuq.runtime.prepared import Prepared, Rows
+from edgeuq.modalities.modality import ModelInput, Positions, Prepared
 
 _TEXTS_PER_CALL = 256  # bounds the tokenizer's memory, which also holds what it cut off
+
+
+@dataclass(frozen=True, kw_only=True)
+class TextSettings:
+    kind: Literal["text"] = "text"
+    tokenizer: str = "tokenizer.json"
+    max_tokens: int
+    min_tokens: int = 1  # shorter texts are padded to this, whatever their batch
+    pad_id: int = 0
+    ignores_padding: bool = False  # if not, only rows of one length share a batch
+    pairs: bool = False
 
 
 class TextPreprocessor:
@@ -41,9 +52,41 @@ class TextPreprocessor:
                     truncated.append(len(ids))
                 ids.append(encoding.ids)
                 segments.append(encoding.type_ids)
+        return self._prepared(ids, segments, truncated)
+
+    def made_up(
+        self, rows: int, tokens: int, rng: np.random.Generator, positive: bool = False
+    ) -> Prepared:
+        """Random words in the tokenizer's frame. Lengths differ if the model ignores padding."""
+        tokenizer, settings = self.tokenizer, self._settings
+        special = {*tokenizer.get_added_tokens_decoder(), settings.pad_id}
+        words = sorted(set(tokenizer.get_vocab().values()) - special) or [settings.pad_id]
+        ids, segments = [], []
+        for row in range(rows):
+            frame = tokenizer.encode("a", "b" if settings.pairs and row % 2 else None)
+            length = (
+                int(rng.integers(1, tokens + 1)) if row and settings.ignores_padding else tokens
+            )
+            # The frame's first word, or its place, is repeated until the row is long enough.
+            is_word = [not mark for mark in frame.special_tokens_mask]
+            at = is_word.index(True) if any(is_word) else len(is_word) // 2
+            added = max(length - len(is_word), 0)
+            ids.append(
+                [*frame.ids[:at], *rng.choice(words, added).tolist(), *frame.ids[at:]][:length]
+            )
+            segments.append([*frame.type_ids[:at], *[0] * added, *frame.type_ids[at:]][:length])
+        return self._prepared(ids, segments, ())
+
+    def files(self) -> dict[str, bytes]:
+        """As it is set up here: it cuts long texts, and does not pad."""
+        return {"tokenizer": self.tokenizer.to_str().encode()}
+
+    def _prepared(
+        self, ids: list[list[int]], segments: list[list[int]], truncated: Sequence[int]
+    ) -> Prepared:
         lengths = np.array([max(len(row), self._settings.min_tokens) for row in ids], np.int64)
 
-        def feed(rows: Rows) -> dict[str, Array]:
+        def feed(rows: Positions) -> dict[str, Array]:
             chosen = range(len(ids))[rows] if isinstance(rows, slice) else rows.tolist()
             return token_feed(
                 [ids[row] for row in chosen],

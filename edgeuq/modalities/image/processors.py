@@ -6,10 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from edgeuq.bundle import ImageSettings
 from edgeuq.errors import EdgeuqError, needs_extra
 from edgeuq.export.sources.libraries import explained, quiet_transformers
-from edgeuq.runtime.images import prepare_image
+from edgeuq.modalities.image.pixels import ImageSettings, prepare_image
 
 _IMAGE_REMEDY = "Give the image size and normalisation with --preprocess FILE.json."
 _REPRODUCED_STEPS = {"do_center_crop", "do_convert_rgb", "do_normalize", "do_rescale", "do_resize"}

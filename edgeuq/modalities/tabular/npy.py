@@ -13,15 +13,14 @@ from numpy.lib import format as npy_format
 
 from edgeuq.arrays import Array
 from edgeuq.errors import EdgeuqError, first_line
-from edgeuq.tables.rows import RowSpec
-from edgeuq.tables.shapes import check_row_size, fit_shape
+from edgeuq.modalities.tabular.shapes import RowShape, check_row_size, fit_shape
 from edgeuq.tables.table import BLOCK_BYTES, BLOCK_ROWS, Block, Table, show_all
 
 _HEADER_BYTES = 2**14  # NumPy refuses a longer header, but only after reading it
 
 
 @contextmanager
-def open_npy(path: Path, spec: RowSpec) -> Iterator[Table]:
+def open_npy(path: Path, spec: RowShape) -> Iterator[Table]:
     """A table of one column, whose cells are the array's rows."""
     with path.open("rb") as file:
         is_archive = file.read(2) == b"PK"
@@ -41,7 +40,7 @@ def open_npy(path: Path, spec: RowSpec) -> Iterator[Table]:
         yield Table(None, 1, _blocks(member, archive.getinfo(members[0]).file_size, spec))
 
 
-def _blocks(stream: IO[bytes], length: int, spec: RowSpec) -> Iterator[Block]:
+def _blocks(stream: IO[bytes], length: int, spec: RowShape) -> Iterator[Block]:
     # Plain reads, because the pages of a memory map would count towards the process's memory.
     with _reading():
         shape, by_column, dtype = _read_header(stream, length)
@@ -78,7 +77,7 @@ def _read_header(stream: IO[bytes], length: int) -> tuple[tuple[int, ...], bool,
     return shape, by_column, dtype
 
 
-def _is_one_row(shape: tuple[int, ...], spec: RowSpec) -> bool:
+def _is_one_row(shape: tuple[int, ...], spec: RowShape) -> bool:
     """Whether an array was saved without its batch axis."""
     if None in spec.shape and len(shape) == len(spec.shape) and fit_shape(shape, spec):
         return True  # one sequence, not many of length 1

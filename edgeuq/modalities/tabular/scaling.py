@@ -2,22 +2,32 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Literal
 
 import numpy as np
 
 from edgeuq.arrays import Array
-from edgeuq.bundle import ModelInput, NumberSettings
 from edgeuq.errors import BadRowError, EdgeuqError, first_line
-from edgeuq.runtime.prepared import Prepared, Rows
+from edgeuq.modalities.modality import ModelInput, Positions, Prepared
+from edgeuq.modalities.tensors import TensorPreprocessor
 
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 
-class NumberPreprocessor:
+@dataclass(frozen=True, kw_only=True)
+class NumberSettings:
+    kind: Literal["numbers"] = "numbers"
+    features: tuple[str, ...] = ()
+    mean: tuple[float, ...] = ()
+    std: tuple[float, ...] = ()
+
+
+class NumberPreprocessor(TensorPreprocessor):
     """A model with several inputs takes them side by side, flattened, in one row."""
 
     def __init__(self, settings: NumberSettings, inputs: Sequence[ModelInput]) -> None:
+        super().__init__(inputs)
         self._features = list(settings.features)
         self._scaling = (np.array(settings.mean), np.array(settings.std)) if settings.mean else None
         self._layout = []
@@ -43,7 +53,7 @@ class NumberPreprocessor:
             fractional[:, columns] = table[:, columns] % 1 != 0
             self._refuse(fractional, "must be a whole number")
 
-        def feed(chosen: Rows) -> dict[str, Array]:
+        def feed(chosen: Positions) -> dict[str, Array]:
             return {
                 name: table[chosen, columns].astype(dtype, order="C").reshape(shape)
                 for name, columns, shape, dtype in self._layout

@@ -5,9 +5,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from tokenizers import Tokenizer
+from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers
 
-from edgeuq.errors import EdgeuqError
+from edgeuq.errors import EdgeuqError, first_line
+from edgeuq.export.preprocess_file import preprocess_fault, require_positive
 from edgeuq.export.sources.formats import is_hub_id
 from edgeuq.export.sources.libraries import explained, quiet_transformers
 from edgeuq.export.sources.pretrained import has_config
@@ -123,3 +124,52 @@ def _outline(config: Any) -> list[torch.nn.Module]:
         from transformers import MODEL_MAPPING, AutoModel
 
         return [*AutoModel.from_config(config).modules()] if type(config) in MODEL_MAPPING else []
+
+
+@dataclass(frozen=True, kw_only=True)
+class TextKeys:
+    """Of --preprocess."""
+
+    vocabulary: tuple[str, ...] | dict[str, int] | None = None
+    unknown: str | None = None
+    padding: str | None = None
+    lowercase: bool | None = None
+    pattern: str | None = None
+    max_tokens: int | None = None
+    pad_to: int | None = None
+
+    def __post_init__(self) -> None:
+        require_positive(self.max_tokens, self.pad_to)
+
+
+def word_tokenizer(declared: TextKeys) -> LoadedTokenizer:
+    words = declared.vocabulary or {}
+    ids = dict(words) if isinstance(words, dict) else {word: i for i, word in enumerate(words)}
+    if not all(0 <= each < 2**31 for each in ids.values()):
+        raise preprocess_fault(
+            "gives a word an id that is negative or too large", "Give its embedding's row"
+        )
+    unknown = _special(declared.unknown, ("<unk>", "[UNK]", "<UNK>", "<oov>", "<OOV>"), ids)
+    if unknown is None:
+        raise preprocess_fault(
+            "has no entry for unknown words", 'Name it, as in "unknown": "<unk>"'
+        )
+    padding = _special(declared.padding, ("<pad>", "[PAD]", "<PAD>"), ids)
+    tokenizer = Tokenizer(models.WordLevel(ids, unk_token=unknown))
+    if declared.lowercase:
+        tokenizer.normalizer = normalizers.Lowercase()
+    try:
+        word = Regex(declared.pattern or r"\S+")
+    except Exception as error:
+        raise preprocess_fault(f"has a bad pattern ({first_line(error)})", "Correct it") from error
+    tokenizer.pre_tokenizer = pre_tokenizers.Split(word, "removed", invert=True)
+    pad_id = None if padding is None else ids[padding]
+    return LoadedTokenizer(tokenizer=tokenizer, pad_id=pad_id, max_tokens=None, has_segments=False)
+
+
+def _special(named: str | None, usual: tuple[str, ...], ids: dict[str, int]) -> str | None:
+    if named is not None and named not in ids:
+        raise preprocess_fault(
+            f"names the entry {named!r}, which is not in its vocabulary", "Correct it"
+        )
+    return named if named is not None else next((word for word in usual if word in ids), None)

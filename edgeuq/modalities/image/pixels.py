@@ -1,17 +1,19 @@
 """From an image to a model's input, with Pillow alone."""
 
-from __future__ import annotations
-
+import os
 import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
 from edgeuq.arrays import Array
-from edgeuq.bundle import ImageSettings
-from edgeuq.errors import EdgeuqError, first_line, needs_extra
+from edgeuq.errors import BadRowError, EdgeuqError, first_line, needs_extra
 from edgeuq.limits import MAX_IMAGE_PIXELS
+from edgeuq.modalities.modality import ModelInput, Positions, Prepared
+from edgeuq.modalities.tensors import TensorPreprocessor
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -20,7 +22,54 @@ if TYPE_CHECKING:
 _FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "BMP", "GIF", "TIFF", "PPM")
 
 
-def prepare_image(image: Path | str | Image | Array, settings: ImageSettings) -> Array:
+FILTERS = ("nearest", "bilinear", "bicubic", "lanczos", "box", "hamming")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ImageSettings:
+    kind: Literal["image"] = "image"
+    size: tuple[int, int]  # the final height and width
+    resize_shortest: int | None = None  # resize the shorter edge to this, then crop the centre
+    resize_to: tuple[int, int] | None = None  # resize to this, then crop the centre
+    resample: str = "bilinear"
+    channels: int = 3
+    scale: float = 1 / 255
+    mean: tuple[float, ...] = (0.0,)
+    std: tuple[float, ...] = (1.0,)
+
+
+class ImagePreprocessor(TensorPreprocessor):
+    def __init__(self, settings: ImageSettings, inputs: Sequence[ModelInput]) -> None:
+        super().__init__(inputs)
+        self._settings = settings
+
+    def __call__(self, values: Any) -> Prepared:
+        """Images are decoded a batch at a time, since thousands would not fit in memory."""
+        images, item = image_rows(values), self.inputs[0]
+
+        def decode(position: int) -> Array:
+            try:
+                return prepare_image(images[position], self._settings)
+            except EdgeuqError as error:
+                raise BadRowError(position, str(error)) from error
+
+        def feed(rows: Positions) -> dict[str, Array]:
+            pixels = np.stack([decode(int(position)) for position in np.arange(len(images))[rows]])
+            # A model of grey images may take them without a channel axis, or flat.
+            return {item.name: pixels.reshape(len(pixels), *map(int, item.shape[1:]))}
+
+        return Prepared(len(images), feed)
+
+
+def image_rows(images: Any) -> list[Any]:
+    alone = isinstance(images, str | os.PathLike) or not hasattr(images, "__iter__")
+    if isinstance(images, np.ndarray) and images.ndim in (2, 3):
+        alone = images.ndim == 2 or images.shape[2] <= 4
+    rows = [images] if alone else images
+    return [Path(row) if isinstance(row, str | os.PathLike) else row for row in rows]
+
+
+def prepare_image(image: "Path | str | Image | Array", settings: ImageSettings) -> Array:
     """float32 `[channels, height, width]`.
 
     An array holds raw pixels: uint8 or uint16, `[height, width]` or `[height, width, channels]`.
@@ -52,7 +101,7 @@ def prepare_image(image: Path | str | Image | Array, settings: ImageSettings) ->
     return np.ascontiguousarray(((pixels - mean) / std).transpose(2, 0, 1))
 
 
-def _from_array(pixels: Array) -> Image:
+def _from_array(pixels: Array) -> "Image":
     import PIL.Image
 
     is_picture = pixels.ndim == 2 or (pixels.ndim == 3 and 1 <= pixels.shape[2] <= 4)
@@ -65,7 +114,7 @@ def _from_array(pixels: Array) -> Image:
     return PIL.Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
 
 
-def _fitted(image: Image, settings: ImageSettings, name: str) -> Image:
+def _fitted(image: "Image", settings: ImageSettings, name: str) -> "Image":
     """Upright, in the model's channels and at its size."""
     import PIL.Image
     import PIL.ImageOps
@@ -84,7 +133,7 @@ def _fitted(image: Image, settings: ImageSettings, name: str) -> Image:
     return image.crop((left, top, left + settings.size[1], top + settings.size[0]))
 
 
-def _opaque(image: Image) -> Image:
+def _opaque(image: "Image") -> "Image":
     """With 8 bits a channel, and on white where it was transparent."""
     import PIL.Image
 
@@ -108,7 +157,7 @@ def _eight_bits(pixels: Array) -> Array:
     return (pixels >> 8).astype(np.uint8)
 
 
-def _resized_shape(image: Image, settings: ImageSettings) -> tuple[int, int]:
+def _resized_shape(image: "Image", settings: ImageSettings) -> tuple[int, int]:
     if settings.resize_shortest is None:
         return settings.resize_to or settings.size
     short = settings.resize_shortest

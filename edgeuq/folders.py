@@ -1,0 +1,12 @@
+"""Finding the module that a task or a modality keeps for one command.
+
+Those modules may need torch, onnx or matplotlib, so nothing imports them by name.
+"""
+
+import importlib
+from typing import Any, Literal
+
+
+def module_for(command: Literal["bench", "charts", "export", "fit", "pack"], owner: object) -> Any:
+    """`owner` is a task or a modality, or its class, as its folder's `__init__.py` defines it."""
+    return importlib.import_module(f"{owner.__module__}.{command}")

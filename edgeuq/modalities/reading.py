@@ -1,0 +1,87 @@
+"""Any supported data source, as rows of a model's inputs."""
+
+from collections.abc import Generator
+from contextlib import closing
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from edgeuq.errors import EdgeuqError
+from edgeuq.modalities import MODALITIES
+from edgeuq.tables import ReadOptions, Rows
+from edgeuq.tables.chunks import table_chunks
+from edgeuq.tables.opening import open_table, stated_format
+from edgeuq.tables.reader import RowReader
+
+_SUFFIXES = {suffix: form for each in MODALITIES.values() for suffix, form in each.suffixes.items()}
+_DEFAULTS = ReadOptions()
+
+
+def read_chunks(
+    source: Path | None,
+    reader: RowReader,
+    options: ReadOptions = _DEFAULTS,
+    *,
+    labelled: bool = False,
+) -> Generator[Rows, None, None]:
+    """Stream the rows of a file, a folder of images or, for None, standard input.
+
+    Rows that come through a pipe are yielded as soon as no more are waiting.
+    """
+    name = "standard input" if source is None else str(source)
+    folder = Path() if source is None else source if source.is_dir() else source.parent
+    is_empty = True
+    try:
+        form = stated_format(source, options, _SUFFIXES)
+        with open_table(source, form, reader, options) as table:
+            for chunk in table_chunks(table, reader, options, labelled, folder) if table else ():
+                is_empty = False
+                yield chunk
+    except OSError as error:
+        raise EdgeuqError(
+            f"Cannot read {error.filename or name}: {error.strerror or error}. "
+            "Check the path and its permissions."
+        ) from error
+    if is_empty:
+        raise EdgeuqError(f"There are no data rows in {name}. Give at least one.")
+
+
+def read_all(
+    source: Path | None,
+    reader: RowReader,
+    options: ReadOptions = _DEFAULTS,
+    *,
+    labelled: bool = True,
+    limit: int | None = None,
+) -> Rows:
+    """Every row in one chunk, or the rows up to the `limit`-th good one."""
+    parts: list[Rows] = []
+    count = 0
+    with closing(read_chunks(source, reader, options, labelled=labelled)) as chunks:
+        for chunk in chunks:
+            parts.append(chunk)
+            count += len(chunk)
+            if limit is not None and count >= limit:
+                break
+    errors = {row: why for part in parts for row, why in part.errors.items()}
+    if not count:
+        raise EdgeuqError(f"Every row was skipped. {errors[min(errors)]}")
+
+    rows = np.concatenate([part.numbers for part in parts])[:limit]
+    last_row = count + len(errors) if len(rows) == count else int(rows.max(initial=0))
+    inputs: list[Any] = [part.inputs for part in parts]
+    labels = [label for part in parts for label in part.labels or ()]
+    return Rows(
+        rows,
+        (np.concatenate(inputs) if isinstance(inputs[0], np.ndarray) else list(chain(*inputs)))[
+            :limit
+        ],
+        None if parts[0].labels is None else labels[:limit],
+        {
+            name: [cell for part in parts for cell in part.kept[name]][:last_row]
+            for name in parts[0].kept
+        },
+        {row: why for row, why in errors.items() if row <= last_row},
+    )

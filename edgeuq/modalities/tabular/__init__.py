@@ -1,0 +1,69 @@
+"""A row is numbers: a table's columns, a sensor's window, or any tensor of one shape."""
+
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+
+from edgeuq.modalities.modality import Lengths, Locate, ModelInput
+from edgeuq.modalities.tabular.reader import NumberReader
+from edgeuq.modalities.tabular.scaling import NumberPreprocessor, NumberSettings
+from edgeuq.modalities.tensors import made_up_shape, row_width, tensor_faults
+from edgeuq.tables import Inputs
+from edgeuq.tables.table import show_some
+
+__all__ = ["NumberSettings", "Tabular"]
+
+
+@dataclass(frozen=True)
+class Tabular:
+    settings: NumberSettings
+    inputs: Sequence[ModelInput]
+
+    suffixes: ClassVar[Mapping[str, str]] = {".npy": "npy", ".npz": "npy"}
+    rows_at_once: ClassVar[int] = sys.maxsize
+    rows_per_parcel: ClassVar[int] = sys.maxsize
+
+    @property
+    def reader(self) -> NumberReader:
+        return NumberReader(self._scaler.row_shape, self.settings.features)
+
+    @property
+    def lengths(self) -> Lengths:
+        return Lengths()
+
+    @property
+    def files(self) -> dict[str, str]:
+        return {}
+
+    def faults(self) -> Iterator[str]:
+        yield from tensor_faults(self.inputs, "numbers")
+        settings, width = self.settings, row_width(self.inputs)
+        lengths = {len(settings.features), len(settings.mean), len(settings.std)}
+        if not lengths <= {0, width} or len(settings.mean) != len(settings.std):
+            yield f"its feature names and scaling do not cover its {width} inputs"
+        if 0 in settings.std:
+            yield "it scales a feature by 0"
+
+    def describe(self) -> str:
+        names = f" ({show_some(self.settings.features)})" if self.settings.features else ""
+        scaling = "scaled as stored" if self.settings.mean else "no scaling is stored"
+        return f"{row_width(self.inputs):,} numbers{names}; {scaling}"
+
+    def rows(self, values: Any) -> Inputs:
+        return self._scaler.table(values)
+
+    def made_up_rows(self, rng: np.random.Generator) -> Inputs:
+        # Inputs that are whole numbers may index a table, where only 0 is sure to be in range.
+        is_real = all(item.dtype.startswith("float") for item in self.inputs)
+        rows = rng.normal(size=made_up_shape((row_width(self.inputs),))) * is_real
+        return rows * self.settings.std + self.settings.mean if self.settings.mean else rows
+
+    def preprocessor(self, locate: Locate) -> NumberPreprocessor:
+        return self._scaler
+
+    @property
+    def _scaler(self) -> NumberPreprocessor:
+        return NumberPreprocessor(self.settings, self.inputs)

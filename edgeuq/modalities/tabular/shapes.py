@@ -1,0 +1,109 @@
+"""Whether a row of numbers fits a model, and in what shape."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from edgeuq import limits
+from edgeuq.arrays import Array
+from edgeuq.errors import EdgeuqError
+from edgeuq.tables.numbers import Problems, first_unusable
+from edgeuq.tables.table import Cells, show, show_all
+
+
+@dataclass(frozen=True)
+class RowShape:
+    shape: tuple[int | None, ...] = ()  # None is an axis of any length
+    features: tuple[str, ...] = ()  # the numbers' column names, where the bundle stores them
+
+
+def column_count(spec: RowShape) -> int | None:
+    """How many numbers make a row, unless an axis may have any length."""
+    if spec.features:
+        return len(spec.features)
+    return None if None in spec.shape else math.prod(size or 0 for size in spec.shape)
+
+
+def fit_shape(found: tuple[int, ...], spec: RowShape) -> tuple[int, ...] | None:
+    """The model's shape for rows of shape `found`, if only folding or unit axes part them."""
+    wanted = spec.shape or ((len(spec.features),) if spec.features else ())
+    size = math.prod(found)
+    if len(found) == len(wanted) and all(
+        axis in (None, length) for axis, length in zip(wanted, found, strict=True)
+    ):
+        return found if size else None
+    rest = size // math.prod(axis or 1 for axis in wanted)
+    shape = tuple(axis or rest for axis in wanted)
+    if not size or wanted.count(None) > 1 or math.prod(shape) != size:
+        return None
+    # [32, 32, 3] has the size of [3, 32, 32], but reshaping it would scramble the picture.
+    long_found, long_shape = ([axis for axis in axes if axis > 1] for axes in (found, shape))
+    return shape if len(found) <= 1 or long_found == long_shape else None
+
+
+def wrong_width(names: Sequence[str], spec: RowShape) -> EdgeuqError:
+    return EdgeuqError(
+        f"The model takes {describe_row(spec)}, but the data has {len(names)} input "
+        f"{'column' if len(names) == 1 else 'columns'}: {show_all(names) or 'none'}. "
+        "Add what is missing, or set others aside with --label-column or --keep."
+    )
+
+
+def check_row_size(count: int) -> None:
+    if count > limits.MAX_ROW_CHARACTERS:
+        raise EdgeuqError(
+            f"A row holds {count:,} numbers, more than the limit of "
+            f"{limits.MAX_ROW_CHARACTERS:,}. Check that the first axis counts the rows."
+        )
+
+
+def describe_row(spec: RowShape) -> str:
+    if spec.features or (len(spec.shape) == 1 and spec.shape[0]):
+        return f"rows of {len(spec.features) or spec.shape[0]} numbers"
+    return f"rows of shape [{', '.join(str(axis or 'any') for axis in spec.shape)}]"
+
+
+def holds_arrays(cells: Cells) -> bool:
+    """Whether each cell of a column is a whole row, as in a NumPy file or a list in JSON."""
+    return isinstance(next((cell for cell in cells if cell is not None), None), list | np.ndarray)
+
+
+def parse_arrays(cells: Cells, shape: tuple[int, ...]) -> tuple[Array, Problems]:
+    """float64 [rows, *shape] from cells that are arrays, and the rows that must not be used."""
+    problems: Problems = {}
+    values = _as_floats(cells)
+    if values is None or values.shape[1:] != shape:
+        values = np.zeros((len(cells), *shape))
+        for at, cell in enumerate(cells):
+            row = _as_floats(cell)
+            if row is not None and row.shape == shape:
+                values[at] = row
+            else:
+                problems[at] = 0, f"{show(cell)} is not numbers of shape {list(shape)}. Correct it"
+    flat = values.reshape(len(cells), -1)
+    for at, item in first_unusable(flat):
+        problems[at] = 0, f"item {item + 1} is {flat[at, item]}, not a finite float32. Correct it"
+    return values, problems
+
+
+def array_shape(cells: Cells, spec: RowShape) -> tuple[int, ...]:
+    """The shape of the first cell that fits the model. Every other must have it too."""
+    shapes = (row.shape for row in map(_as_floats, cells) if row is not None and row.ndim)
+    first = None
+    for shape in shapes:
+        if fit_shape(shape, spec) is not None:
+            check_row_size(math.prod(shape))
+            return shape
+        first = first or shape
+    found = f"have shape {list(first)}" if first else "are not arrays of numbers"
+    raise EdgeuqError(f"The model takes {describe_row(spec)}, but the rows {found}. Reshape them.")
+
+
+def _as_floats(value: Any) -> Array | None:
+    try:
+        return np.array(value, np.float64, order="C")
+    except (ValueError, TypeError, OverflowError):
+        return None

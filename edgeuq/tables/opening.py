@@ -1,0 +1,99 @@
+"""Which format a data source is in, and opening it as a table."""
+
+import io
+import re
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import cast
+
+from edgeuq.errors import EdgeuqError
+from edgeuq.tables.delimited import allow_long_cells, read_delimited
+from edgeuq.tables.header import SEARCHED_LINES
+from edgeuq.tables.line_formats import read_json_lines, read_text_lines
+from edgeuq.tables.lines import Lines
+from edgeuq.tables.parquet import read_parquet
+from edgeuq.tables.reader import RowReader
+from edgeuq.tables.rows import ReadOptions
+from edgeuq.tables.table import Table
+
+FOLDER = "a folder"
+INPUT_FORMATS = ("text", "csv", "tsv", "jsonl", "parquet", "npy")
+_SUFFIX_FORMATS = {
+    ".csv": "csv",
+    **dict.fromkeys([".tsv", ".tab"], "tsv"),
+    **dict.fromkeys([".jsonl", ".ndjson", ".json"], "jsonl"),
+    **dict.fromkeys([".parquet", ".pq"], "parquet"),
+}
+_UNREAD_SUFFIXES = {".xlsx", ".xls", ".ods", ".zip", ".bz2", ".xz", ".zst", ".pkl", ".pt", ".pdf"}
+
+
+def stated_format(
+    source: Path | None, options: ReadOptions, others: Mapping[str, str]
+) -> str | None:
+    """By the flag, else the suffix. `others` are the suffixes of files that are not tables."""
+    form = options.input_format
+    if form is not None and form not in INPUT_FORMATS:
+        raise EdgeuqError(f"--input-format must be one of {', '.join(INPUT_FORMATS)}, not {form}.")
+    if source is None and form in ("parquet", "npy"):
+        raise EdgeuqError(f"The {form} format cannot be read from standard input. Name the file.")
+    if source is None or form:
+        return form
+    if source.is_dir():
+        return FOLDER
+    suffix = Path(source.name.lower().removesuffix(".gz")).suffix
+    if suffix in _UNREAD_SUFFIXES:
+        raise EdgeuqError(f"{suffix} files are not read. Save {source} as CSV, or unpack it.")
+    return _SUFFIX_FORMATS.get(suffix) or others.get(suffix)
+
+
+@contextmanager
+def open_table(
+    source: Path | None, form: str | None, reader: RowReader, options: ReadOptions
+) -> Iterator[Table | None]:
+    """The source's table, or None if the source is blank."""
+    if source is None:
+        yield _table_of_lines(_standard_input(), form, reader, options)
+    elif form in (None, "text", *_SUFFIX_FORMATS.values()):
+        with source.open("rb") as stream:
+            if form == "parquet":
+                yield read_parquet(stream)
+            else:
+                yield _table_of_lines(stream, form, reader, options)
+    elif form and (own := reader.open_own(source, form)):
+        with own as table:
+            yield table
+    else:
+        raise EdgeuqError(
+            f"{source} would be read as {form}, but this model takes {reader.noun} input. "
+            "Name a data file of that kind."
+        )
+
+
+def _standard_input() -> io.BufferedReader:
+    if sys.stdin is None:
+        raise EdgeuqError("Standard input is closed. Name a data file.")
+    stream = sys.stdin.buffer
+    if isinstance(stream, io.BufferedReader):
+        return stream
+    return io.BufferedReader(cast(io.RawIOBase, stream))
+
+
+def _table_of_lines(
+    stream: io.BufferedReader, form: str | None, reader: RowReader, options: ReadOptions
+) -> Table | None:
+    allow_long_cells()
+    lines = Lines(stream, options.encoding)
+    lines.skip_blank()
+    if not (first := lines.peek(1)):
+        return None
+    if form is None and re.match(r'\s*\{\s*"', first[0]):
+        form = "jsonl"
+    form = reader.line_format(form, first[0], options)
+    if form == "jsonl":
+        return read_json_lines(lines)
+    if form == "text":
+        return read_text_lines(lines)
+    separator = "\t" if form == "tsv" else ","
+    return read_delimited(lines, reader.layout(lines.peek(SEARCHED_LINES), separator, options))

@@ -1,0 +1,35 @@
+"""What a modality tells the readers of tables about its rows."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import Any, Protocol
+
+from edgeuq.arrays import Array
+from edgeuq.tables.columns import Columns
+from edgeuq.tables.header import Layout
+from edgeuq.tables.numbers import Problems
+from edgeuq.tables.rows import ReadOptions
+from edgeuq.tables.table import Block, Table
+
+Converter = Callable[[Block], tuple[list[Any] | Array, Problems]]
+
+
+class RowReader(Protocol):
+    @property
+    def noun(self) -> str:
+        """What a row is, for messages: `text`."""
+
+    def open_own(self, source: Path, form: str) -> AbstractContextManager[Table] | None:
+        """The table of a source that is none, such as a folder; None if it holds other rows."""
+
+    def line_format(self, stated: str | None, first: str, options: ReadOptions) -> str:
+        """The format of a file of lines: the stated one, else what its first line shows."""
+
+    def layout(self, lines: list[str], separator: str, options: ReadOptions) -> Layout:
+        """Of a CSV or TSV file that starts with `lines`. One line is enough to decide."""
+
+    def columns(self, table: Table, options: ReadOptions, labelled: bool) -> Columns: ...
+
+    def converter(self, first: Block, table: Table, columns: Columns, folder: Path) -> Converter:
+        """From cells to inputs, as judged by the first block. Paths start from `folder`."""
