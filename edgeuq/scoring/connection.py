@@ -1,18 +1,21 @@
 """Joining a Ray cluster, or starting one that neither listens nor calls beyond this machine."""
 
+import inspect
 import ipaddress
 import logging
 import os
+import pkgutil
 import re
 import signal
 import socket
+import sys
 import threading
+import traceback
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from types import ModuleType
-from typing import Any
-from unittest import mock
+from typing import Any, TextIO
 
 from edgeuq.errors import EdgeuqError, first_line, needs_extra
 
@@ -22,8 +25,13 @@ _STANDARD_ERROR = 2
 _CORE_LOG_LEVEL = "RAY_BACKEND_LOG_LEVEL"
 _NO_USAGE_REPORTS = {"RAY_USAGE_STATS_ENABLED": "0"}
 # Ray's switch for a cluster of one machine, on Linux too. Without it, Ray swaps 127.0.0.1 for the
-# address of the route to 8.8.8.8, and listens on every interface.
+# address of the route to 8.8.8.8, and listens on every interface. Each process reads it once, as it
+# imports Ray. It does not keep a process from joining a cluster of many machines.
 _LOOPBACK_ONLY = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+# With the dashboard and usage reports both off, Ray still starts the dashboard's process, which
+# then asks three clouds' metadata services where it runs. No option prevents that. This is the
+# only private name of Ray's in use, and the reason that pyproject.toml allows one minor version.
+STARTS_DASHBOARD = "ray._private.node.Node.start_api_server"
 
 
 def check_address(address: str | None) -> None:
@@ -38,7 +46,7 @@ def check_address(address: str | None) -> None:
 
 
 def import_ray() -> ModuleType:
-    with needs_extra("ray", "--engine ray"):
+    with needs_extra("ray", "--engine ray"), _variables(_LOOPBACK_ONLY):
         import ray
         import ray.data
     return ray
@@ -51,8 +59,7 @@ def connected(address: str | None) -> Iterator[None]:
     with ExitStack() as stack:
         stack.enter_context(_variables(_NO_USAGE_REPORTS))
         stack.enter_context(_silenced("ray", "ray.data"))
-        # Whatever its options say, Ray prints a worker's death on standard output, among results.
-        stack.enter_context(mock.patch("ray._private.worker.print_to_stdstream", _print_nothing))
+        stack.enter_context(_replaced("sys.stdout", _OutputWithoutRay(sys.stdout)))
         if not ray.is_initialized():
             stack.callback(ray.shutdown, wait_for_processes=True)
             with _keeping_sigterm_handler(), _quiet_core():
@@ -68,16 +75,41 @@ def connected(address: str | None) -> Iterator[None]:
         yield
 
 
-def _print_nothing(*arguments: Any, **options: Any) -> None:
-    pass
+class _OutputWithoutRay:
+    """Whatever its options say, Ray prints a worker's death on standard output, among results."""
+
+    def __init__(self, stream: TextIO | None) -> None:
+        self._stream = stream
+
+    def write(self, text: str) -> int:
+        if self._stream is None or _is_rays_thread():
+            return len(text)
+        return self._stream.write(text)
+
+    def flush(self) -> None:
+        if self._stream is not None:
+            self._stream.flush()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+
+def _is_rays_thread() -> bool:
+    """Told by where the thread began, since Ray wraps `print` and so is in every print's stack."""
+    stack = traceback.walk_stack(inspect.currentframe())
+    modules = [str(frame.f_globals.get("__name__")) for frame, _ in stack]
+    began_in = next((name for name in reversed(modules) if name != "threading"), "")
+    return began_in.partition(".")[0] == "ray"
 
 
 def _start(ray: ModuleType) -> None:
-    # With the dashboard and usage reports both off, Ray still starts the dashboard's process,
-    # which then asks three clouds' metadata services where it runs. No option prevents that.
-    no_dashboard = mock.patch("ray._private.node.Node.start_api_server")
     try:
-        with _on_loopback(), no_dashboard:
+        with (
+            _variables(_LOOPBACK_ONLY),
+            # Where the caller imported Ray first, the variable comes too late for this process.
+            _replaced("ray.util.get_node_ip_address", lambda: "127.0.0.1"),
+            _replaced(STARTS_DASHBOARD, lambda *arguments, **options: None),
+        ):
             # A TPU, if Ray looked for one, would be described by a metadata service too.
             _init(ray, "local", include_dashboard=False, resources={"TPU": 0})
     except Exception as error:
@@ -91,7 +123,7 @@ def _join(ray: ModuleType, address: str) -> None:
     try:
         with ExitStack() as stack:
             if address != "auto" and _is_this_machine_alone(address):
-                stack.enter_context(_on_loopback())
+                stack.enter_context(_variables(_LOOPBACK_ONLY))
             _init(ray, address)
     except EdgeuqError:
         raise
@@ -135,11 +167,17 @@ def _refusal(address: str, error: Exception) -> EdgeuqError:
 
 
 @contextmanager
-def _on_loopback() -> Iterator[None]:
-    """Ray's processes read the variable. This one read it when it imported Ray."""
-    here = mock.patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False)
-    with _variables(_LOOPBACK_ONLY), here:
+def _replaced(name: str, value: object) -> Iterator[None]:
+    """A name that has gone is an error, so that Ray never starts without a protection."""
+    path, _, attribute = name.rpartition(".")
+    owner = pkgutil.resolve_name(path)
+    original = getattr(owner, attribute)
+    setattr(owner, attribute, value)
+    try:
         yield
+    finally:
+        if getattr(owner, attribute) is value:  # else its later replacement is not ours to undo
+            setattr(owner, attribute, original)
 
 
 @contextmanager

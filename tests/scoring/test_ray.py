@@ -2,11 +2,15 @@
 
 import csv
 import json
+import pkgutil
+import re
 import signal
 import socket
 import subprocess
 import sys
 import tempfile
+import threading
+import tomllib
 import warnings
 from ipaddress import ip_address
 from pathlib import Path
@@ -15,10 +19,11 @@ import numpy as np
 import pytest
 from PIL import Image
 
+import edgeuq
 from edgeuq import EdgeuqError, EdgeuqWarning, ReadOptions
 from edgeuq.calibration import calibrate
 from edgeuq.scoring import RowCounts, score
-from edgeuq.scoring.connection import connected, import_ray
+from edgeuq.scoring.connection import STARTS_DASHBOARD, connected, import_ray
 from tests.blobs import sentences
 
 pytestmark = [
@@ -34,11 +39,14 @@ DRIVERS_DISK = Path("/proc/self/cwd")
 @pytest.fixture(scope="module")
 def address():
     """The cluster that edgeuq starts by default. Ray keeps its token under HOME."""
+    ray = import_ray()
     with tempfile.TemporaryDirectory() as scratch, pytest.MonkeyPatch.context() as patch:
         patch.setenv("HOME", scratch)
         patch.setenv("RAY_TMPDIR", scratch)  # short, as a socket's path must be
+        # As if the caller had imported Ray first, which is the harder case for loopback.
+        patch.setattr("ray._private.ray_constants.ENABLE_RAY_CLUSTER", True)
         with connected(None):
-            yield import_ray().get_runtime_context().gcs_address
+            yield ray.get_runtime_context().gcs_address
 
 
 def ray_processes():
@@ -73,6 +81,35 @@ def assert_same_results(found, expected):
     assert table(found) == [pytest.approx(row, abs=1e-5) for row in table(expected)]
 
 
+def test_the_one_private_name_is_still_how_ray_starts_its_dashboard():
+    ray, advice = import_ray(), "Read how this Ray starts its dashboard, and adapt connection.py."
+    path, _, method = STARTS_DASHBOARD.rpartition(".")
+    node = pkgutil.resolve_name(path)
+    assert hasattr(node, method), advice
+    assert method in node.start_head_processes.__code__.co_names, advice
+    major, minor = map(int, ray.__version__.split(".")[:2])
+    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
+    allowed = f"ray[data]>={major}.{minor},<{major}.{minor + 1}"
+    assert project["optional-dependencies"]["ray"] == [allowed], advice
+
+
+def test_no_other_private_name_is_in_use():
+    source = "".join(path.read_text() for path in Path(edgeuq.__file__).parent.rglob("*.py"))
+    assert re.findall(r"\bray(?:\.\w+)*\._[a-z][\w.]*", source) == [STARTS_DASHBOARD]
+    assert "unittest" not in source
+
+
+def test_without_the_private_name_no_cluster_is_started(monkeypatch):
+    ray, started = import_ray(), []
+    monkeypatch.setattr(ray, "is_initialized", lambda: False)
+    monkeypatch.setattr(ray, "init", lambda *arguments, **options: started.append(options))
+    monkeypatch.setattr(ray, "shutdown", lambda **options: None)
+    monkeypatch.delattr(STARTS_DASHBOARD)
+    with pytest.raises(EdgeuqError, match=r"did not start.*start_api_server"), connected(None):
+        pass
+    assert started == []
+
+
 def test_the_default_cluster_stays_on_loopback_and_reports_nothing(address):
     processes = ray_processes()
     sockets = [each for process in processes for each in process.net_connections()]
@@ -83,6 +120,19 @@ def test_the_default_cluster_stays_on_loopback_and_reports_nothing(address):
     assert not any("dashboard.py" in command for command in commands)
     server = next(process for command, process in commands.items() if "gcs_server " in command)
     assert server.environ()["RAY_USAGE_STATS_ENABLED"] == "0"
+
+
+def test_ray_prints_nothing_while_the_caller_still_can(address, capfd):
+    from ray._private.worker import print_to_stdstream  # as Ray reports a worker's death
+
+    before, death = sys.stdout, {"lines": ["A worker died"], "pid": "raylet", "is_err": False}
+    with connected(None):
+        for work in ((print_to_stdstream, death, False), (lambda: print("my thread"),)):
+            thread = threading.Thread(target=work[0], args=work[1:])
+            thread.start()
+            thread.join()
+        print("mine", flush=True)
+    assert sys.stdout is before and capfd.readouterr().out == "my thread\nmine\n"
 
 
 def test_results_equal_the_local_ones_though_a_worker_is_killed(
@@ -205,7 +255,10 @@ def test_workers_with_another_edgeuq_say_so(address, text_bundle, monkeypatch):
 
 
 def test_a_cluster_with_another_ray_is_named(address, text_bundle):
-    program = "import ray; ray.__version__ = '2.0.0'; from edgeuq.cli import main; main()"
+    program = (
+        "from edgeuq.scoring.connection import import_ray; import_ray().__version__ = '2.0.0';"
+        "from edgeuq.cli import main; main()"
+    )
     flags = ["-b", text_bundle, "--text", "a film", "--engine", "ray", "--address", address]
     done = subprocess.run([sys.executable, "-c", program, "score", *flags], **PIPES, text=True)
     assert (done.returncode, done.stdout, done.stderr.count("\n")) == (1, "", 1)
