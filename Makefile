@@ -45,7 +45,7 @@ export/web/node_modules/.package-lock.json: export/web/package-lock.json
 
 # Parity with the CPU, then latency. For a GPU without CUDA: make test-gpu DEVICE=webgpu
 test-gpu: .venv-gpu/$(DEVICE)-installed
-	EDGEUQ_GPU=$(DEVICE) $(GPU_BIN)/pytest -q -m gpu
+	EDGEUQ_GPU=$(DEVICE) EDGEUQ_MAY_SKIP= $(GPU_BIN)/pytest -q -m gpu
 	mkdir -p demo
 	$(GPU_BIN)/edgeuq export $(MODEL) -o demo/gpu-fp32.edgeuq --force
 	$(GPU_BIN)/edgeuq export $(MODEL) -o demo/gpu-fp16.edgeuq --force \

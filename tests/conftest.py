@@ -31,6 +31,7 @@ def pytest_configure(config):
     # Each worker has a core. ONNX Runtime's idle threads would spin on the other workers' cores.
     os.environ.setdefault("ORT_INTRA_OP_NUM_THREADS", "1")
     config.option.loadscopereorder = False  # xdist would start on the files with the most tests
+    config.pluginmanager.import_plugin("tests.skips")
 
 
 def pytest_collection_modifyitems(items):
