@@ -11,14 +11,13 @@ import numpy as np
 
 from edgeuq.arrays import Array
 from edgeuq.bundle import open_bundle
-from edgeuq.calibration.curves import fit_curve, tune_curve
 from edgeuq.modalities.reading import read_all
 from edgeuq.runtime.given_rows import read_truth
 from edgeuq.runtime.opening import LoadOptions, open_engine
 from edgeuq.runtime.plan import make_plan
-from edgeuq.uncertainty.curve import apply_curve
-from edgeuq.uncertainty.logits import softmax
-from edgeuq.uncertainty.metrics import expected_calibration_error, negative_log_likelihood
+from edgeuq.tasks.classification.curves import apply_curve, fit_curve, tune_curve
+from edgeuq.tasks.classification.metrics import expected_calibration_error, negative_log_likelihood
+from edgeuq.uncertainty.distributions import softmax
 from edgeuq.uncertainty.options import ScoreOptions
 from edgeuq.uncertainty.samplers import Sampling
 from edgeuq.uncertainty.scores import Scores
@@ -62,11 +61,11 @@ def main() -> None:
     known, test = (
         read_all(path, engine.modality.reader) for path in (arguments.calibration, arguments.test)
     )
-    scores, truth = plan.score(test.inputs), read_truth(test, engine.bundle.manifest.labels)
+    scores, truth = plan.score(test.inputs), read_truth(test, engine.bundle.manifest)
     print_figures(scores, truth)
     logits, labels = (
         plan.score(known.inputs).samples,
-        read_truth(known, engine.bundle.manifest.labels),
+        read_truth(known, engine.bundle.manifest),
     )
     print_other_splits(logits, labels, scores.samples, truth)
 

@@ -56,7 +56,7 @@ def in_turns(models: list[edgeuq.Predictor], turns: list[list[list[str]]], metho
 def measure(arguments: argparse.Namespace) -> None:
     bundles, method = [open_bundle(path) for path in arguments.bundle], arguments.method
     rows = read_all(arguments.data / arguments.task / "test.csv", TextReader())
-    truth = np.array(bundles[0].manifest.labels)[read_truth(rows, bundles[0].manifest.labels)]
+    truth = np.array(bundles[0].manifest.labels)[read_truth(rows, bundles[0].manifest)]
     models = [edgeuq.load(bundles[0].folder, device="cpu")]
     models += [edgeuq.load(each.folder, device="cpu", early_exit=True) for each in bundles]
 

@@ -28,7 +28,7 @@ from edgeuq.runtime.opening import LoadOptions, open_engine
 from edgeuq.runtime.plan import ScorePlan, make_plan
 from edgeuq.tables import Rows
 from edgeuq.tables.rows import row_hashes
-from edgeuq.uncertainty import metrics
+from edgeuq.tasks.classification.metrics import accuracy, negative_log_likelihood
 from edgeuq.uncertainty.options import ScoreOptions
 from edgeuq.uncertainty.ranking import auroc
 from edgeuq.uncertainty.samplers import Sampling
@@ -49,7 +49,7 @@ def encoded_training_rows(engine: Engine, folder: Path, cache: Path) -> Encoded:
     if not path.exists():
         rows = read(engine, folder, "train")
         truth = np.zeros(len(rows), int)
-        truth = truth if folder.name == NOVEL else read_truth(rows, engine.bundle.manifest.labels)
+        truth = truth if folder.name == NOVEL else read_truth(rows, engine.bundle.manifest)
         cache.mkdir(exist_ok=True)
         np.savez(path, **vars(encode(engine, rows, truth, lambda step, fraction: None)))
     return Encoded(**np.load(path))
@@ -78,7 +78,7 @@ def fit(engine: Engine, arguments: argparse.Namespace) -> None:
 
 def judge(engine: Engine, arguments: argparse.Namespace) -> None:
     known, novel = (read(engine, arguments.data / name, "test") for name in (arguments.task, NOVEL))
-    labels = read_truth(known, engine.bundle.manifest.labels)
+    labels = read_truth(known, engine.bundle.manifest)
     plans = every_method(engine)
     methods = tuple(plan.method for plan in plans.values())
     drawn = engine.draw(engine.prepare(known.inputs + novel.inputs), methods, ("last", "middle"))
@@ -92,8 +92,8 @@ def judge(engine: Engine, arguments: argparse.Namespace) -> None:
             if measure in plan.measures
         )
         print(
-            f"{name:9} accuracy {metrics.accuracy(chances.argmax(axis=1), labels):.4f}"
-            f"  NLL {metrics.negative_log_likelihood(chances, labels):.3f}"
+            f"{name:9} accuracy {accuracy(chances.argmax(axis=1), labels):.4f}"
+            f"  NLL {negative_log_likelihood(chances, labels):.3f}"
             f"  out-of-scope AUROC: {', '.join(aurocs)}"
         )
 

@@ -15,7 +15,7 @@ from tabular import export_trained_mlp
 import edgeuq
 from edgeuq.calibration import calibrate
 from edgeuq.fit import fit_head
-from edgeuq.uncertainty.metrics import gaussian_log_losses, root_mean_squared_error
+from edgeuq.tasks.regression.metrics import gaussian_log_losses, root_mean_squared_error
 
 HEADS = ("ensemble", "laplace", "bbb", "gaussian", "quantile")
 COVERAGE = 0.9

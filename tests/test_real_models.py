@@ -8,7 +8,7 @@ import pytest
 
 import edgeuq
 from edgeuq.calibration import calibrate
-from edgeuq.uncertainty.metrics import expected_calibration_error
+from edgeuq.tasks.classification.metrics import expected_calibration_error
 from tests.manual import ROOT, blocks, commands
 
 SST2 = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"

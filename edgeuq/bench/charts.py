@@ -10,9 +10,9 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
-from edgeuq.bench.results import Estimate, MethodResult, Point, Quality
-from edgeuq.bench.sheets import Runs, default_quality, named_qualities, qualities
-from edgeuq.bench.wording import METRICS
+from edgeuq.bench.results import Estimate, MethodResult, Quality
+from edgeuq.bench.sheets import Runs, default_quality, named_qualities
+from edgeuq.bench.wording import metric_title
 
 # Okabe and Ito's colours, which stay apart for colour-blind readers, and then three more.
 _COLOURS = (
@@ -27,8 +27,8 @@ _MARKERS = {
     "v": "\N{WHITE DOWN-POINTING TRIANGLE}",
 }
 _LINE = "\N{BOX DRAWINGS HEAVY HORIZONTAL}"
-_DOT = "\N{BLACK CIRCLE}"
-_INK, _FAINT, _BAND = "#57606a", "#e6e9ec", "#a9d3ee"
+DOT = "\N{BLACK CIRCLE}"
+INK, _FAINT = "#57606a", "#e6e9ec"
 _HEIGHT = 2.8  # inches
 _TRADE_OFFS = ("accuracy", "nll", "ece", "rmse")
 
@@ -47,18 +47,6 @@ class Chart:
     legend: Sequence[Key]
 
 
-def reliability_charts(runs: Runs) -> Iterator[Chart]:
-    for title, run in runs.items():
-        for method in run.methods:
-            curves = {
-                f"{name}: ECE {quality.metrics['ece'].value:.3f}": points
-                for name, quality in qualities(method).items()
-                if (points := quality.curves.get("reliability")) and "ece" in quality.metrics
-            }
-            if curves:
-                yield _reliability(f"{title}: {method.name}", curves)
-
-
 def risk_coverage_charts(runs: Runs) -> Iterator[Chart]:
     judged = list(named_qualities(runs, default_quality))
     measures = list(dict.fromkeys(name for _, quality in judged for name in quality.measures))
@@ -70,99 +58,60 @@ def risk_coverage_charts(runs: Runs) -> Iterator[Chart]:
             yield _risk_coverage(title, quality, measures, top)
 
 
-def interval_charts(runs: Runs) -> Iterator[Chart]:
-    judged = [(t, q) for t, q in named_qualities(runs, default_quality) if "error_low" in q.curves]
-    heights = [abs(p.y) for _, q in judged for points in q.curves.values() for p in points]
-    for title, quality in judged:
-        yield _intervals(title, quality.curves, 1.1 * max(heights) or 1.0)
-
-
 def latency_chart(runs: Runs) -> Chart:
     """A bar for each method's p50, with a line out to its p95."""
     bars = [(at, method) for at, run in enumerate(runs.values()) for method in run.methods]
-    axes = _axes("ms for one row: p50, and a line to p95", "", max(_HEIGHT, 0.8 + 0.25 * len(bars)))
+    axes = new_axes(
+        "ms for one row: p50, and a line to p95", "", max(_HEIGHT, 0.8 + 0.25 * len(bars))
+    )
     for position, (at, method) in enumerate(bars):
         latency = method.latency
-        axes.barh(position, latency.p50_ms, 0.5, color=_colour(at))
-        axes.plot([latency.p50_ms, latency.p95_ms], [position] * 2, color=_INK, linewidth=1)
+        axes.barh(position, latency.p50_ms, 0.5, color=colour_at(at))
+        axes.plot([latency.p50_ms, latency.p95_ms], [position] * 2, color=INK, linewidth=1)
     axes.set_yticks(range(len(bars)), [method.name for _, method in bars], parse_math=False)
     axes.invert_yaxis()
     axes.grid(False, axis="y")
-    legend = [Key(_colour(at), _LINE, title) for at, title in enumerate(runs)]
-    return Chart("Latency per device", _svg(axes), legend)
+    legend = [Key(colour_at(at), _LINE, title) for at, title in enumerate(runs)]
+    return Chart("Latency per device", as_svg(axes), legend)
 
 
 def trade_off_charts(runs: Runs) -> Iterator[Chart]:
     """Each method as `edgeuq score` runs it: a colour for its run, and a shape for its name."""
     names = list(dict.fromkeys(method.name for run in runs.values() for method in run.methods))
     shapes = {name: list(_MARKERS)[at % len(_MARKERS)] for at, name in enumerate(names)}
-    legend = [Key(_colour(at), _LINE, title) for at, title in enumerate(runs)]
-    legend += [Key(_INK, _MARKERS[shape], name) for name, shape in shapes.items()]
+    legend = [Key(colour_at(at), _LINE, title) for at, title in enumerate(runs)]
+    legend += [Key(INK, _MARKERS[shape], name) for name, shape in shapes.items()]
     for metric in _TRADE_OFFS:
         points = [
-            (_colour(at), method, quality.metrics[metric])
+            (colour_at(at), method, quality.metrics[metric])
             for at, run in enumerate(runs.values())
             for method in run.methods
             for quality in default_quality(method).values()
             if metric in quality.metrics
         ]
         if points:
-            svg = _trade_off(METRICS[metric], points, shapes)
-            yield Chart(f"Quality against latency: {METRICS[metric]}", svg, legend)
-
-
-def _reliability(title: str, curves: Mapping[str, Sequence[Point]]) -> Chart:
-    axes = _axes("confidence", "accuracy")
-    start = min(0.5, *(point.x for points in curves.values() for point in points)) - 0.02
-    axes.plot([0, 1], [0, 1], color=_INK, linewidth=0.8, linestyle="--")
-    legend = []
-    for at, (name, points) in enumerate(curves.items()):
-        colour = _colour(len(curves) - 1 - at)
-        x, y = [point.x for point in points], [point.y for point in points]
-        total = sum(point.rows for point in points)
-        areas = [6 + 300 * point.rows / max(total, 1) for point in points]
-        axes.plot(x, y, color=colour, linewidth=1, alpha=0.5)
-        axes.scatter(x, y, areas, color=colour, alpha=0.8, linewidths=0, clip_on=False)
-        legend.append(Key(colour, _DOT, name))
-    axes.set(xlim=(start, 1.02), ylim=(-0.02, 1.04))
-    return Chart(title, _svg(axes), legend)
+            svg = _trade_off(metric_title(metric), points, shapes)
+            yield Chart(f"Quality against latency: {metric_title(metric)}", svg, legend)
 
 
 def _risk_coverage(title: str, quality: Quality, measures: Sequence[str], top: float) -> Chart:
-    axes = _axes("rows kept, most certain first", "errors among them")
+    axes = new_axes("rows kept, most certain first", "errors among them")
     legend = []
     for at, (name, measure) in enumerate(quality.measures.items()):
-        colour, points = _colour(measures.index(name)), measure.curves.get("risk_coverage", ())
+        colour, points = colour_at(measures.index(name)), measure.curves.get("risk_coverage", ())
         x, y = [point.x for point in points], [point.y for point in points]
         axes.plot(x, y, color=colour, linewidth=1.1 if at else 2.2, zorder=2 if at else 3)
         legend.append(Key(colour, _LINE, name.replace("_", "-")))
     axes.set(xlim=(0, 1), ylim=(0, top))
     axes.xaxis.set_major_formatter(PercentFormatter(1))
     axes.yaxis.set_major_formatter(PercentFormatter(1))
-    return Chart(title, _svg(axes), legend)
-
-
-def _intervals(title: str, curves: Mapping[str, Sequence[Point]], top: float) -> Chart:
-    axes = _axes("rows, narrowest interval first", "target less prediction")
-    x = [point.x for point in curves["error_low"]]
-    y = {name: [point.y for point in points] for name, points in curves.items()}
-    edges = [step / len(x) for step in range(len(x) + 1)]
-    axes.stairs(y["claimed_high"], edges, baseline=y["claimed_low"], fill=True, color=_BAND)
-    axes.axhline(0, color=_INK, linewidth=0.8, linestyle="--")
-    axes.plot(x, y["error_low"], "o", x, y["error_high"], "o", color=_colour(1), markersize=4)
-    axes.set(xlim=(0, 1), ylim=(-top, top))
-    axes.xaxis.set_major_formatter(PercentFormatter(1))
-    legend = [
-        Key(_BAND, "\N{BLACK SQUARE}", "predicted 90% interval"),
-        Key(_colour(1), _DOT, "5th and 95th percentile of the errors"),
-    ]
-    return Chart(title, _svg(axes), legend)
+    return Chart(title, as_svg(axes), legend)
 
 
 def _trade_off(
     metric: str, points: Sequence[tuple[str, MethodResult, Estimate]], shapes: Mapping[str, str]
 ) -> str:
-    axes = _axes("mean milliseconds for one row", metric)
+    axes = new_axes("mean milliseconds for one row", metric)
     for colour, method, figure in points:
         time = method.latency.mean_ms
         axes.plot([time] * 2, [figure.low, figure.high], color=colour, linewidth=1, alpha=0.5)
@@ -172,25 +121,25 @@ def _trade_off(
         axes.set_xscale("log")
     else:
         axes.set_xlim(0, 1.15 * max(times))
-    return _svg(axes)
+    return as_svg(axes)
 
 
-def _colour(position: int) -> str:
+def colour_at(position: int) -> str:
     return _COLOURS[position % len(_COLOURS)]
 
 
-def _axes(x: str, y: str, height: float = _HEIGHT) -> Axes:
+def new_axes(x: str, y: str, height: float = _HEIGHT) -> Axes:
     """Little wider than a phone, so that the text is never scaled down far."""
     axes = Figure((4.6, height), layout="constrained").add_subplot(axisbelow=True)
-    axes.set_xlabel(x, color=_INK)
-    axes.set_ylabel(y, color=_INK)
-    axes.tick_params(colors=_INK, length=0, labelsize=9)
+    axes.set_xlabel(x, color=INK)
+    axes.set_ylabel(y, color=INK)
+    axes.tick_params(colors=INK, length=0, labelsize=9)
     axes.grid(color=_FAINT)
     axes.spines[:].set_visible(False)
     return axes
 
 
-def _svg(axes: Axes) -> str:
+def as_svg(axes: Axes) -> str:
     stream = io.StringIO()
     figure = axes.figure
     assert isinstance(figure, Figure)

@@ -16,7 +16,7 @@ def read_dataset(
     given: GivenRows, manifest: Manifest, options: ReadOptions | None, *, labelled: bool = True
 ) -> Rows:
     rows = read_given(given, manifest, options, labelled=labelled, takes_encoded=False)
-    truth = read_truth(rows, manifest.labels) if labelled else None
+    truth = read_truth(rows, manifest) if labelled else None
     name = path.absolute().name if (path := file_of(given)) else name_of_rows(given)
     return Rows(rows.numbers, rows.inputs, truth=truth, source=name)
 

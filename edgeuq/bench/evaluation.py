@@ -4,15 +4,13 @@ from typing import Any
 
 import numpy as np
 
-from edgeuq.bench import classification
 from edgeuq.bench.intervals import Resampled
-from edgeuq.bench.judgement import Judgement
+from edgeuq.bench.judgement import Judgement, judge_of
 from edgeuq.bench.outcomes import Outcomes
-from edgeuq.bench.quality import TASKS
 from edgeuq.bench.results import Estimate, Quality
 from edgeuq.errors import EdgeuqError
-from edgeuq.runtime.given_rows import as_written, require_truth
-from edgeuq.tables import Rows
+from edgeuq.runtime.given_rows import as_written
+from edgeuq.tasks import TASK_OF_KIND
 from edgeuq.uncertainty.scores import Scores
 
 
@@ -51,10 +49,7 @@ def compare(scores: Scores, baseline: Scores, labels: Any) -> dict[str, Estimate
 
 
 def _judge(scores: Scores, labels: Any, measures: dict[str, Any]) -> Judgement:
-    rows = Rows(np.arange(1, len(scores) + 1), [], as_written(labels, len(scores)))
-    truth = require_truth(rows, scores.labels, labels)
-    task = TASKS["classification" if scores.labels else "regression"]
-    outcomes = Outcomes(measures, task.reduce(scores, truth))
-    if scores.labels:
-        return classification.judge(outcomes, truth, scores.labels, resample_holdout_f1=True)
-    return task.judge(outcomes, truth, ())
+    task, count = TASK_OF_KIND[scores._summary.output.kind], len(scores)
+    truth = task.read_truth(as_written(labels, count), np.arange(1, count + 1), scores.labels)
+    judge = judge_of(task.name)
+    return judge.judge(Outcomes(measures, judge.reduce(scores, truth)), truth, scores.labels, True)

@@ -10,9 +10,11 @@ from typing import Any
 
 from edgeuq.atomic import atomic_file, refuse_to_overwrite
 from edgeuq.bench import sheets, wording
-from edgeuq.bench.results import Results, Run
+from edgeuq.bench.results import Results, Run, Settings
 from edgeuq.bench.storage import FilePath, read_results
 from edgeuq.errors import EdgeuqError, EdgeuqWarning, needs_extra
+from edgeuq.folders import module_for
+from edgeuq.tasks import TASKS
 from edgeuq.version import VERSION
 
 
@@ -77,11 +79,12 @@ def _section(sources: Sequence[_Source]) -> dict[str, Any]:
     benches = [source.results for source in sources]
     runs = {title: run for source in sources for title, run in source.runs().items()}
     judged = sheets.distinct_in_quality(runs)
-    by_levels: dict[tuple[float, float], dict[str, Run]] = {}
+    by_levels: dict[Settings, dict[str, Run]] = {}
     advice: dict[str, list[wording.Advice]] = {}
     for source in sources:
         settings = source.results.settings
-        by_levels.setdefault((settings.coverage, settings.max_error), {}).update(source.runs())
+        levels = Settings(coverage=settings.coverage, max_error=settings.max_error)
+        by_levels.setdefault(levels, {}).update(source.runs())
         for each in source.results.recommendations:
             place = f"{each.device}{source.mark}: {source.results.machine.processor}"
             advice.setdefault(place, []).append(wording.advise(source.results, each))
@@ -93,20 +96,23 @@ def _section(sources: Sequence[_Source]) -> dict[str, Any]:
         "cautions": list(dict.fromkeys(text for b in benches for text in wording.cautions(b))),
         "advice": advice,
         "steps": [step for step in steps[0] if all(step in others for others in steps)],
-        "quality": sheets.quality_sheet(judged, wide=True),
-        "reliability": list(charts.reliability_charts(judged)),
+        "quality": sheets.task_sheet(judged, "predictions", benches[0].settings, wide=True),
+        "prediction_charts": [
+            (own.NOTE, list(own.charts(judged)))
+            for own in (
+                module_for("charts", TASKS[task]) for task in {run.task for run in judged.values()}
+            )
+        ],
         "risk_coverage": list(charts.risk_coverage_charts(judged)),
         "measures": sheets.measure_sheet(judged),
         "holdout": sheets.holdout_sheet(judged),
-        "decisions": [
-            sheets.decision_sheet(sheets.distinct_in_quality(alike), *levels)
-            for levels, alike in by_levels.items()
-        ],
-        "interval_charts": list(charts.interval_charts(judged)),
-        "intervals": [
-            sheets.interval_sheet(sheets.distinct_in_quality(alike), coverage)
-            for (coverage, _), alike in by_levels.items()
-        ],
+        **{
+            section: [
+                sheets.task_sheet(sheets.distinct_in_quality(alike), section, levels)
+                for levels, alike in by_levels.items()
+            ]
+            for section in ("decisions", "intervals")
+        },
         "labels": sheets.label_sheet(judged),
         "latency": sheets.latency_sheet(runs),
         "cost": sheets.cost_sheet(runs),

@@ -1,47 +1,26 @@
 """The quality of some plans on one bundle, whatever their task."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 
 import numpy as np
 
 from edgeuq.arrays import Array
-from edgeuq.bench import classification, regression
 from edgeuq.bench.intervals import Resampled, bootstrap
-from edgeuq.bench.judgement import Judgement
-from edgeuq.bench.outcomes import Outcomes, Reduce, gather_outcomes
+from edgeuq.bench.judgement import Judgement, judge_of
+from edgeuq.bench.outcomes import Outcomes, gather_outcomes
 from edgeuq.bench.results import MeasureQuality, Quality
-from edgeuq.bundle import Manifest
+from edgeuq.runtime.given_rows import ShowStep
 from edgeuq.runtime.plan import ScorePlan
 from edgeuq.tables import Rows
 from edgeuq.uncertainty import ranking
-from edgeuq.uncertainty.kinds import OUTPUT_KINDS
-
-OnProgress = Callable[[str, float | None], None]  # a step, and the share of it that is done
-
-
-@dataclass(frozen=True)
-class Task:
-    reduce: Reduce
-    judge: Callable[[Outcomes, Array, Sequence[str]], Judgement]  # with the truth and the labels
-
-
-TASKS = {
-    "classification": Task(classification.reduce, classification.judge),
-    "regression": Task(regression.reduce, regression.judge),
-}
-
-
-def task_of(manifest: Manifest) -> str:
-    return OUTPUT_KINDS[manifest.heads["softmax"].output.kind].task
 
 
 def measure_quality(
-    plans: Sequence[ScorePlan], data: Rows, ood: Rows | None, on_progress: OnProgress
+    plans: Sequence[ScorePlan], data: Rows, ood: Rows | None, on_progress: ShowStep
 ) -> list[Judgement]:
     manifest = plans[0].engine.bundle.manifest
-    task = TASKS[task_of(manifest)]
+    task = judge_of(manifest.task.name)
     passes = len({plan.engine for plan in plans})
     done, total = 0, passes * (len(data) + len(ood or ()))
 
@@ -57,7 +36,7 @@ def measure_quality(
         on_progress("resampling", at / len(known))
         judgement = Judgement(Quality())
         if data.truth is not None:
-            judgement = task.judge(outcomes, data.truth, manifest.labels)
+            judgement = task.judge(outcomes, data.truth, manifest.labels, False)
         judgements.append(_with_ood(judgement, outcomes, novel[at]) if novel else judgement)
     return judgements
 

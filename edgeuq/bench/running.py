@@ -11,7 +11,6 @@ from typing import Any
 from edgeuq.atomic import refuse_to_overwrite
 from edgeuq.bench.datasets import describe_dataset, generate_dataset, read_dataset
 from edgeuq.bench.machine import describe_machine
-from edgeuq.bench.quality import OnProgress, task_of
 from edgeuq.bench.recommendation import Candidate, recommend
 from edgeuq.bench.results import Results, Run, Settings
 from edgeuq.bench.storage import FilePath, write_results
@@ -21,7 +20,7 @@ from edgeuq.bench.wording import cautions
 from edgeuq.bundle import Bundle, open_bundle
 from edgeuq.errors import EdgeuqError, EdgeuqWarning
 from edgeuq.runtime.devices import find_device
-from edgeuq.runtime.given_rows import GivenRows, file_of, name_of_rows
+from edgeuq.runtime.given_rows import GivenRows, ShowStep, file_of, name_of_rows
 from edgeuq.runtime.staged import STAGED_METHODS
 from edgeuq.tables import ReadOptions
 from edgeuq.uncertainty.options import check_share
@@ -45,7 +44,7 @@ def bench(
     threads: int | None = None,
     max_batch_tokens: int | None = None,
     reading: ReadOptions | None = None,
-    on_progress: OnProgress = lambda step, fraction: None,
+    on_progress: ShowStep = lambda step, fraction: None,
 ) -> Results:
     """Measure each bundle, device and method, and write the results to `output` if it is given.
 
@@ -111,7 +110,7 @@ def _several(given: Any) -> list[Any]:
     return [given] if is_one else list(given)
 
 
-def _show_step(on_progress: OnProgress, bundle: str, step: str, fraction: float | None) -> None:
+def _show_step(on_progress: ShowStep, bundle: str, step: str, fraction: float | None) -> None:
     on_progress(f"{bundle}: {step}", fraction)
 
 
@@ -167,7 +166,7 @@ def _entrants(
     reading: ReadOptions | None,
 ) -> list[Entrant]:
     manifests = [bundle.manifest for bundle in bundles.values()]
-    if data is not None and len({(task_of(each), each.preprocess.kind) for each in manifests}) > 1:
+    if data is not None and len({(each.task.name, each.preprocess.kind) for each in manifests}) > 1:
         raise EdgeuqError(
             "These bundles differ in their task or their kind of input, so one data file cannot "
             "compare them. Bench each by itself."

@@ -2,9 +2,11 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Literal
 
-from edgeuq.bench.results import Estimate, MethodResult, Quality, Run
-from edgeuq.bench.wording import METRICS, milliseconds
+from edgeuq.bench.judgement import MetricTable, judge_of
+from edgeuq.bench.results import Estimate, MethodResult, Quality, Run, Settings
+from edgeuq.bench.wording import metric_title, milliseconds
 
 Cell = str | Estimate
 Row = Sequence[Cell]
@@ -37,36 +39,22 @@ def default_quality(method: MethodResult) -> dict[str, Quality]:
     return dict(list(qualities(method).items())[-1:])
 
 
-def quality_sheet(runs: Runs, *, wide: bool = False) -> Sheet | None:
-    if any(run.task == "regression" for run in runs.values()):
-        note = (
-            "Lower is better. NLL is minus the log-likelihood. Level error is the calibration "
-            "error of the predicted quantiles."
-        )
-        wanted = ("rmse", "nll", "pinball", "quantile_error")
-        return _metric_sheet("Predictions", note, wanted, _by_method(runs))
-    both = ("ece", "ece_equal_mass") if wide else ("ece",)
-    return _metric_sheet(
-        "Predictions",
-        "Higher is better for accuracy and macro-F1; lower is better for the others.",
-        ("accuracy", "macro_f1", *both, "nll", "brier"),
-        _by_method(runs),
+def task_sheet(
+    runs: Runs,
+    section: Literal["predictions", "intervals", "decisions"],
+    settings: Settings,
+    *,
+    wide: bool = False,
+) -> Sheet | None:
+    """One of the tables that the runs' task defines. Runs that were judged share their task."""
+    table: MetricTable | None = next(
+        (getattr(judge_of(run.task), section) for run in runs.values()), None
     )
-
-
-def decision_sheet(runs: Runs, coverage: float, max_error: float) -> Sheet | None:
-    return _metric_sheet(
-        "Sets and deferral",
-        f"With --coverage {coverage:g} and --max-error {max_error:g}, by the default measure.",
-        ("coverage", "set_size", "accepted", "accepted_error"),
-        _by_method(runs),
-    )
-
-
-def interval_sheet(runs: Runs, coverage: float) -> Sheet | None:
-    note = f"From lower to upper, with --coverage {coverage:g}."
-    wanted = ("interval_coverage", "interval_width")
-    return _metric_sheet("Intervals", note, wanted, _by_method(runs))
+    if table is None:
+        return None
+    note = table.note.format(coverage=settings.coverage, max_error=settings.max_error)
+    wanted = [name for name in table.metrics if wide or name not in table.on_page_only]
+    return _metric_sheet(table.title, note, wanted, _by_method(runs))
 
 
 def measure_sheet(runs: Runs) -> Sheet | None:
@@ -211,4 +199,6 @@ def _metric_sheet(
             if figures.keys() & shown:
                 cells: list[Cell] = [figures.get(metric, _MISSING) for metric in shown]
                 filled.setdefault(heading, []).append([name, *cells])
-    return Sheet(title, note, ["", *(METRICS[name] for name in shown)], filled) if shown else None
+    return (
+        Sheet(title, note, ["", *(metric_title(name) for name in shown)], filled) if shown else None
+    )

@@ -9,6 +9,7 @@ from edgeuq.atomic import atomic_file
 from edgeuq.bench.results import FORMAT, FORMAT_VERSION, Quality, Results
 from edgeuq.bundle.decoding import NewerFormatError, decode_document
 from edgeuq.errors import EdgeuqError, first_line
+from edgeuq.tasks import TASKS
 
 FilePath = str | os.PathLike[str]
 
@@ -50,6 +51,8 @@ def _check(results: Results) -> None:
     """What the report relies on, beyond each field's type."""
     if not results.runs or not all(run.methods for run in results.runs):
         raise ValueError("its measurements are missing")
+    if any(run.task not in TASKS for run in results.runs):
+        raise ValueError("it is of a task that this edgeuq does not know")
     for method in (method for run in results.runs for method in run.methods):
         if not method.name.isprintable():
             raise ValueError(f"{method.name!r} cannot be a method's name")

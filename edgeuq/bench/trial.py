@@ -10,7 +10,7 @@ from edgeuq.bench.footprint import Workload, measure_footprint
 from edgeuq.bench.judgement import Judgement
 from edgeuq.bench.latency import measure_latency, timing_sample
 from edgeuq.bench.placement import heavy_nodes_on_cpu
-from edgeuq.bench.quality import OnProgress, measure_quality, task_of
+from edgeuq.bench.quality import measure_quality
 from edgeuq.bench.recommendation import Candidate
 from edgeuq.bench.results import Choice, Latency, MethodResult, Run, Settings
 from edgeuq.bench.variants import deciding, make_variants
@@ -18,6 +18,7 @@ from edgeuq.bundle import Bundle
 from edgeuq.runtime.devices import Device
 from edgeuq.runtime.engine import Engine
 from edgeuq.runtime.fits import rows_seen_in_fitting
+from edgeuq.runtime.given_rows import ShowStep
 from edgeuq.runtime.opening import LoadOptions, open_engine
 from edgeuq.tables import Rows
 from edgeuq.uncertainty.samplers import Sampling
@@ -48,7 +49,7 @@ class _Measured:
 
 
 def run_trial(
-    entrant: Entrant, device_name: str, settings: Settings, on_progress: OnProgress
+    entrant: Entrant, device_name: str, settings: Settings, on_progress: ShowStep
 ) -> tuple[Run, list[Candidate]]:
     bundle, sample = entrant.bundle, timing_sample(entrant.data)
     on_progress("loading", None)
@@ -86,7 +87,7 @@ def run_trial(
         bundle=entrant.name,
         weights_id=bundle.weights_id,
         precision=bundle.manifest.precision,
-        task=task_of(bundle.manifest),
+        task=bundle.manifest.task.name,
         device=str(device),
         provider=device.provider.name,  # a session that does not get it refuses to open
         truncated=truncated[0],
@@ -108,7 +109,7 @@ def _count_truncated(engine: Engine, dataset: Rows | None) -> int:
 
 
 def _measure(
-    engine: Engine, entrant: Entrant, sample: Rows, settings: Settings, on_progress: OnProgress
+    engine: Engine, entrant: Entrant, sample: Rows, settings: Settings, on_progress: ShowStep
 ) -> list[_Measured]:
     staged = None
     if any(sampling.early_exit for sampling in entrant.samplings):

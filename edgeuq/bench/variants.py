@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from edgeuq.bench.judgement import judge_of
 from edgeuq.bench.results import Settings
 from edgeuq.errors import EdgeuqError, EdgeuqWarning
 from edgeuq.runtime.engine import Engine
@@ -68,9 +69,9 @@ def deciding(variant: Variant, settings: Settings) -> ScorePlan:
             return False
         return True
 
-    classifies = bool(variant.default.engine.bundle.manifest.labels)
-    covers = is_supported("sets" if classifies else "intervals", settings.coverage, None)
-    defers = classifies and is_supported("deferral", None, settings.max_error)
+    task = variant.default.bundle.manifest.task
+    covers = is_supported(judge_of(task.name).covers_with, settings.coverage, None)
+    defers = not task.why_not_defer and is_supported("deferral", None, settings.max_error)
     return plan(settings.coverage if covers else None, settings.max_error if defers else None)
 
 

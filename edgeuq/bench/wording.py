@@ -4,34 +4,20 @@ import shlex
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
+from edgeuq.bench.judgement import judge_of
 from edgeuq.bench.results import Choice, Machine, Recommendation, Results, Run
+from edgeuq.tasks import TASKS
 
-METRICS = {
-    "accuracy": "accuracy",
-    "macro_f1": "macro-F1",
-    "ece": "ECE",
-    "ece_equal_mass": "equal-mass ECE",
+_SHARED_TITLES = {
     "nll": "NLL",
-    "brier": "Brier",
-    "rmse": "RMSE",
-    "pinball": "pinball",
-    "quantile_error": "level error",
-    "interval_coverage": "coverage",
-    "interval_width": "mean width",
     "error_auroc": "error AUROC",
     "aurc": "AURC",
     "ood_auroc": "OOD AUROC",
     "ood_fpr95": "FPR95",
-    "coverage": "coverage",
-    "set_size": "set size",
     "accepted": "accepted",
     "accepted_error": "their error",
 }
-_PURPOSES = {
-    "probabilities": "Probabilities",
-    "errors": "Finding errors",
-    "novel_input": "Finding novel input",
-}
+_PURPOSES = {"errors": "Finding errors", "novel_input": "Finding novel input"}
 
 
 @dataclass(frozen=True)
@@ -42,10 +28,15 @@ class Advice:
     command: str
 
 
+def metric_title(metric: str) -> str:
+    titles = (_SHARED_TITLES, *(judge_of(task).titles for task in TASKS))
+    return next((each[metric] for each in titles if metric in each), metric)
+
+
 def advise(results: Results, recommendation: Recommendation, path: str | None = None) -> Advice:
     """A recommendation in words. `path` locates the chosen bundle, where the caller knows it."""
     chosen, best = recommendation.chosen, recommendation.best
-    metric = METRICS.get(recommendation.metric, recommendation.metric)
+    metric = metric_title(recommendation.metric)
     reason = f"{metric} {chosen.figure.value:.3f} at {milliseconds(chosen.mean_ms)} ms a row"
     verdict = f"Use {_choice_name(results, chosen)}."
     if recommendation.softmax_is_enough and recommendation.compared > 1:
@@ -62,8 +53,8 @@ def advise(results: Results, recommendation: Recommendation, path: str | None = 
         )
     words = ["-b", path or chosen.bundle, *chosen.options, "--device", recommendation.device]
     purpose = _PURPOSES.get(recommendation.purpose, recommendation.purpose)
-    if recommendation.metric == "nll" and results.runs[0].task == "regression":
-        purpose = "Error bars"
+    if recommendation.purpose == "probabilities":
+        purpose = judge_of(results.runs[0].task).nll_judges
     return Advice(
         purpose,
         verdict,
@@ -87,8 +78,7 @@ def next_steps(results: Results) -> Iterator[str]:
     if not (results.data and results.data.labelled):
         yield "To measure the quality of the predictions, give a data file with labels."
     elif methods and not any(method.calibrated for method in methods):
-        classifies = results.runs[0].task == "classification"
-        gains = "better probabilities, sets and deferral" if classifies else "intervals"
+        gains = judge_of(results.runs[0].task).calibration_gives
         yield (
             f"Nothing here is calibrated. For {gains}, run `edgeuq calibrate` on other labelled "
             "rows."

@@ -3,11 +3,13 @@
 import itertools
 import math
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
-from edgeuq.bundle.manifest import EarlyExit, Graph, Head, HeadGraph, Manifest, Noise, Output
+from edgeuq.bundle.manifest import EarlyExit, Graph, Head, HeadGraph, Manifest
 from edgeuq.limits import MAX_SAMPLES
 from edgeuq.modalities.modality import MOST_PADDING, MOST_VALUES
+from edgeuq.tasks import TASK_OF_KIND
+from edgeuq.uncertainty.samplers import Noise
 
 _PLAIN_FILE_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,200}")
 _MOST_AXES = 16  # far above any real model's
@@ -26,6 +28,8 @@ def _faults(manifest: Manifest) -> Iterator[str]:
         yield f"the file {name!r} has no size and checksum"
     if not manifest.inputs or not manifest.encoders or "softmax" not in manifest.heads:
         yield "it needs inputs, an encoder and a 'softmax' head"
+    if (kind := manifest.heads["softmax"].output.kind) not in TASK_OF_KIND:
+        yield f"its output kind cannot be {kind[:60]!r}"
     if not all(map(_is_unicode, (*manifest.labels, *manifest.heads))):
         yield "a label or a method's name is not valid Unicode"
     yield from manifest.modality.faults()
@@ -81,7 +85,9 @@ def _view_faults(manifest: Manifest) -> Iterator[str]:
 def _head_faults(head: Head, manifest: Manifest) -> Iterator[str]:
     if not head.graphs:
         yield "has no graph"
-    yield from _output_faults(head.output, len(manifest.labels))
+    if head.output.kind not in manifest.task.kinds:
+        yield f"gives {head.output.kind!r}, which is no output kind of its task"
+    yield from manifest.task.faults(head.output, manifest.labels)
     if head.sampler == "members" and sum(graph.members for graph in head.graphs) < 2:
         yield "is an ensemble of fewer than two members"
     plain = manifest.heads["softmax"]
@@ -97,24 +103,6 @@ def _head_faults(head: Head, manifest: Manifest) -> Iterator[str]:
             offered.update(stage.outputs)
         if head.sampler in ("dropout", "normal") and not graph.noise:
             yield "has a sampler but nothing to sample"
-
-
-def _output_faults(output: Output, labels: int) -> Iterator[str]:
-    widths = {"value": 1, "gaussian": 2, "quantiles": len(output.levels)}
-    if output.kind not in widths:
-        if labels < 2:
-            yield f"gives {output.kind}, but there are no labels"
-        elif output.width != labels:
-            yield "does not have one output per label"
-    elif labels or output.width != widths[output.kind] or output.target_std <= 0:
-        yield f"has labels, a width or a target scale that {output.kind} cannot have"
-    if output.kind == "quantiles" and not are_levels(output.levels):
-        yield "has quantile levels that do not ascend through 0.5, between 0 and 1"
-
-
-def are_levels(levels: Sequence[float]) -> bool:
-    ascending = len(levels) > 1 and all(low < high for low, high in itertools.pairwise(levels))
-    return ascending and 0 < levels[0] < 0.5 < levels[-1] < 1
 
 
 def _exit_faults(plan: EarlyExit, manifest: Manifest) -> Iterator[str]:

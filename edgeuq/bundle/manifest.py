@@ -10,12 +10,15 @@ from edgeuq.modalities.image import ImageSettings as ImageSettings
 from edgeuq.modalities.modality import ModelInput
 from edgeuq.modalities.tabular import NumberSettings as NumberSettings
 from edgeuq.modalities.text import TextSettings as TextSettings
+from edgeuq.tasks import OUTPUT_KINDS, TASK_OF_KIND, Task
+from edgeuq.uncertainty.samplers import Noise
+from edgeuq.uncertainty.summary import Output
 
 FORMAT = "edgeuq-bundle"
 FORMAT_VERSION = 1
 
 Precision = Literal["fp32", "fp16", "int8"]
-Sampler = Literal["none", "dropout", "normal", "members"]
+SamplerName = Literal["none", "dropout", "normal", "members"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,20 +53,6 @@ class Encoder:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Noise:
-    """An input of a head that the sampler fills, as [draws, *shape]."""
-
-    input: str
-    key: str  # seeds the draws; a dropout site's name
-    shape: tuple[int | Literal["tokens"], ...]
-    rate: float = 0.0
-    spare_tokens: int = 0  # how far a "tokens" axis may exceed the text, as after a convolution
-
-    def sizes(self, tokens: int) -> tuple[int, ...]:
-        return tuple(tokens + self.spare_tokens if n == "tokens" else n for n in self.shape)
-
-
-@dataclass(frozen=True, kw_only=True)
 class HeadGraph(Graph):
     """Its first output is [batch, draws, outputs]; any others are views.
 
@@ -76,25 +65,15 @@ class HeadGraph(Graph):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Output:
-    """What one sample of a head means.
-
-    A Dirichlet is the logs of its concentrations; a Gaussian, its mean and log-variance.
-    """
-
-    kind: Literal["logits", "dirichlet", "value", "gaussian", "quantiles"]
-    width: int
-    levels: tuple[float, ...] = ()  # of the quantiles, ascending
-    normalised: bool = False  # the logits are log-probabilities, so their scale is lost
-    target_mean: float = 0.0
-    target_std: float = 1.0
-
-
-@dataclass(frozen=True, kw_only=True)
 class Head:
-    sampler: Sampler
+    sampler: SamplerName
     output: Output
     graphs: tuple[HeadGraph, ...]  # several for an ensemble of whole models
+
+    def measures(self, calibrated: bool = False) -> tuple[str, ...]:
+        """By field name; the default comes first."""
+        kind = OUTPUT_KINDS[self.output.kind]
+        return kind.measures(self.output, self.sampler != "none", calibrated)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -153,6 +132,10 @@ class Manifest:
     @property
     def modality(self) -> Modality:
         return MODALITIES[self.preprocess.kind](self.preprocess, self.inputs)
+
+    @property
+    def task(self) -> Task:
+        return TASK_OF_KIND[self.heads["softmax"].output.kind]
 
     def graphs(self) -> list[Graph]:
         graphs = [stage for encoder in self.encoders for stage in encoder.stages]

@@ -4,9 +4,8 @@ import warnings
 from collections.abc import Sequence
 
 from edgeuq.bundle import Bundle, BundlePath, open_bundle
-from edgeuq.calibration.curves import PIECES
 from edgeuq.calibration.method import MIN_ROWS_TO_TUNE, CalibratedMethod, calibrate_method
-from edgeuq.errors import EdgeuqError, EdgeuqWarning
+from edgeuq.errors import EdgeuqWarning
 from edgeuq.runtime import fits
 from edgeuq.runtime.encoded import hashes_of
 from edgeuq.runtime.engine import Engine, Method
@@ -14,7 +13,7 @@ from edgeuq.runtime.given_rows import GivenRows, ShowStep, draw_all, read_given,
 from edgeuq.runtime.opening import LoadOptions, open_engine
 from edgeuq.runtime.parts import check_output, pack_part, store_parts
 from edgeuq.tables import ReadOptions, Rows
-from edgeuq.uncertainty.conformal import SET_RULES
+from edgeuq.uncertainty.calibration import CalibrationOptions
 from edgeuq.uncertainty.novelty import Novelty
 from edgeuq.uncertainty.samplers import Sampling
 
@@ -46,21 +45,14 @@ def calibrate(
     The fits go into the bundle, or into a copy at `output`. Each replaces an earlier one for the
     same sampling options, of which `early_exit` is one.
     """
-    if sets not in SET_RULES:
-        raise EdgeuqError(f"sets must be one of {', '.join(SET_RULES)}, not {sets!r}.")
-    if calibrator not in PIECES:
-        raise EdgeuqError(f"calibrator must be one of {', '.join(PIECES)}, not {calibrator!r}.")
-    opened = open_bundle(bundle)
-    if not opened.manifest.labels and (per_class or sets != "lac" or calibrator != "auto"):
-        raise EdgeuqError(
-            "This model predicts a number, so leave out --calibrator, --sets and --per-class."
-        )
+    opened, options = open_bundle(bundle), CalibrationOptions(calibrator, sets, per_class)
+    opened.manifest.task.check_calibration(options)
     target = check_output(opened, output, force)
     engine = open_engine(opened, LoadOptions(device, threads, max_batch_tokens, early_exit))
     names = [method] if isinstance(method, str) else method or engine.methods
     methods = _methods(engine, names, k if isinstance(k, Sequence) else [k], seed, dropout_rate)
     rows = read_given(data, opened.manifest, reading)
-    truth = require_truth(rows, opened.manifest.labels, data)
+    truth = require_truth(rows, opened.manifest, data)
     if len(truth) < MIN_ROWS_TO_TUNE:
         warnings.warn(
             f"{len(truth)} rows are too few to tune a calibrator, so the outputs stay as they "
@@ -84,9 +76,7 @@ def calibrate(
             draws,
             truth,
             opened.manifest.labels,
-            family=calibrator,
-            sets=sets,
-            per_class=per_class,
+            options,
             novelty=novelty,
             novelty_file=fits.novelty_file(opened) if novelty else "",
         )

@@ -25,11 +25,11 @@ def print_results(results: Results, folders: Mapping[str, Path]) -> None:
     _print_text(f"Machine: {machine_text(results.machine)}; {providers}")
     _print_text("A figure's 95% interval lies within its ± range.")
     for sheet in (
-        sheets.quality_sheet(judged),
+        sheets.task_sheet(judged, "predictions", settings),
         sheets.measure_sheet(judged),
         sheets.holdout_sheet(judged),
-        sheets.decision_sheet(judged, settings.coverage, settings.max_error),
-        sheets.interval_sheet(judged, settings.coverage),
+        sheets.task_sheet(judged, "decisions", settings),
+        sheets.task_sheet(judged, "intervals", settings),
         sheets.latency_sheet(runs),
         sheets.cost_sheet(runs),
     ):

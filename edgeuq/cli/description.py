@@ -6,8 +6,6 @@ from collections.abc import Iterator, Sequence
 from edgeuq.bundle import Bundle, Manifest, Site
 from edgeuq.cli.terminal import print_table, size_text
 from edgeuq.runtime.fits import CALIBRATION, NOVELTY, sampling_flags
-from edgeuq.tables.table import show_some
-from edgeuq.uncertainty.kinds import measures_of
 
 
 def describe(bundle: Bundle) -> None:
@@ -21,7 +19,7 @@ def describe(bundle: Bundle) -> None:
 def _facts(manifest: Manifest) -> Iterator[tuple[str, str]]:
     yield "source", manifest.source.get("name", "unknown")
     yield "input", manifest.modality.describe()
-    yield "output", _output(manifest)
+    yield "output", manifest.task.describe(manifest.heads["softmax"].output, manifest.labels)
     if "members" in manifest.source:
         encoders = len(manifest.encoders)
         yield (
@@ -29,7 +27,7 @@ def _facts(manifest: Manifest) -> Iterator[tuple[str, str]]:
             f"{manifest.source['members']}, on {encoders} encoder{'s' * (encoders > 1)}",
         )
     for name, head in manifest.heads.items():
-        measures = ", ".join(measure.replace("_", "-") for measure in measures_of(head))
+        measures = ", ".join(measure.replace("_", "-") for measure in head.measures())
         yield f"--method {name}", measures or "a prediction alone"
     if plan := manifest.early_exit:
         blocks = ", ".join(str(each.block) for each in plan.exits)
@@ -39,7 +37,8 @@ def _facts(manifest: Manifest) -> Iterator[tuple[str, str]]:
         if part.kind == CALIBRATION:
             yield "calibrated for", sampling_flags(part.fitted_to)
         elif part.kind == NOVELTY:
-            yield "fitted measures", "novelty, hybrid" if manifest.labels else "novelty"
+            has_hybrid = any(head.measures() for head in manifest.heads.values())
+            yield "fitted measures", "novelty, hybrid" if has_hybrid else "novelty"
     for file in dict.fromkeys(graph.file for graph in manifest.graphs()):
         sizes = [manifest.files[n].size for n in (file, f"{file}.data") if n in manifest.files]
         yield file, size_text(sum(sizes))
@@ -48,27 +47,17 @@ def _facts(manifest: Manifest) -> Iterator[tuple[str, str]]:
         yield "parity error", _parity(manifest.checks)
 
 
-def _output(manifest: Manifest) -> str:
-    output, labels = manifest.heads["softmax"].output, show_some(manifest.labels)
-    return {
-        "logits": labels,
-        "dirichlet": f"a Dirichlet over {labels}",
-        "value": "a number",
-        "gaussian": "a number and its variance",
-        "quantiles": f"the quantiles {show_some([str(level) for level in output.levels])}",
-    }[output.kind]
-
-
 def _precision(manifest: Manifest) -> str:
     checks = manifest.checks
-    names = ("rows", "real", "mean_change", "max_change", *["agreement"] * bool(manifest.labels))
+    names = ("rows", "real", "mean_change", "max_change")
     if not all(f"precision_{name}" in checks for name in names):
         return manifest.precision
     rows = (
         f"{checks['precision_rows']:,.0f} {'example' if checks['precision_real'] else 'generated'}"
     )
-    what = "probability" if manifest.labels else "value (as a share of its spread)"
-    same = f"{checks['precision_agreement']:.2%} same labels, " if manifest.labels else ""
+    what, same = "value (as a share of its spread)", ""
+    if "precision_agreement" in checks:
+        what, same = "probability", f"{checks['precision_agreement']:.2%} same labels, "
     return (
         f"{manifest.precision}; against fp32 on {rows} rows: {same}change in {what} "
         f"{checks['precision_mean_change']:.2g} on average, "

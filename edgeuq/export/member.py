@@ -12,7 +12,7 @@ from edgeuq.export.convert import Converted, convert, reduce_precision
 from edgeuq.export.input_plan import InputEvidence, plan_inputs
 from edgeuq.export.model import SourceModel, WantedOutput
 from edgeuq.export.onnx_model import OnnxModel
-from edgeuq.export.output_plan import output_width, plan_output
+from edgeuq.export.output_plan import OutputEvidence, output_width, plan_output
 from edgeuq.export.precision import judge_precision
 from edgeuq.export.preprocess_file import Declared
 from edgeuq.export.selection import SamplingChoice
@@ -73,13 +73,15 @@ def export_member(
         {"name": source.description, "form": source.form},
         inputs,
         lambda graph, shapes: plan_output(
-            graph,
-            shapes,
-            seen,
-            options.output_kind,
-            options.labels,
-            source.config,
-            options.declared.target,
+            OutputEvidence(
+                graph=graph,
+                shapes=shapes,
+                seen=seen,
+                kind=options.output_kind,
+                labels=options.labels,
+                config=source.config,
+                target=options.declared.target,
+            )
         ),
         options.sample,
         options.add_dropout,

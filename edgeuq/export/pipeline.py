@@ -17,7 +17,7 @@ from edgeuq.export.ensemble import check_newest_member, join_members
 from edgeuq.export.input_plan import input_exports
 from edgeuq.export.member import Member, Options, export_member
 from edgeuq.export.model import WantedOutput
-from edgeuq.export.output_kinds import regression_width
+from edgeuq.export.output_plan import export_of_kind
 from edgeuq.export.preprocess_file import PreprocessArgument, read_declared
 from edgeuq.export.selection import SamplingChoice
 from edgeuq.export.sources import Model
@@ -83,7 +83,8 @@ def export(
         labels=None if labels is None else _names(labels),
         output_kind=output_kind,
         wanted=WantedOutput(
-            () if model_output is None else _names(model_output), regression_width(output_kind)
+            () if model_output is None else _names(model_output),
+            0 if output_kind is None else export_of_kind(output_kind).columns(output_kind),
         ),
         reading=reading or ReadOptions(),
     )

@@ -8,15 +8,14 @@ import numpy as np
 from edgeuq.arrays import Array
 from edgeuq.errors import EdgeuqError
 from edgeuq.export.input_plan import InputPlan
+from edgeuq.export.output_plan import output_export
 from edgeuq.export.verify import run_bundle
 from edgeuq.runtime.engine import Engine
-from edgeuq.uncertainty.logits import softmax
 from edgeuq.uncertainty.samplers import Sampling
 
 _GENERATED_BATCHES, _GENERATED_ROWS = 8, 8
 _WORST_MEAN_CHANGE = 0.03
 _WORST_CLEAR_FLIPS = 0.02
-_CLEAR_MARGIN = 0.2  # a label that led by less than this may fairly flip
 
 
 def judge_precision(
@@ -30,17 +29,11 @@ def judge_precision(
     expected = _outputs(full, inputs, rows, lambda share: on_progress(share / 2))
     found = _outputs(reduced, inputs, rows, lambda share: on_progress(0.5 + share / 2))
     checks = {"precision_rows": float(len(expected)), "precision_real": float(rows is not None)}
+    change, same, is_clear = output_export(full.bundle.manifest.task).change(expected, found)
     clear_flips = 0.0
-    if full.bundle.manifest.labels:
-        expected, found = softmax(expected), softmax(found)
-        same = expected.argmax(axis=1) == found.argmax(axis=1)
-        runner_up, top = np.sort(expected, axis=1)[:, -2:].T
-        clear_flips = float(np.mean(~same & (top - runner_up > _CLEAR_MARGIN)))
+    if same is not None and is_clear is not None:
+        clear_flips = float(np.mean(~same & is_clear))
         checks["precision_agreement"] = float(same.mean())
-        change = np.abs(found - expected).max(axis=1)
-    else:
-        spread = float(expected.std()) or float(np.abs(expected).max()) or 1.0
-        change = np.abs(found - expected).max(axis=1) / spread
     if not (change.mean() <= _WORST_MEAN_CHANGE and clear_flips <= _WORST_CLEAR_FLIPS):
         precision = reduced.bundle.manifest.precision
         remedy = "" if rows is not None else ", or judge it on real rows with --example"

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from edgeuq.fit.descent import Weights, descend
-from edgeuq.fit.losses import row_losses
 from edgeuq.fit.posterior import Posterior
 from edgeuq.fit.problem import Problem
 from edgeuq.graph.fitted_heads import NormalLayer
@@ -55,7 +54,9 @@ def bayes_by_backprop(
         if problem.output.kind == "gaussian":
             outputs = torch.cat([outputs, log_noise.expand_as(outputs)], dim=-1)
         divergence = (precision * (variances + means.square()) - log_variances).double().sum() / 2
-        return row_losses(problem.output, outputs, truth, 0).mean() + divergence / len(known.train)
+        return problem.training.row_losses(
+            problem.output, outputs, truth, 0
+        ).mean() + divergence / len(known.train)
 
     def batch_bound(weights: Weights, rows: Tensor) -> Tensor:
         noise = torch.randn(len(rows), width, generator=random)

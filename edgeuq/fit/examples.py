@@ -96,4 +96,4 @@ def _read(
         )
     if not labelled:
         return rows, np.zeros(len(rows), np.int64)
-    return rows, require_truth(rows, manifest.labels, given)
+    return rows, require_truth(rows, manifest, given)

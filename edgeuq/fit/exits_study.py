@@ -27,8 +27,8 @@ from edgeuq.runtime.given_rows import ShowStep
 from edgeuq.runtime.session import Session
 from edgeuq.tables import Rows
 from edgeuq.tables.rows import row_hashes
+from edgeuq.uncertainty.distributions import softmax
 from edgeuq.uncertainty.keyed import shuffled
-from edgeuq.uncertainty.logits import softmax
 from edgeuq.uncertainty.samplers import Sampling
 
 _MOST_KEPT_VALUES = 2**31  # 4 GB of the blocks' outputs; rows beyond that are left out

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from edgeuq.arrays import Array
-from edgeuq.bundle import Bundle, BundlePath, Head, Manifest, Output, open_bundle, update_bundle
+from edgeuq.bundle import Bundle, BundlePath, Head, Manifest, open_bundle, update_bundle
 from edgeuq.errors import EdgeuqError, EdgeuqWarning, needs_extra
 from edgeuq.fit.examples import read_examples
 from edgeuq.fit.recipe import make_recipe
@@ -17,11 +17,8 @@ from edgeuq.runtime.given_rows import GivenRows, ShowStep
 from edgeuq.runtime.opening import LoadOptions, open_engine
 from edgeuq.runtime.parts import check_output, pack_part
 from edgeuq.tables import ReadOptions
-from edgeuq.uncertainty.classes import Classes
-from edgeuq.uncertainty.kinds import OUTPUT_KINDS, measures_of
-from edgeuq.uncertainty.metrics import accuracy, root_mean_squared_error
-from edgeuq.uncertainty.regression import Regression
-from edgeuq.uncertainty.summary import Draws
+from edgeuq.tasks import TASK_OF_KIND
+from edgeuq.uncertainty.summary import Draws, Output
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -90,14 +87,15 @@ def fit_head(
         raise EdgeuqError("The head's outputs are not finite. Check the files for extreme values.")
     store_head(opened, method, trained.head, trained.content, examples.hashes, target, force)
     plain = Draws(held_out.outputs[:, None], held_out.outputs)
+    metric, of_model = _first_figure(opened.manifest.heads["softmax"].output, plain, held_out.truth)
     return FittedHead(
         method=method,
-        measures=measures_of(trained.head),
+        measures=trained.head.measures(),
         rows=len(examples.known.train),
         held_out_rows=len(held_out),
-        metric="accuracy" if opened.manifest.labels else "RMSE",
-        of_model=_figure(opened.manifest.heads["softmax"].output, plain, held_out.truth),
-        of_head=_figure(trained.head.output, draws, held_out.truth),
+        metric=metric,
+        of_model=of_model,
+        of_head=_first_figure(trained.head.output, draws, held_out.truth)[1],
         size=len(trained.content),
     )
 
@@ -133,9 +131,7 @@ def store_head(
     return updated
 
 
-def _figure(output: Output, draws: Draws, truth: Array) -> float:
-    summary = OUTPUT_KINDS[output.kind](draws, output, np.empty(0))
-    if isinstance(summary, Classes):
-        return accuracy(summary.predicted_class, truth)
-    assert isinstance(summary, Regression)
-    return root_mean_squared_error(summary.prediction, truth)
+def _first_figure(output: Output, draws: Draws, truth: Array) -> tuple[str, float]:
+    task = TASK_OF_KIND[output.kind]
+    summary = task.kinds[output.kind](draws, output, np.empty(0))
+    return next(iter(task.figures(summary, truth).items()))

@@ -7,16 +7,13 @@ what that cannot: a variance, the gaps between quantiles, or where the known row
 import math
 from collections.abc import Callable
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from edgeuq.arrays import Array
 from edgeuq.fit.descent import Weights, descend
-from edgeuq.fit.losses import SHARPNESS, ood_losses, row_losses
 from edgeuq.fit.problem import Problem
 from edgeuq.graph.fitted_heads import Networks
-from edgeuq.uncertainty.normal import normal_scores
 
 _UNITS = 64
 _FIRST_READOUT = 0.01
@@ -46,7 +43,8 @@ def train_networks(
     linear = (posterior.weights + left @ posterior.rotation) / scales
     pull = _tensor(posterior.prior_precision * scales**2 / (2 * len(truth) * members))
     pulled_to = _tensor(anchors / scales)
-    copies, bias = map(_tensor, _layout(problem))
+    last = problem.training.last_layer(problem)
+    copies, bias, ood_losses = _tensor(last.copies), _tensor(last.bias), last.ood_losses
 
     def outputs(weights: Weights, inputs: Tensor) -> Tensor:
         linear, hidden, readout, bias = weights
@@ -55,18 +53,22 @@ def train_networks(
         return straight + (inputs @ hidden).tanh() @ readout + bias
 
     def losses(weights: Weights, inputs: Tensor, truth: Tensor) -> Tensor:
-        return row_losses(problem.output, outputs(weights, inputs), truth, posterior.noise_variance)
+        return problem.training.row_losses(
+            problem.output, outputs(weights, inputs), truth, posterior.noise_variance
+        )
 
     def batch_loss(weights: Weights, rows: Tensor) -> Tensor:
         loss = (counts[:, rows] * losses(weights, inputs[rows], truth[rows])).mean()
-        if ood:
+        if ood and ood_losses:
             novel = ood[0][torch.randint(len(ood[0]), (_OOD_BATCH_ROWS,), generator=random)]
             loss = loss + _OOD_WEIGHT * ood_losses(outputs(weights, novel)).mean()
         return loss + (pull * (weights[0] - pulled_to).square()).sum()
 
     def held_out_loss(weights: Weights) -> Tensor:
         loss = losses(weights, held_inputs, held_truth).mean()
-        return loss + _OOD_WEIGHT * ood_losses(outputs(weights, ood[1])).mean() if ood else loss
+        if ood and ood_losses:
+            loss = loss + _OOD_WEIGHT * ood_losses(outputs(weights, ood[1])).mean()
+        return loss
 
     length = inputs.square().sum(1).mean().sqrt()
     start = (
@@ -84,22 +86,8 @@ def train_networks(
         linear=linear,
         hidden=problem.basis.on_features(hidden * scales),
         readout=readout,
-        softplus=problem.output.kind == "dirichlet",
+        softplus=last.softplus,
     )
-
-
-def _layout(problem: Problem) -> tuple[Array, Array]:
-    """Which outputs take the linear layer's result, and each output's first bias."""
-    output, noise_variance = problem.output, problem.posterior.noise_variance
-    every = np.ones(output.width)
-    if output.kind == "gaussian":
-        return np.array([1, 0]), np.array([0, math.log(noise_variance)])
-    if output.kind == "quantiles":
-        return every, math.sqrt(noise_variance) * normal_scores(output.levels)
-    if output.kind == "dirichlet":
-        usual_top = np.median(problem.examples.known.train.outputs.max(axis=1))
-        return every, every * (math.log(SHARPNESS * output.width) - usual_top)
-    return every, np.zeros(output.width)
 
 
 def _bootstrap_counts(members: int, rows: int, random: torch.Generator) -> Tensor:

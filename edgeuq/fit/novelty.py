@@ -11,12 +11,12 @@ from edgeuq.fit.mahalanobis import fit_distances
 from edgeuq.runtime import fits
 from edgeuq.runtime.encoded import hashes_of
 from edgeuq.runtime.engine import Engine, Method
-from edgeuq.runtime.given_rows import GivenRows, ShowStep, draw_all, read_given, read_truth
+from edgeuq.runtime.given_rows import GivenRows, ShowStep, draw_all, read_given
 from edgeuq.runtime.opening import LoadOptions, open_engine
 from edgeuq.runtime.parts import check_output, pack_part, store_parts
 from edgeuq.tables import ReadOptions, Rows
+from edgeuq.tasks import OUTPUT_KINDS
 from edgeuq.uncertainty.hold_out import HoldOut
-from edgeuq.uncertainty.kinds import OUTPUT_KINDS, measures_of
 from edgeuq.uncertainty.samplers import Sampling
 from edgeuq.uncertainty.summary import Draws
 
@@ -63,12 +63,12 @@ def fit_novelty(
     engine = open_engine(opened, LoadOptions(device, threads, max_batch_tokens))
     known, held_out = _read(engine, data, holdout, reading)
     labels = opened.manifest.labels
-    classes = read_truth(known, labels) if labels else np.zeros(len(known))
+    classes = opened.manifest.task.read_groups(known, labels)
 
     (draws,) = draw_all(engine, known, (engine.method(Sampling()),), views, on_progress)
     if classes is None:
         classes = draws.noise_free.argmax(axis=1)
-    measured = [name for name, head in opened.manifest.heads.items() if measures_of(head)]
+    measured = [name for name, head in opened.manifest.heads.items() if head.measures()]
     methods = tuple(engine.method(Sampling(name)) for name in measured or ["softmax"])
     drawn = draw_all(engine, held_out, methods, views, on_progress)
     measures = {
@@ -113,5 +113,5 @@ def _read(
 def _default_measure(method: Method, draws: Draws, labels: tuple[str, ...]) -> Array:
     output = method.head.output
     summary = OUTPUT_KINDS[output.kind](draws, output, np.array(labels, np.str_))
-    values: Array = getattr(summary, measures_of(method.head)[0])
+    values: Array = getattr(summary, method.head.measures()[0])
     return values

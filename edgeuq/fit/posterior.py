@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from edgeuq.arrays import Array
-from edgeuq.uncertainty.logits import softmax
+from edgeuq.uncertainty.distributions import softmax
 
 _ROUNDS = 1000
 _LEAST, _MOST = 1e-10, 1e10  # bounds on a precision, for rows that are fitted exactly or not at all

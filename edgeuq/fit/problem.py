@@ -1,20 +1,20 @@
 """What every head starts from: the rows in principal coordinates, and the Laplace posterior."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import dataclass
 
 import numpy as np
+from torch import Tensor
 
 from edgeuq.arrays import Array
-from edgeuq.bundle import Output
-from edgeuq.errors import EdgeuqError
 from edgeuq.fit.basis import Basis, choose_basis
 from edgeuq.fit.examples import Encoded, Examples
-from edgeuq.fit.posterior import Posterior, classification_posterior, regression_posterior
-from edgeuq.uncertainty.kinds import OUTPUT_KINDS
+from edgeuq.fit.posterior import Posterior
+from edgeuq.folders import module_for
+from edgeuq.tasks import TASK_OF_KIND
+from edgeuq.uncertainty.summary import Output
 
 _DAMPING = 0.1  # of the mean variance: axes with less are not scaled up in full
-# Training's steps have a fixed size in the standardised target's units, and would drown less noise.
-_LEAST_NOISE_STD = 0.1
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,6 +23,7 @@ class Problem:
     output: Output  # of the head; a regression's holds the training targets' scale
     basis: Basis
     posterior: Posterior
+    training: "HeadTraining"
 
     @property
     def step_scales(self) -> Array:
@@ -31,34 +32,34 @@ class Problem:
         return np.asarray(1 / np.sqrt(variances + _DAMPING / len(variances))[:, None])
 
     def arrays(self, rows: Encoded) -> tuple[Array, Array]:
-        """The inputs of weights in those units, and the class indices or standardised targets."""
+        """The inputs of weights in those units, and the targets that the losses take."""
         inputs = (self.basis.coordinates(rows) * self.step_scales.T).astype(np.float32)
-        if _classifies(self.output):
-            return inputs, rows.truth
-        return inputs, _standardised(rows.truth, self.output).astype(np.float32)
+        return inputs, self.training.targets(rows.truth, self.output)
+
+
+@dataclass(frozen=True, eq=False)
+class LastLayer:
+    """How a network's outputs start, and what else their kind asks of it."""
+
+    copies: Array  # [outputs]: 1 for each that takes the linear layer's result
+    bias: Array  # [outputs]
+    softplus: bool = False
+    ood_losses: Callable[[Tensor], Tensor] | None = None  # for rows out of distribution
+
+
+@dataclass(frozen=True)
+class HeadTraining:
+    """What a task's `fit.py` offers, as `TRAINING`."""
+
+    pose: Callable[[Encoded, Basis, Output], tuple[Output, Posterior]]
+    targets: Callable[[Array, Output], Array]  # from the truth
+    # From outputs [..., rows, width], targets and a noise variance: in nats, or on their scale.
+    row_losses: Callable[[Output, Tensor, Tensor, float], Tensor]
+    last_layer: Callable[[Problem], LastLayer]
 
 
 def pose_problem(examples: Examples, output: Output) -> Problem:
-    train, basis = examples.known.train, choose_basis(examples.known)
-    coordinates = basis.coordinates(train)
-    if _classifies(output):
-        own_layer = basis.least_squares(train, train.outputs)
-        return Problem(examples, output, basis, classification_posterior(coordinates, own_layer))
-    if not np.ptp(train.truth):
-        raise EdgeuqError("Every training row has the same target. Check the label column.")
-    output = replace(
-        output, target_mean=float(train.truth.mean()), target_std=float(train.truth.std())
-    )
-    posterior = regression_posterior(coordinates, _standardised(train.truth, output))
-    if (share := posterior.noise_variance**0.5 / _LEAST_NOISE_STD) < 1:
-        output = replace(output, target_std=output.target_std * share)
-        posterior = regression_posterior(coordinates, _standardised(train.truth, output))
-    return Problem(examples, output, basis, posterior)
-
-
-def _classifies(output: Output) -> bool:
-    return OUTPUT_KINDS[output.kind].task == "classification"
-
-
-def _standardised(targets: Array, output: Output) -> Array:
-    return (targets - output.target_mean) / output.target_std
+    training: HeadTraining = module_for("fit", TASK_OF_KIND[output.kind]).TRAINING
+    basis = choose_basis(examples.known)
+    output, posterior = training.pose(examples.known.train, basis, output)
+    return Problem(examples, output, basis, posterior, training)

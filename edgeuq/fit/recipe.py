@@ -4,24 +4,21 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from numbers import Integral
 
-from edgeuq.bundle import Bundle, Output
-from edgeuq.bundle.manifest import Sampler
+from edgeuq.bundle import Bundle
+from edgeuq.bundle.manifest import SamplerName
 from edgeuq.errors import EdgeuqError
 from edgeuq.runtime import fits
-from edgeuq.runtime.engine import fittable_methods
-from edgeuq.uncertainty.quantiles import parse_levels
+from edgeuq.uncertainty.summary import Output
 
 MEMBERS, MOST_MEMBERS = 10, 100
-LEVELS = (0.05, 0.5, 0.95)
 
-_SAMPLERS: dict[str, Sampler] = {"ensemble": "members", "laplace": "normal", "bbb": "normal"}
-_KINDS = {"prior": "dirichlet", "quantile": "quantiles"}
+_SAMPLERS: dict[str, SamplerName] = {"ensemble": "members", "laplace": "normal", "bbb": "normal"}
 
 
 @dataclass(frozen=True, kw_only=True)
 class Recipe:
     method: str
-    sampler: Sampler
+    sampler: SamplerName
     output: Output
     members: int
     anchored: bool
@@ -50,13 +47,7 @@ def make_recipe(
         raise EdgeuqError(f"The seed must be a whole number, not {seed!r}.")
     if levels is not None:
         output_kind = f"quantiles:{','.join(map(str, levels))}"
-    output = _output(output_kind or _KINDS.get(method), len(bundle.manifest.labels))
-    if output.kind == "dirichlet" and not has_ood:
-        raise EdgeuqError(
-            "A prior network learns to be flat on rows unlike the data. Give some with --ood FILE."
-        )
-    if output.kind != "dirichlet" and has_ood:
-        raise EdgeuqError("Only a Dirichlet head trains on --ood. Leave it out, or fit prior.")
+    output = bundle.manifest.task.head_output(method, output_kind, bundle.manifest.labels, has_ood)
     return Recipe(
         method=method,
         sampler=_SAMPLERS.get(method, "none"),
@@ -69,11 +60,10 @@ def make_recipe(
 
 def _check_method(bundle: Bundle, method: str) -> None:
     manifest = bundle.manifest
-    if method not in (methods := fittable_methods(manifest)):
-        task = "classifies" if manifest.labels else "predicts a number"
+    if method not in (methods := manifest.task.fittable):
         raise EdgeuqError(
-            f"{bundle.name} {task}, so {method!r} cannot be fitted to it. Fit one of: "
-            f"{', '.join(methods)}."
+            f"{bundle.name} {manifest.task.does}, so {method!r} cannot be fitted to it. "
+            f"Fit one of: {', '.join(methods)}."
         )
     fitted = [part.fitted_to.get("method") for part in fits.parts_of(bundle, fits.HEAD)]
     if method in manifest.heads and method not in fitted:
@@ -81,18 +71,3 @@ def _check_method(bundle: Bundle, method: str) -> None:
             f"{bundle.name} was exported with its own {method}, which this would discard. "
             "Export one model alone, and fit that."
         )
-
-
-def _output(kind: str | None, classes: int) -> Output:
-    name, colon, levels = (kind or ("logits" if classes else "gaussian")).partition(":")
-    if classes and not colon and name in ("logits", "dirichlet"):
-        return Output(kind="logits" if name == "logits" else "dirichlet", width=classes)
-    if not classes and not colon and name in ("value", "gaussian"):
-        return (
-            Output(kind="value", width=1) if name == "value" else Output(kind="gaussian", width=2)
-        )
-    if not classes and name == "quantiles":
-        ascending = tuple(sorted(parse_levels(levels))) if colon else LEVELS
-        return Output(kind="quantiles", width=len(ascending), levels=ascending)
-    kinds = "logits or dirichlet" if classes else "gaussian, value or quantiles:Q,Q,..."
-    raise EdgeuqError(f"A head for this model cannot give {kind!r}. Use --output-kind {kinds}.")

@@ -9,10 +9,10 @@ from typing import Literal
 
 import onnx_ir as ir
 
-from edgeuq.bundle import Noise
 from edgeuq.graph.edit import Builder, name_of, operand, prune
 from edgeuq.graph.shapes import Shapes
 from edgeuq.graph.sites import Mark, marked
+from edgeuq.uncertainty.samplers import Noise
 
 SAMPLES = "samples"
 

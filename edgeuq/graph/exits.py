@@ -7,7 +7,7 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from edgeuq.bundle import Bundle, Exit, Graph, HeadGraph, Noise, content_name
+from edgeuq.bundle import Bundle, Exit, Graph, HeadGraph, content_name
 from edgeuq.graph import exit_heads
 from edgeuq.graph.cut import extract, names
 from edgeuq.graph.edit import Builder
@@ -16,6 +16,7 @@ from edgeuq.graph.shapes import Probe, Shapes, probe_shapes
 from edgeuq.graph.split import describe_stage
 from edgeuq.graph.stages import Cut, cut_stages, find_cuts
 from edgeuq.graph.structure import work
+from edgeuq.uncertainty.samplers import Noise
 
 _CALL_WORK = 3e6  # one more call of ONNX Runtime takes about as long as this many multiply-adds
 

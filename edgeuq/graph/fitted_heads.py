@@ -7,8 +7,9 @@ import numpy as np
 import onnx_ir as ir
 
 from edgeuq.arrays import Array
-from edgeuq.bundle import HeadGraph, Noise, content_name
+from edgeuq.bundle import HeadGraph, content_name
 from edgeuq.graph.edit import IR_VERSION, OPSET, Builder
+from edgeuq.uncertainty.samplers import Noise
 
 _OUTPUT, _NOISE = "fitted.samples", "fitted.noise"
 

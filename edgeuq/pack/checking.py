@@ -13,6 +13,7 @@ import numpy as np
 from edgeuq.arrays import Array
 from edgeuq.errors import BadRowError, EdgeuqError, first_line
 from edgeuq.modalities.modality import Prepared
+from edgeuq.pack.summary import nodes_of
 from edgeuq.runtime.plan import ScorePlan
 from edgeuq.runtime.wheels import onnxruntime
 from edgeuq.uncertainty.summary import Draws
@@ -23,13 +24,12 @@ _RELATIVE, _ABSOLUTE = 2e-5, 2e-6  # for the fields' own float32 arithmetic
 _LARGEST = 1e37  # a std beyond this may be infinite in float32
 _PROBE_SIZES = ((1, 3), (3, 37), (16, 12), (1, 1024))  # rows and tokens
 _PROBE_BUDGET = 2**14  # in tokens, as a batch's: the packed graph takes all its draws at once
-_DECISIONS = ("set", "defer")
 
 
 def check_against_score(content: bytes, plan: ScorePlan) -> tuple[int, float]:
     """How many rows were compared, and the largest difference in a probability or a value."""
     session = _open(content)
-    main = "probabilities" if plan.bundle.manifest.labels else "prediction"
+    main = "probabilities" if hasattr(plan.no_scores(), "probabilities") else "prediction"
     rows, largest = 0, 0.0
     for batch, draws in _scored_probes(plan):
         size = f"a batch of {batch.count}"
@@ -88,8 +88,8 @@ def _probes(plan: ScorePlan, positive: bool) -> Iterator[Prepared]:
 
 def _fields(draws: Draws, plan: ScorePlan) -> dict[str, Array]:
     fields = plan.summarise(draws).fields()
-    if "probabilities" in fields:
-        fields["prediction"] = fields["probabilities"].argmax(axis=1)
+    if fields["prediction"].dtype.kind == "U":
+        fields["prediction"] = (fields["prediction"][:, None] == plan.labels).argmax(axis=1)
     return {name: _as_numbers(values) for name, values in fields.items()}
 
 
@@ -100,10 +100,10 @@ def _as_numbers(values: Array) -> Array:
 def _allowances(draws: Draws, expected: dict[str, Array], plan: ScorePlan) -> dict[str, Array]:
     output, manifest = plan.method.head.output, plan.bundle.manifest
     nudged = [_fields(each, plan) for each in _nudged(draws, _NUDGE[manifest.precision])]
-    allowances = {}
+    allowances, like = {}, plan.no_scores()
     for name, values in expected.items():
         moved = np.max([np.abs(fields[name] - values) for fields in nudged], axis=0)
-        if name in _DECISIONS or (name == "prediction" and manifest.labels):
+        if getattr(like, name).dtype.kind != "f":
             allowances[name] = np.where(moved > 0, np.inf, 0)
         else:
             unit = output.target_std + abs(output.target_mean)
@@ -111,12 +111,8 @@ def _allowances(draws: Draws, expected: dict[str, Array], plan: ScorePlan) -> di
     if plan.defer_above is not None:
         near = np.abs(expected["uncertainty"] - plan.defer_above) <= allowances["uncertainty"]
         allowances["defer"][near] = np.inf
-    if plan.cover and manifest.labels:
-        # This close to 0 or 1, `score` itself decides by the rounding of float64.
-        limits, others = plan.cover.limits, expected["least_confidence"][:, None]
-        unresolved = np.abs(others - limits) < 1e-15
-        unresolved = unresolved | (np.abs(expected["probabilities"] - (1 - limits)) < 1e-15)
-        allowances["set"][unresolved] = np.inf
+    if plan.cover and "set" in expected:
+        allowances["set"][nodes_of(output.kind).unresolved(expected, plan.cover)] = np.inf
     return allowances
 
 

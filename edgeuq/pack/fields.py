@@ -3,25 +3,16 @@
 import onnx_ir as ir
 
 from edgeuq.errors import EdgeuqError
-from edgeuq.pack.classes import LogitsNodes
-from edgeuq.pack.dirichlet import DirichletNodes
 from edgeuq.pack.lifted import as_reported
 from edgeuq.pack.novelty import novelty_fields
-from edgeuq.pack.regression import GaussianNodes, QuantilesNodes, ValueNodes
-from edgeuq.pack.summary import DrawNodes, SummaryNodes
+from edgeuq.pack.summary import DrawNodes, nodes_of
 from edgeuq.pack.terms import Term
 from edgeuq.runtime.plan import ScorePlan
 
-NODE_KINDS: dict[str, type[SummaryNodes]] = {
-    "logits": LogitsNodes,
-    "dirichlet": DirichletNodes,
-    "value": ValueNodes,
-    "gaussian": GaussianNodes,
-    "quantiles": QuantilesNodes,
-}
 # Many rows can lie exactly on a threshold, as votes do. Rounding must not lift them over it.
 _THRESHOLD_MARGIN = 2e-6
-_PER_LABEL = ("probabilities", "set")
+# By the NumPy kind of `score`'s field. A label's name becomes its index.
+_DTYPES = {"f": ir.DataType.FLOAT, "b": ir.DataType.BOOL, "U": ir.DataType.INT64}
 
 
 def add_outputs(graph: ir.Graph, draws: DrawNodes, plan: ScorePlan) -> None:
@@ -29,28 +20,26 @@ def add_outputs(graph: ir.Graph, draws: DrawNodes, plan: ScorePlan) -> None:
     zero_or_nan = (draws.samples * 0.0).sum(1, 2)
     is_finite = zero_or_nan.op("Equal", 0.0)
     cleaned = DrawNodes(is_finite.choose(draws.samples, 0.0), draws.noise_free, draws.views)
-    labels = plan.bundle.manifest.labels
-    for name, term in _fields(cleaned, plan).items():
+    like = plan.no_scores().fields()
+    for name, term in _fields(cleaned, plan, list(like)).items():
         if any(name == value.name for value in graph.inputs):
             raise EdgeuqError(
                 f"Cannot pack a model with an input named {name!r}, which is also a result "
                 "field. Rename the input in the model, and export it again."
             )
+        dtype, per_label = _DTYPES[like[name].dtype.kind], like[name].shape[1:]
         if name in ("set", "defer"):
-            dtype, term = ir.DataType.BOOL, term | ~is_finite
-        elif name == "prediction" and labels:
-            dtype = ir.DataType.INT64
-        else:
-            dtype, term = ir.DataType.FLOAT, term + zero_or_nan
-        output = term.op("Squeeze", [1] if name in _PER_LABEL else [1, 2]).value
-        output.name, output.dtype = name, dtype
-        output.shape = ir.Shape(["batch", len(labels)] if name in _PER_LABEL else ["batch"])
+            term = term | ~is_finite
+        elif dtype == ir.DataType.FLOAT:
+            term = term + zero_or_nan
+        output = term.op("Squeeze", [1] if per_label else [1, 2]).value
+        output.name, output.dtype, output.shape = name, dtype, ir.Shape(["batch", *per_label])
         graph.outputs.append(output)
 
 
-def _fields(draws: DrawNodes, plan: ScorePlan) -> dict[str, Term]:
+def _fields(draws: DrawNodes, plan: ScorePlan, names: list[str]) -> dict[str, Term]:
     output = plan.method.head.output
-    kind = NODE_KINDS[output.kind]
+    kind = nodes_of(output.kind)
     summary = kind(draws, output, plan.calibrator)
     fields: dict[str, Term] = {}
     if plan.novelty:
@@ -58,7 +47,6 @@ def _fields(draws: DrawNodes, plan: ScorePlan) -> dict[str, Term]:
         fields |= novelty_fields(plan.novelty, plan.method.sampling.method, raw, plan.measures)
     if plan.cover:
         fields |= summary.covering(plan.cover)
-    names = list(plan.no_scores().fields())
     own = [name for name in names if name not in (*fields, "uncertainty", "defer")]
     fields |= {name: summary.field(name) for name in own}
     if plan.measure:

@@ -6,11 +6,10 @@ import numpy as np
 import onnx_ir as ir
 
 from edgeuq.arrays import Array
-from edgeuq.bundle import Noise
 from edgeuq.graph.edit import Builder
 from edgeuq.pack.terms import Term
 from edgeuq.runtime.engine import Method
-from edgeuq.uncertainty.samplers import SAMPLERS
+from edgeuq.uncertainty.samplers import SAMPLERS, Noise
 
 _BITS = (np.arange(256) >> np.arange(8)[:, None] & 1).astype(np.float32)  # [bit, byte]
 

@@ -1,13 +1,17 @@
 """The interface through which an output kind writes its fields into the graph."""
 
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import ClassVar
 
 from edgeuq.arrays import Array
-from edgeuq.bundle import Output
+from edgeuq.folders import module_for
 from edgeuq.pack.lifted import Lifted
 from edgeuq.pack.terms import Term
+from edgeuq.tasks import TASK_OF_KIND
 from edgeuq.uncertainty.conformal import Cover
+from edgeuq.uncertainty.summary import Output
 
 
 @dataclass(frozen=True)
@@ -17,7 +21,7 @@ class DrawNodes:
     views: dict[str, Term]  # each [batch, width]
 
 
-class SummaryNodes:
+class SummaryNodes(ABC):
     """As `uncertainty.summary.Summary`: each field is an attribute of the same name."""
 
     lifted_measures: ClassVar[tuple[str, ...]] = ()
@@ -36,5 +40,16 @@ class SummaryNodes:
         found: Term | Lifted = getattr(self, measure)
         return found.log()
 
-    def covering(self, cover: Cover) -> dict[str, Term]:
-        raise NotImplementedError
+    @abstractmethod
+    def covering(self, cover: Cover) -> dict[str, Term]: ...
+
+    @staticmethod
+    def unresolved(expected: Mapping[str, Array], cover: Cover) -> Array | bool:
+        """Where `score`'s own `set`, among these fields, is a matter of rounding."""
+        return False
+
+
+def nodes_of(kind: str) -> type[SummaryNodes]:
+    """A task's `pack.py` offers one for each of its output kinds, in `NODES`."""
+    nodes: type[SummaryNodes] = module_for("pack", TASK_OF_KIND[kind]).NODES[kind]
+    return nodes

@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from edgeuq.arrays import Array
-from edgeuq.bundle import Bundle, Graph, Head, Manifest
+from edgeuq.bundle import Bundle, Graph, Head
 from edgeuq.errors import BadRowError, EdgeuqError, EdgeuqWarning
 from edgeuq.modalities.modality import Positions, Prepared
 from edgeuq.runtime.batching import plan_batches, row_size
@@ -215,11 +215,6 @@ def as_draws(outputs: Array, views: dict[str, Array], truncated: int) -> Draws:
     return Draws(samples, outputs[:, 0], views, truncated)
 
 
-def fittable_methods(manifest: Manifest) -> tuple[str, ...]:
-    for_task = ("prior",) if manifest.labels else ("gaussian", "quantile")
-    return ("ensemble", "laplace", "bbb", *for_task)
-
-
 def _missing_method(name: str, bundle: Bundle) -> str:
     manifest = bundle.manifest
     if name == "mc" and "members" in manifest.source:
@@ -233,7 +228,7 @@ def _missing_method(name: str, bundle: Bundle) -> str:
             "Use --method softmax, export again with --add-dropout RATE (such as 0.1), "
             "or export a model that was trained with dropout."
         )
-    if name in fittable_methods(manifest):
+    if name in manifest.task.fittable:
         ood = " --ood FILE" if name == "prior" else ""
         command = f"edgeuq fit {name} TRAIN{ood} -b {shlex.quote(str(bundle.folder))}"
         return f"The method {name} is not fitted in {bundle.name}. Fit it with: {command}"

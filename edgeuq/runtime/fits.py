@@ -12,7 +12,6 @@ from edgeuq.runtime.encoded import hashes_of
 from edgeuq.runtime.parts import ROW_HASHES, damaged, read_arrays, read_part
 from edgeuq.tables import Inputs
 from edgeuq.uncertainty.calibration import Calibration
-from edgeuq.uncertainty.kinds import OUTPUT_KINDS
 from edgeuq.uncertainty.novelty import Novelty
 from edgeuq.uncertainty.samplers import SAMPLERS, Sampling
 
@@ -72,12 +71,8 @@ def read_calibration(bundle: Bundle, sampling: Sampling) -> Calibration | None:
     if (part := _calibration_part(bundle, sampling)) is None:
         return None
     fit = read_part(bundle, part, Calibration)
-    kind = bundle.manifest.heads[_method_name(sampling)].output.kind
-    if fit.calibrator.size and not OUTPUT_KINDS[kind].accepts(fit.calibrator):
-        raise damaged(bundle, part, f"its calibrator is not one for {kind}")
-    classes = range(len(bundle.manifest.labels) or 1)
-    if fit.truth.dtype.kind != "i" or not np.isin(fit.truth, classes).all():
-        raise damaged(bundle, part, "it holds a class that the model does not have")
+    for fault in bundle.manifest.task.calibration_faults(fit, bundle.manifest.labels):
+        raise damaged(bundle, part, fault)
     return fit
 
 

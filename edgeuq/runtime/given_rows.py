@@ -14,7 +14,6 @@ from edgeuq.modalities.reading import read_all
 from edgeuq.runtime.encoded import EncodedRows, draw
 from edgeuq.runtime.engine import Engine, Method, warn_of_truncation
 from edgeuq.tables import ReadOptions, Rows
-from edgeuq.tables.labels import match_labels, parse_targets
 from edgeuq.uncertainty.summary import Draws
 
 # A file; or `(inputs, labels)`, or inputs alone, in any form that `Predictor.score` takes.
@@ -65,17 +64,15 @@ def as_written(labels: Any, count: int) -> list[str]:
     return [str(value) for value in values.ravel().tolist()]
 
 
-def read_truth(rows: Rows, names: Sequence[str]) -> Array | None:
-    """Indices of the class `names` or, with none, regression targets. None without labels."""
+def read_truth(rows: Rows, manifest: Manifest) -> Array | None:
+    """The rows' labels as the model's task reads them. None without labels."""
     if rows.labels is None:
         return None
-    if names:
-        return match_labels(rows.labels, rows.numbers, names)
-    return parse_targets(rows.labels, rows.numbers)
+    return manifest.task.read_truth(rows.labels, rows.numbers, manifest.labels)
 
 
-def require_truth(rows: Rows, names: Sequence[str], given: GivenRows) -> Array:
-    if (truth := read_truth(rows, names)) is not None:
+def require_truth(rows: Rows, manifest: Manifest, given: GivenRows) -> Array:
+    if (truth := read_truth(rows, manifest)) is not None:
         return truth
     remedy = "Name their column with --label-column" if file_of(given) else "Pass (inputs, labels)"
     raise EdgeuqError(f"Found no labels in {name_of_rows(given)}. {remedy}.")

@@ -7,15 +7,15 @@ from typing import Any
 import numpy as np
 
 from edgeuq.arrays import Array
-from edgeuq.bundle import Bundle
-from edgeuq.errors import EdgeuqError, EdgeuqWarning
+from edgeuq.bundle import Bundle, Head
+from edgeuq.errors import EdgeuqError, EdgeuqWarning, OptionError
 from edgeuq.runtime import fits
 from edgeuq.runtime.encoded import OnRows, draw
 from edgeuq.runtime.engine import Engine, Method
 from edgeuq.runtime.staged import EXIT, refuse_deep_measure
+from edgeuq.tasks import OUTPUT_KINDS
 from edgeuq.uncertainty.calibration import Calibration
 from edgeuq.uncertainty.conformal import Cover
-from edgeuq.uncertainty.kinds import OUTPUT_KINDS, choose_measure, measures_of
 from edgeuq.uncertainty.novelty import Novelty
 from edgeuq.uncertainty.options import ScoreOptions
 from edgeuq.uncertainty.samplers import Sampling
@@ -77,23 +77,18 @@ def make_plan(engine: Engine, options: ScoreOptions) -> ScorePlan:
     bundle, manifest = engine.bundle, engine.bundle.manifest
     method = engine.method(options.sampling)
     name = method.sampling.method
-    if options.max_error is not None and not manifest.labels:
-        raise EdgeuqError(
-            "--max-error bounds a share of wrong labels, and this model predicts a number. "
-            "Use --coverage, and defer the rows whose interval is too wide."
-        )
+    if options.max_error is not None and (reason := manifest.task.why_not_defer):
+        raise OptionError(reason)
     fit = None if options.raw else _find_calibration(bundle, method.sampling, options.decides)
     calibrator = fit.calibrator if fit and fit.calibrator.size else None
     if engine.early_exit:
         refuse_deep_measure(options.measure)
     novelty = None if engine.early_exit else fits.read_novelty(bundle)
-    own_measures = measures_of(method.head, calibrator is not None)
+    own_measures = method.head.measures(calibrator is not None)
     measures = (*own_measures, *(novelty.measures(name) if novelty else ()))
-    measure = choose_measure(name, manifest.heads, options.measure, measures)
-    cover = defer_above = None
-    if fit and options.coverage is not None:
-        limits = fit.conformal_limits(options.coverage, len(manifest.labels))
-        cover = Cover(limits, fit.sets, options.keep_top)
+    measure = _choose_measure(name, manifest.heads, options.measure, measures)
+    cover = manifest.task.cover(fit, options, manifest.labels) if fit else None
+    defer_above = None
     if fit and options.max_error is not None:
         stale = measure not in own_measures and fit.novelty_file != fits.novelty_file(bundle)
         if measure is None or measure not in fit.measures or stale:
@@ -135,3 +130,22 @@ def _find_calibration(bundle: Bundle, sampling: Sampling, required: bool) -> Cal
             raise EdgeuqError(f"{lack}, which --coverage and --max-error need. {remedy}")
         warnings.warn(f"{lack}, so the results are raw. {remedy}", EdgeuqWarning, stacklevel=5)
     return fit
+
+
+def _choose_measure(
+    method: str, heads: dict[str, Head], measure: str | None, supported: tuple[str, ...]
+) -> str | None:
+    """The field that fills `uncertainty`; None where the method has no measure at all."""
+    if measure is None:
+        return supported[0] if supported else None
+    field = measure.replace("-", "_")
+    if field in supported:
+        return field
+    others = [name for name, head in heads.items() if field in head.measures()]
+    choices = ", ".join(name.replace("_", "-") for name in supported) or "none"
+    remedy = f" For {measure}, add --method {others[0]}." if others else ""
+    if field in heads[method].measures(calibrated=True):
+        remedy = " It comes with a calibration, from: edgeuq calibrate DATA"
+    if field == "novelty" or (field == "hybrid" and heads[method].measures()):
+        remedy = " Add it with: edgeuq fit novelty TRAIN"
+    raise EdgeuqError(f"The method {method} has no measure {measure!r}. It has: {choices}.{remedy}")

@@ -1,4 +1,4 @@
-"""From labels as people write them to class indices and regression targets."""
+"""From labels as people write them to their places among a model's labels."""
 
 import unicodedata
 from collections.abc import Sequence
@@ -7,7 +7,7 @@ import numpy as np
 
 from edgeuq.arrays import Array
 from edgeuq.errors import EdgeuqError
-from edgeuq.tables.numbers import NumberParser, as_number
+from edgeuq.tables.numbers import as_number
 from edgeuq.tables.table import show, show_all
 
 
@@ -39,15 +39,6 @@ def match_labels(written: Sequence[str], rows: Array, names: Sequence[str]) -> A
             raise EdgeuqError(f"{start} is unknown. Write one of {show_all(names)}{also}.")
         indices[label] = found[0]
     return np.array([indices[label] for label in written], np.int64)
-
-
-def parse_targets(written: Sequence[str], rows: Array) -> Array:
-    """Regression targets as float64 [n]."""
-    values, problems = NumberParser().parse([written])
-    if problems:
-        at = min(problems)
-        raise EdgeuqError(f"Row {rows[at]}, label column: {problems[at][1]}.")
-    return values[:, 0]
 
 
 def _key(label: str) -> str | float:

@@ -1,12 +1,20 @@
 """A stored calibration, and the thresholds that it gives for any level."""
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
 from edgeuq.arrays import Array
-from edgeuq.uncertainty.conformal import SET_RULES, class_limits, conformal_limit
 from edgeuq.uncertainty.deferral import Outcomes, deferral_threshold
+
+
+class CalibrationOptions(NamedTuple):
+    """Each field is the argument of `calibrate` with the same name."""
+
+    calibrator: str = "auto"
+    sets: str = "lac"
+    per_class: bool = False
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -20,7 +28,7 @@ class Calibration:
     sets: str
     per_class: bool
     nonconformity: Array  # [threshold rows]
-    truth: Array  # [threshold rows]: class indices; 0 for regression, whose targets are not stored
+    truth: Array  # [threshold rows]: what the task keeps of their labels
     mistakes: Array  # [rows], bool
     measures: dict[str, Array] = field(default_factory=dict)  # each [rows]
     novelty_file: str = ""  # the fit behind `novelty` and `hybrid`, if they are among the measures
@@ -30,13 +38,8 @@ class Calibration:
         lengths_agree = self.truth.shape == (threshold_rows,) and threshold_rows <= rows
         if not lengths_agree or any(values.shape != (rows,) for values in self.measures.values()):
             raise ValueError("its arrays differ in length")
-        if self.sets not in SET_RULES or self.mistakes.dtype != np.bool:
-            raise ValueError("its set rule or its mistakes are unknown")
-
-    def conformal_limits(self, coverage: float, classes: int) -> Array | float:
-        if self.per_class:
-            return class_limits(self.nonconformity, self.truth, classes, coverage)
-        return conformal_limit(self.nonconformity, coverage)
+        if self.mistakes.dtype != np.bool:
+            raise ValueError("its mistakes are not true or false")
 
     def deferral_threshold(self, measure: str, max_error: float) -> float:
         values, tuning = self.measures[measure], len(self.mistakes) - len(self.truth)

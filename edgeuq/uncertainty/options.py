@@ -1,9 +1,10 @@
 """What a caller asks of scoring. `runtime/plan.py` resolves it against a bundle."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from numbers import Real
 
-from edgeuq.errors import EdgeuqError
+from edgeuq.errors import EdgeuqError, OptionError
 from edgeuq.spelling import option
 from edgeuq.uncertainty.samplers import Sampling
 
@@ -42,3 +43,8 @@ class ScoreOptions:
 def check_share(flag: str, level: float) -> None:
     if not (isinstance(level, Real) and 0 < level < 1):
         raise EdgeuqError(f"{option(flag)} must lie above 0 and below 1, not {level!r}.")
+
+
+def check_choice(flag: str, chosen: str, choices: Collection[str]) -> None:
+    if chosen not in choices:
+        raise OptionError(f"{option(flag)} must be one of {', '.join(choices)}, not {chosen!r}.")

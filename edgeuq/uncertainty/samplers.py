@@ -7,15 +7,29 @@ measures and the views need, in the same call as the K samples.
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from numbers import Integral, Real
+from typing import Literal
 
 import numpy as np
 
 from edgeuq.arrays import Array
-from edgeuq.bundle import Noise
 from edgeuq.errors import EdgeuqError
 from edgeuq.limits import MAX_SAMPLES
+from edgeuq.uncertainty.distributions import normal_strata
 from edgeuq.uncertainty.keyed import uniform, unit_keys
-from edgeuq.uncertainty.normal import normal_strata
+
+
+@dataclass(frozen=True, kw_only=True)
+class Noise:
+    """An input of a head that the sampler fills, as [draws, *shape]."""
+
+    input: str
+    key: str  # seeds the draws; a dropout site's name
+    shape: tuple[int | Literal["tokens"], ...]
+    rate: float = 0.0
+    spare_tokens: int = 0  # how far a "tokens" axis may exceed the text, as after a convolution
+
+    def sizes(self, tokens: int) -> tuple[int, ...]:
+        return tuple(tokens + self.spare_tokens if n == "tokens" else n for n in self.shape)
 
 
 @dataclass(frozen=True)

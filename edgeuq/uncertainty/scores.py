@@ -1,23 +1,63 @@
 """The result of scoring some rows."""
 
 from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, cast
 
 from edgeuq.arrays import Array
 from edgeuq.errors import EdgeuqError
-from edgeuq.uncertainty.regression import Regression
 from edgeuq.uncertainty.summary import Summary
 
 
 class Scores:
     """One NumPy array per result field, with rows in input order.
 
-    Every result has `prediction` and `samples`. A classifier's has `confidence`,
-    `probabilities` ([rows, labels]) and `uncertainty`, and the measures that its method
-    supports, such as `entropy`. Stored fits add `novelty`, `hybrid`, `set` (bool [rows, labels])
-    and `defer`. A regression's has `std`, `aleatoric_std` and `epistemic_std`, as far as its
-    method knows them, and with a coverage, `lower` and `upper`. `fields()` gives all that this
-    one has, and `calibrated` says whether a stored calibration was applied.
+    Which fields there are depends on the task, the method and the options: `fields()` gives
+    those that these scores have, and reading another raises AttributeError. Each is `[rows]`
+    unless it says otherwise.
     """
+
+    prediction: Array
+    """The label's name, or the predicted value."""
+    confidence: Array
+    """The probability of the prediction."""
+    probabilities: Array
+    """[rows, labels], in the order of `labels`."""
+    uncertainty: Array
+    """The field that `measure` names. Higher is always less certain."""
+    least_confidence: Array
+    """One minus `confidence`, summed so that confident rows do not tie."""
+    entropy: Array
+    """Of `probabilities`, in nats: the total uncertainty."""
+    expected_entropy: Array
+    """The mean of the samples' entropies: the aleatoric part."""
+    mutual_information: Array
+    """How far the samples disagree: the epistemic part."""
+    dropout_entropy: Array
+    """The entropy of the samples' votes."""
+    pl_variance: Array
+    """Minus the variance of the logits across classes, with dropout off."""
+    energy: Array
+    """Minus the log-sum-exp of the logits."""
+    std: Array
+    """Of the predicted value, in the target's units."""
+    aleatoric_std: Array
+    """The part of `std` that is noise in the data."""
+    epistemic_std: Array
+    """The part of `std` that is the spread of the samples."""
+    novelty: Array
+    """The share of familiar rows that are less strange than this one; after `fit novelty`."""
+    hybrid: Array
+    """A mix of `novelty` and the default measure's rank."""
+    set: Array
+    """Bool [rows, labels], with `coverage`: the labels that may be true."""
+    lower: Array
+    """With `coverage`: where the interval starts."""
+    upper: Array
+    """With `coverage`: where the interval ends."""
+    defer: Array
+    """Bool, with `max_error`: whether a person should decide."""
+    exit: Array
+    """With early exit: how many blocks the row went through."""
 
     __slots__ = ("_added", "_measure", "_measures", "_summary", "calibrated")
 
@@ -33,7 +73,7 @@ class Scores:
         self._measures = measures
         self._measure = measure
         self._added = added or {}
-        self.calibrated = calibrated
+        self.calibrated: bool = calibrated  # whether a stored calibration was applied
 
     @property
     def labels(self) -> tuple[str, ...]:
@@ -62,11 +102,12 @@ class Scores:
 
     def quantiles(self, levels: Sequence[float]) -> Array:
         """Of each row's predicted distribution, where the scores have `std`: [rows, levels]."""
-        if not isinstance(self._summary, Regression) or "std" not in self._measures:
+        if "std" not in self._measures:
             raise EdgeuqError("These scores have no `std`, so they have no quantiles.")
         if not all(0 < level < 1 for level in levels):
             raise EdgeuqError(f"Quantile levels must lie above 0 and below 1, not {levels!r}.")
-        return self._summary.quantiles(levels)
+        quantiles: Array = cast(Any, self._summary).quantiles(levels)
+        return quantiles
 
     def fields(self) -> dict[str, Array]:
         """Every result field, in the order in which `edgeuq score` writes them."""
@@ -77,18 +118,6 @@ class Scores:
         own = (name for name in self._measures if name not in self._added)
         return (*self._summary.answers, *chosen, *own, *self._added)
 
-    def __getattr__(self, name: str) -> Array:
-        if name.startswith("_"):
-            raise AttributeError(name)
-        if name == "uncertainty" and self._measure:
-            name = self._measure
-        if name in self._added:
-            return self._added[name]
-        if name not in self._summary.answers and name not in self._measures:
-            raise AttributeError(f"These scores have no {name!r}, only {', '.join(self._names())}.")
-        values: Array = getattr(self._summary, name)
-        return values
-
     def __dir__(self) -> list[str]:
         return [*super().__dir__(), *self._names()]
 
@@ -97,3 +126,19 @@ class Scores:
 
     def __repr__(self) -> str:
         return f"Scores({len(self)} rows: {', '.join(self._names())})"
+
+    if not TYPE_CHECKING:  # or a type checker would accept any misspelt field
+
+        def __getattr__(self, name: str) -> Array:
+            if name.startswith("_"):
+                raise AttributeError(name)
+            if name == "uncertainty" and self._measure:
+                name = self._measure
+            if name in self._added:
+                return self._added[name]
+            if name not in self._summary.answers and name not in self._measures:
+                raise AttributeError(
+                    f"These scores have no {name!r}, only {', '.join(self._names())}."
+                )
+            values: Array = getattr(self._summary, name)
+            return values

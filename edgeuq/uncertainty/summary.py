@@ -1,11 +1,25 @@
 """A head's raw draws, and the interface through which an output kind reads them."""
 
+from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
-from typing import ClassVar, Literal
 
 from edgeuq.arrays import Array
-from edgeuq.bundle import Head, Output
 from edgeuq.uncertainty.conformal import Cover
+
+
+@dataclass(frozen=True, kw_only=True)
+class Output:
+    """What one sample of a head means.
+
+    A Dirichlet is the logs of its concentrations; a Gaussian, its mean and log-variance.
+    """
+
+    kind: str  # a task's output kind
+    width: int
+    levels: tuple[float, ...] = ()  # of the quantiles, ascending
+    normalised: bool = False  # the logits are log-probabilities, so their scale is lost
+    target_mean: float = 0.0
+    target_std: float = 1.0
 
 
 @dataclass(slots=True)
@@ -20,14 +34,13 @@ class Draws:
         return Draws(self.samples[rows], self.noise_free[rows], views)
 
 
-class Summary:
-    """Draws as one output kind reads them.
+class Summary(ABC):
+    """Draws as one output kind reads them. `truth` is always as the kind's task reads labels.
 
     Each result field is an attribute, computed when it is first read, so that a caller pays
     only for the measures that it uses.
     """
 
-    task: ClassVar[Literal["classification", "regression"]]
     answers: tuple[str, ...]  # the fields that come before `uncertainty`
 
     def __init__(
@@ -42,25 +55,18 @@ class Summary:
         return self if self.calibrator is None else type(self)(self.draws, self.output, self.labels)
 
     @staticmethod
-    def measures(head: Head, calibrated: bool = False) -> tuple[str, ...]:
+    @abstractmethod
+    def measures(output: Output, sampled: bool, calibrated: bool) -> tuple[str, ...]:
         """The measures that such a head supports, by field name; the default comes first."""
-        return ()
 
-    # A kind that defines the rest can be calibrated. `truth` holds class indices or targets.
-
-    @staticmethod
-    def accepts(calibrator: Array) -> bool:
-        """Whether a stored array is a calibrator for this kind."""
-        return False
-
+    @abstractmethod
     def mistakes(self, truth: Array) -> Array:
         """Which predictions are wrong: bool [rows]."""
-        raise NotImplementedError
 
+    @abstractmethod
     def nonconformity(self, truth: Array, rule: str) -> Array:
-        """How badly each row's truth fits its prediction: [rows]."""
-        raise NotImplementedError
+        """How badly each row's truth fits its prediction, with the rows first."""
 
+    @abstractmethod
     def covering(self, cover: Cover) -> dict[str, Array]:
         """The result fields that hold every answer whose nonconformity is within the limits."""
-        raise NotImplementedError

@@ -11,7 +11,7 @@ from tests.fuzzing import damaged_bytes, damaged_json, fuzz
 @pytest.mark.usefixtures("hurried")
 @pytest.mark.filterwarnings("ignore::edgeuq.EdgeuqWarning")
 def test_a_damaged_result_file(fitted, workshop, tmp_path, monkeypatch):
-    path, draw = tmp_path / "results.json", charts._svg
+    path, draw = tmp_path / "results.json", charts.as_svg
     rows, _ = workshop.rows(100, 1)
     data, bundle = workshop.file("a.csv", rows, rows[:, 0]), workshop.regressor("m.edgeuq")
     calibrate(data, bundle)
@@ -24,7 +24,7 @@ def test_a_damaged_result_file(fitted, workshop, tmp_path, monkeypatch):
         else:
             path.write_text(damaged_json(rng.choice(originals), rng))
         # Every chart is plotted, but laying one out takes ten times as long.
-        monkeypatch.setattr(charts, "_svg", lambda axes: draw(axes) if rng.random() < 0.1 else "")
+        monkeypatch.setattr(charts, "as_svg", lambda axes: draw(axes) if rng.random() < 0.1 else "")
         report(path, tmp_path / "report.html")
 
     fuzz(20, attempt)

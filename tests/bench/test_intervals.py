@@ -3,7 +3,7 @@ import pytest
 from scipy import stats
 
 from edgeuq.bench import intervals
-from edgeuq.uncertainty.metrics import confidence_bins
+from edgeuq.uncertainty.reliability import confidence_bins
 
 pytestmark = pytest.mark.usefixtures("hurried")
 

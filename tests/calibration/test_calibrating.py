@@ -7,7 +7,7 @@ from edgeuq.bundle import open_bundle
 from edgeuq.calibration import calibrate
 from edgeuq.runtime.engine import Engine
 from edgeuq.runtime.fits import is_calibrated, rows_seen_in_fitting
-from edgeuq.uncertainty.metrics import negative_log_likelihood
+from edgeuq.tasks.classification.metrics import negative_log_likelihood
 from edgeuq.uncertainty.samplers import Sampling
 from tests.blob_files import write_blobs
 from tests.blobs import blobs

@@ -3,10 +3,9 @@ import pytest
 from scipy.optimize import minimize_scalar
 
 from edgeuq import EdgeuqWarning
-from edgeuq.calibration.curves import fit_curve, tune_curve
-from edgeuq.uncertainty.curve import apply_curve
-from edgeuq.uncertainty.logits import softmax
-from edgeuq.uncertainty.metrics import negative_log_likelihood
+from edgeuq.tasks.classification.curves import apply_curve, fit_curve, tune_curve
+from edgeuq.tasks.classification.metrics import negative_log_likelihood
+from edgeuq.uncertainty.distributions import softmax
 
 
 def calibrated(rows, classes=4, seed=0):

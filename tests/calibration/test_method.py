@@ -4,12 +4,13 @@ import numpy as np
 import pytest
 
 from edgeuq import EdgeuqError
-from edgeuq.bundle import Head, Output
+from edgeuq.bundle import Head
 from edgeuq.calibration.method import calibrate_method, split_rows
-from edgeuq.uncertainty.conformal import Cover
-from edgeuq.uncertainty.logits import Logits
+from edgeuq.tasks.classification import Classification
+from edgeuq.tasks.classification.results import Logits
+from edgeuq.uncertainty.options import ScoreOptions
 from edgeuq.uncertainty.samplers import Sampling
-from edgeuq.uncertainty.summary import Draws
+from edgeuq.uncertainty.summary import Draws, Output
 
 HEAD = Head(sampler="none", output=Output(kind="logits", width=3), graphs=())
 LABELS = ("a", "b", "c")
@@ -47,7 +48,9 @@ def test_both_guarantees_hold_from_logits_to_decisions():
     for _ in range(200):
         stored = fit(*overconfident(rng, 198))
         summary = Logits(new, HEAD.output, np.array(LABELS), stored.calibrator)
-        sets = summary.covering(Cover(stored.conformal_limits(0.9, 3), "lac", False))["set"]
+        sets = summary.covering(Classification().cover(stored, ScoreOptions(coverage=0.9), LABELS))[
+            "set"
+        ]
         coverages.append(sets[np.arange(10_000), new_truth].mean())
         with contextlib.suppress(EdgeuqError):  # a refusal promises nothing
             threshold = stored.deferral_threshold("least_confidence", 0.18)

@@ -5,15 +5,14 @@ import pytest
 import torch
 from scipy.stats import multivariate_normal
 
-from edgeuq.bundle import Output
 from edgeuq.fit.bayesian import bayes_by_backprop, normal_layer
 from edgeuq.fit.examples import Encoded, Examples, Split
 from edgeuq.fit.problem import pose_problem
 from edgeuq.graph.fitted_heads import head_graph
 from edgeuq.runtime.devices import find_device
 from edgeuq.runtime.session import Session
-from edgeuq.uncertainty.gaussian import Gaussian
-from edgeuq.uncertainty.summary import Draws
+from edgeuq.tasks.regression.results import Gaussian
+from edgeuq.uncertainty.summary import Draws, Output
 
 RANDOM = np.random.default_rng(0)
 MIXING = RANDOM.normal(size=(6, 6))  # so that the features are correlated

@@ -5,17 +5,15 @@ import onnx_ir as ir
 import onnxruntime
 import pytest
 
-from edgeuq.bundle import Output
 from edgeuq.graph.edit import IR_VERSION, OPSET, Builder, prune
-from edgeuq.pack.fields import NODE_KINDS
 from edgeuq.pack.lifted import FLOOR, as_reported
 from edgeuq.pack.novelty import rank_of_log
-from edgeuq.pack.summary import DrawNodes
+from edgeuq.pack.summary import DrawNodes, nodes_of
 from edgeuq.pack.terms import Term
+from edgeuq.tasks import OUTPUT_KINDS
 from edgeuq.uncertainty.conformal import Cover
-from edgeuq.uncertainty.kinds import OUTPUT_KINDS
 from edgeuq.uncertainty.ranks import rank, rank_table
-from edgeuq.uncertainty.summary import Draws
+from edgeuq.uncertainty.summary import Draws, Output
 
 CALIBRATORS = {
     "none": None,
@@ -45,7 +43,7 @@ def both(kind, samples, calibrator=None, names=(), covering=None, **output):
         return {name: read(name) for name in names} | covered
 
     def write(term):
-        nodes = NODE_KINDS[kind](DrawNodes(term, term.part(1, 0, 1), {}), output, calibrator)
+        nodes = nodes_of(kind)(DrawNodes(term, term.part(1, 0, 1), {}), output, calibrator)
         return fields(nodes, nodes.field)
 
     summary = OUTPUT_KINDS[kind](Draws(samples, samples[:, 0]), output, np.empty(0), calibrator)
@@ -59,7 +57,7 @@ def logits(rows=300, k=7, classes=5, largest=6, noise=0.5):
 
 
 def test_every_output_kind_can_be_packed():
-    assert NODE_KINDS.keys() == OUTPUT_KINDS.keys()
+    assert len(set(map(nodes_of, OUTPUT_KINDS))) == len(OUTPUT_KINDS)
 
 
 @pytest.mark.parametrize("calibrator", CALIBRATORS)

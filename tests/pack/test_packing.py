@@ -14,7 +14,8 @@ import edgeuq
 from edgeuq import EdgeuqError, EdgeuqWarning
 from edgeuq.calibration import calibrate
 from edgeuq.fit import fit_novelty
-from edgeuq.pack import assembly, classes, pack
+from edgeuq.pack import assembly, pack
+from edgeuq.tasks.classification.pack import LogitsNodes
 from tests.blob_files import write_blobs
 from tests.blobs import blobs, sentences
 from tests.models import LABELS, mlp, quiet_export
@@ -131,7 +132,7 @@ def test_a_row_that_is_not_finite_is_marked_and_deferred(fitted, file):
     ],
 )
 def test_a_graph_that_differs_from_score_is_not_written(fitted, file, monkeypatch, field, fault):
-    monkeypatch.setattr(classes.LogitsNodes, field, fault)
+    monkeypatch.setattr(LogitsNodes, field, fault)
     with pytest.raises(EdgeuqError, match=r"`(confidence|set)` differs from score"):
         pack(file, fitted, coverage=0.99)
     assert not list(file.parent.iterdir())

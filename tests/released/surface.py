@@ -54,6 +54,8 @@ def _class(kind, seen):
             if not field.startswith("_"):
                 yield f"{name}.{field}"
                 yield from _classes_in(hint, seen)
+    else:
+        yield from (f"{name}.{field}" for field in inspect.get_annotations(kind))
     for member, value in vars(kind).items():
         if not member.startswith("_") and member not in getattr(kind, "__dataclass_fields__", ()):
             yield f"{name}.{member}"

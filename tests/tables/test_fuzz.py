@@ -13,8 +13,9 @@ from edgeuq.modalities.reading import read_all
 from edgeuq.modalities.tabular.reader import NumberReader
 from edgeuq.modalities.text.reader import TextReader
 from edgeuq.tables import ReadOptions
-from edgeuq.tables.labels import match_labels, parse_targets
+from edgeuq.tables.labels import match_labels
 from edgeuq.tables.writing import open_results
+from edgeuq.tasks.regression import parse_targets
 from tests.fuzzing import damaged_bytes, damaged_json, fuzz
 
 TEXTS = [TextReader(), TextReader(pairs=True), Images(None, ()).reader]

@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 
 from edgeuq.errors import EdgeuqError
-from edgeuq.tables.labels import match_labels, parse_targets
+from edgeuq.tables.labels import match_labels
+from edgeuq.tasks.regression import parse_targets
 
 ROWS = np.arange(11, 20)
 SENTIMENT = ["NEGATIVE", "POSITIVE"]

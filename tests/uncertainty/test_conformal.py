@@ -5,17 +5,11 @@ from sklearn.datasets import make_classification
 from sklearn.linear_model import LogisticRegression
 
 from edgeuq import EdgeuqError, EdgeuqWarning
-from edgeuq.bundle import Output
-from edgeuq.uncertainty.conformal import (
-    SET_RULES,
-    Cover,
-    aps_scores,
-    class_limits,
-    conformal_limit,
-    lac_scores,
-)
-from edgeuq.uncertainty.logits import Logits, softmax
-from edgeuq.uncertainty.summary import Draws
+from edgeuq.tasks.classification.results import Logits
+from edgeuq.tasks.classification.sets import SET_RULES, aps_scores, class_limits, lac_scores
+from edgeuq.uncertainty.conformal import Cover, conformal_limit
+from edgeuq.uncertainty.distributions import softmax
+from edgeuq.uncertainty.summary import Draws, Output
 
 
 def of_truth(scores, truth):

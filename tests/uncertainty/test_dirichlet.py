@@ -2,10 +2,9 @@ import numpy as np
 import pytest
 from scipy.special import digamma
 
-from edgeuq.bundle import Output
-from edgeuq.uncertainty.classes import entropy
-from edgeuq.uncertainty.dirichlet import Dirichlet, digamma_excess
-from edgeuq.uncertainty.summary import Draws
+from edgeuq.tasks.classification.dirichlet import Dirichlet, digamma_excess
+from edgeuq.uncertainty.distributions import entropy
+from edgeuq.uncertainty.summary import Draws, Output
 
 
 def summary(concentrations, calibrator=None):

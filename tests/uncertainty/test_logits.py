@@ -1,9 +1,8 @@
 import numpy as np
 from scipy import special, stats
 
-from edgeuq.bundle import Output
-from edgeuq.uncertainty.logits import Logits
-from edgeuq.uncertainty.summary import Draws
+from edgeuq.tasks.classification.results import Logits
+from edgeuq.uncertainty.summary import Draws, Output
 
 
 def summary(samples, noise_free=None):

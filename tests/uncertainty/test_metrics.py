@@ -3,8 +3,15 @@ import pytest
 from sklearn import calibration
 from sklearn import metrics as reference
 
-from edgeuq.uncertainty import metrics
-from edgeuq.uncertainty.metrics import expected_calibration_error as ece
+from edgeuq.tasks.classification.metrics import (
+    accuracy,
+    brier_score,
+    macro_f1,
+    negative_log_likelihood,
+)
+from edgeuq.tasks.classification.metrics import expected_calibration_error as ece
+from edgeuq.tasks.regression.metrics import root_mean_squared_error
+from edgeuq.uncertainty.reliability import confidence_bins, reliability
 
 
 @pytest.fixture(params=[2, 7])
@@ -19,20 +26,20 @@ def predictions(request):
 def test_metrics_agree_with_scikit_learn(predictions):
     probabilities, labels = predictions
     predicted = probabilities.argmax(axis=1)
-    assert metrics.negative_log_likelihood(probabilities, labels) == pytest.approx(
+    assert negative_log_likelihood(probabilities, labels) == pytest.approx(
         reference.log_loss(labels, probabilities)
     )
-    assert metrics.brier_score(probabilities, labels) == pytest.approx(
+    assert brier_score(probabilities, labels) == pytest.approx(
         reference.brier_score_loss(labels, probabilities, scale_by_half=False)
     )
     for weights in (None, np.random.default_rng(0).random(len(labels))):
-        assert metrics.accuracy(predicted, labels, weights) == pytest.approx(
+        assert accuracy(predicted, labels, weights) == pytest.approx(
             reference.accuracy_score(labels, predicted, sample_weight=weights)
         )
-        assert metrics.macro_f1(predicted, labels, weights) == pytest.approx(
+        assert macro_f1(predicted, labels, weights) == pytest.approx(
             reference.f1_score(labels, predicted, average="macro", sample_weight=weights)
         )
-    assert metrics.root_mean_squared_error(probabilities[:, 0], labels) == pytest.approx(
+    assert root_mean_squared_error(probabilities[:, 0], labels) == pytest.approx(
         reference.root_mean_squared_error(labels, probabilities[:, 0])
     )
 
@@ -52,7 +59,7 @@ def test_bins_agree_with_scikit_learn(predictions):
     probabilities, labels = predictions
     confidence, correct = probabilities.max(axis=1), probabilities.argmax(axis=1) == labels
     right, claimed = calibration.calibration_curve(correct, confidence, n_bins=15)
-    rows, *means = metrics.reliability(confidence, correct)
+    rows, *means = reliability(confidence, correct)
     np.testing.assert_allclose(means, [claimed, right])
     assert rows.sum() == len(labels)
     right, claimed = calibration.calibration_curve(
@@ -75,7 +82,7 @@ def test_half_precision_rows_are_counted_exactly():
 
 
 def test_bins_are_closed_on_the_right_with_zero_in_the_first():
-    assert metrics.confidence_bins(np.arange(16) / 15).tolist() == [0, *range(15)]
+    assert confidence_bins(np.arange(16) / 15).tolist() == [0, *range(15)]
 
 
 def test_equal_confidences_share_an_equal_mass_bin():
@@ -84,8 +91,8 @@ def test_equal_confidences_share_an_equal_mass_bin():
 
 
 def test_macro_f1_leaves_out_classes_that_never_occur():
-    assert metrics.macro_f1(np.array([0, 5]), np.array([0, 5])) == 1
+    assert macro_f1(np.array([0, 5]), np.array([0, 5])) == 1
 
 
 def test_an_impossible_label_has_a_finite_loss():
-    assert 700 < metrics.negative_log_likelihood(np.array([[1.0, 0.0]]), np.array([1])) < 710
+    assert 700 < negative_log_likelihood(np.array([[1.0, 0.0]]), np.array([1])) < 710

@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 from sklearn.metrics import roc_auc_score, roc_curve
 
+from edgeuq.tasks.classification.metrics import accuracy
 from edgeuq.uncertainty import ranking
-from edgeuq.uncertainty.metrics import accuracy
 
 TIED = np.array([0.0, 0.5, 0.5, 0.5, 0.9, 0.9])
 WRONG = np.array([False, True, False, False, True, False])

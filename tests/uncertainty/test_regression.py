@@ -7,13 +7,15 @@ import pytest
 from scipy.stats import norm
 
 from edgeuq import EdgeuqWarning
-from edgeuq.bundle import Head, Noise, Output
+from edgeuq.bundle import Head
 from edgeuq.calibration.method import calibrate_method
-from edgeuq.calibration.noise import tune_noise
+from edgeuq.tasks import OUTPUT_KINDS
+from edgeuq.tasks.regression import Regression
+from edgeuq.tasks.regression.noise import tune_noise
 from edgeuq.uncertainty.conformal import Cover
-from edgeuq.uncertainty.kinds import OUTPUT_KINDS
-from edgeuq.uncertainty.samplers import SAMPLERS, Sampling
-from edgeuq.uncertainty.summary import Draws
+from edgeuq.uncertainty.options import ScoreOptions
+from edgeuq.uncertainty.samplers import SAMPLERS, Noise, Sampling
+from edgeuq.uncertainty.summary import Draws, Output
 
 LEVELS = (0.1, 0.4, 0.8)
 OUTPUTS = {
@@ -89,7 +91,7 @@ def test_intervals_cover_as_promised_when_the_model_is_wrong(kind, rows):
         known = draws(kind, means[:rows], stds[:rows])
         fit, _ = calibrate_method(Sampling(), head, known, targets[:rows], ())
         new = summary(kind, means[rows:], stds[rows:], fit.calibrator if rows > 40 else None)
-        bounds = new.covering(Cover(fit.conformal_limits(0.9, 0), "lac", False))
+        bounds = new.covering(Regression().cover(fit, ScoreOptions(coverage=0.9), ()))
         covered.append((bounds["lower"] <= targets[rows:]) & (targets[rows:] <= bounds["upper"]))
     assert np.mean(covered) == pytest.approx(0.9, abs=0.012)  # three standard errors
 

@@ -1,9 +1,10 @@
-"""The fields of the `logits` output kind, as nodes. They mirror `uncertainty/logits.py`.
+"""A classifier's fields, as nodes. They mirror `results.py` and `dirichlet.py`.
 
 Samples are [batch, K, classes], and every field keeps those three axes. No formula subtracts
 nearly equal numbers, so float32 keeps its relative precision however confident a row is.
 """
 
+from collections.abc import Mapping
 from functools import cached_property
 from typing import ClassVar
 
@@ -19,6 +20,10 @@ from edgeuq.uncertainty.conformal import Cover
 _LIFTED_LOG = -30.0  # low enough for first-order terms to be exact in float32
 _WIDEST_GAP = 1e30
 _SERIES_BELOW = 0.1
+_SHIFT = 4.0  # from here on, the series below are good to float32's precision
+_STEPS = np.arange(1, _SHIFT + 1)
+_LEAST_LOG, _LARGEST_LOG = -40.0, 50.0
+_SLOPE_BELOW = 0.03  # a smaller step is taken along the slope, as a difference would be noise
 
 
 class LogitsNodes(SummaryNodes):
@@ -80,6 +85,14 @@ class LogitsNodes(SummaryNodes):
         # In float64, 1 - p is 0 for all that lie within half a step of 1.
         fits = self.least_confidence.reported() <= np.asarray(limits + 2.0**-53)
         return {"set": (self.is_top & fits) | others}
+
+    @staticmethod
+    def unresolved(expected: Mapping[str, Array], cover: Cover) -> Array:
+        # This close to 0 or 1, `score` itself decides by the rounding of float64.
+        at_the_top = np.abs(expected["least_confidence"][:, None] - cover.limits) < 1e-15
+        return np.asarray(
+            at_the_top | (np.abs(expected["probabilities"] - (1 - cover.limits)) < 1e-15)
+        )
 
     @cached_property
     def is_top(self) -> Term:
@@ -166,3 +179,61 @@ class LogitsNodes(SummaryNodes):
         is_low = limits < 0.5
         within_low = above <= np.where(is_low, limits, -np.inf)
         return within_low | (rest >= np.where(is_low, np.inf, 1 - limits))
+
+
+class DirichletNodes(LogitsNodes):
+    @cached_property
+    def expected_entropy(self) -> Lifted:
+        scaled = self._entropy_of_samples.scaled - self._information_within
+        return Lifted(scaled.at_least(0.0), self.lift)
+
+    @cached_property
+    def mutual_information(self) -> Lifted:
+        scaled = self._information_between.scaled + self._information_within
+        return Lifted(scaled.at_least(0.0), self.lift)
+
+    @cached_property
+    def _information_within(self) -> Term:
+        means = self.lifted_samples
+        is_top = means.one_hot_of_largest(self.width)
+        others = is_top.choose(0.0, means).sum(2)
+        drop = -(-others).log1p()  # of the top class's log-concentration, below the precision's
+        log_precision = self.draws.samples.log_sum_exp(2)
+        logs = log_precision - is_top.choose(drop, self.lift - means.log())
+        rises = _digamma_excess(logs) - _digamma_excess(log_precision)
+        along_slope = drop * _excess_slope(log_precision - drop * 0.5)
+        rises = (is_top & (others < _SLOPE_BELOW)).choose(along_slope, rises)
+        return (means * rises).sum(2).mean(1)
+
+
+def _digamma_excess(log: Term) -> Term:
+    """digamma(x + 1) - log(x), from log(x)."""
+    x = _bounded_exp(log)
+    inverse = 1.0 / (x + _SHIFT)
+    square = inverse * inverse
+    series = square * (1 / 12 - square * (1 / 120 - square * (1 / 252 - square / 240.0)))
+    below_bound = (_LEAST_LOG - log).at_least(0.0)
+    steps = _over_steps(1.0 / (x.op("Unsqueeze", [3]) + _STEPS))
+    return (_SHIFT / x).log1p() + inverse * 0.5 - series - steps + below_bound
+
+
+def _excess_slope(log: Term) -> Term:
+    """How fast that excess rises as log(x) falls."""
+    x = _bounded_exp(log)
+    inverse = 1.0 / (x + _SHIFT)
+    square = inverse * inverse
+    series = inverse * (0.5 - inverse * (1 / 6 - square * (1 / 30 - square / 42.0)))
+    each = x.op("Unsqueeze", [3])
+    shifted = each + _STEPS
+    return inverse * _SHIFT + x * inverse * series - _over_steps(each / shifted / shifted)
+
+
+def _bounded_exp(log: Term) -> Term:
+    return log.at_least(_LEAST_LOG).at_most(_LARGEST_LOG).exp()
+
+
+def _over_steps(terms: Term) -> Term:
+    return terms.op("ReduceSum", [3], keepdims=0)
+
+
+NODES = {"logits": LogitsNodes, "dirichlet": DirichletNodes}

@@ -1,34 +1,42 @@
-"""Each row's loss, in nats or on their scale. Outputs are [..., rows, width], truth is [rows]."""
+"""What training a head needs to know of classes."""
 
 import math
 
-import torch
+import numpy as np
 from torch import Tensor
 
-from edgeuq.bundle import Output
+from edgeuq.fit.basis import Basis
+from edgeuq.fit.examples import Encoded
+from edgeuq.fit.posterior import Posterior, classification_posterior
+from edgeuq.fit.problem import HeadTraining, LastLayer, Problem
+from edgeuq.uncertainty.summary import Output
 
 # A prior network's target gives each class 1, and the true class this much more for each class.
 SHARPNESS = 100
 _LARGEST_LOG = 25.0
 
 
+def pose(train: Encoded, basis: Basis, output: Output) -> tuple[Output, Posterior]:
+    own_layer = basis.least_squares(train, train.outputs)
+    return output, classification_posterior(basis.coordinates(train), own_layer)
+
+
 def row_losses(output: Output, outputs: Tensor, truth: Tensor, noise_variance: float) -> Tensor:
-    """`noise_variance` sets the scale for the kinds of regression that do not predict one."""
-    if output.kind == "logits":
-        return -_of_label(outputs.log_softmax(-1), truth)
     if output.kind == "dirichlet":
         return _reverse_divergence(_concentrations(outputs), truth)
-    if output.kind == "quantiles":
-        errors, levels = truth[:, None] - outputs, torch.tensor(output.levels)
-        pinball = torch.maximum(levels * errors, (levels - 1) * errors)
-        return pinball.sum(-1) / math.sqrt(noise_variance)
-    squares = (truth - outputs[..., 0]).square()
-    if output.kind == "value":
-        return squares / (2 * noise_variance)
-    return (outputs[..., 1] + squares * (-outputs[..., 1]).exp()) / 2
+    return -_of_label(outputs.log_softmax(-1), truth)
 
 
-def ood_losses(outputs: Tensor) -> Tensor:
+def last_layer(problem: Problem) -> LastLayer:
+    every = np.ones(problem.output.width)
+    if problem.output.kind != "dirichlet":
+        return LastLayer(every, 0 * every)
+    usual_top = np.median(problem.examples.known.train.outputs.max(axis=1))
+    bias = every * (math.log(SHARPNESS * len(every)) - usual_top)
+    return LastLayer(every, bias, softplus=True, ood_losses=_ood_losses)
+
+
+def _ood_losses(outputs: Tensor) -> Tensor:
     """How far a prior network's Dirichlet is from the flat one, for each degree of freedom."""
     return _from_flat(_concentrations(outputs)) / (outputs.shape[-1] - 1)
 
@@ -57,3 +65,6 @@ def _concentrations(outputs: Tensor) -> Tensor:
 
 def _of_label(values: Tensor, labels: Tensor) -> Tensor:
     return values.gather(-1, labels.expand(values.shape[:-1])[..., None])[..., 0]
+
+
+TRAINING = HeadTraining(pose, lambda truth, output: truth, row_losses, last_layer)

@@ -3,33 +3,29 @@
 Everything is in the target's units. The calibrator is one factor on the noise variance.
 """
 
+from abc import abstractmethod
 from collections.abc import Sequence
 
 import numpy as np
 
 from edgeuq.arrays import Array
-from edgeuq.bundle import Head
 from edgeuq.uncertainty.conformal import Cover
+from edgeuq.uncertainty.distributions import normal_scores
 from edgeuq.uncertainty.lazy import cached_property
-from edgeuq.uncertainty.normal import normal_scores
-from edgeuq.uncertainty.summary import Summary
+from edgeuq.uncertainty.summary import Output, Summary
 
 # In units of the target's stored scale. Rows that claim no spread get intervals of one width.
 _LEAST_REACH = 1e-9
+_LARGEST_LOG = 300  # far outside the data, a head's log-variance grows without bound
 _ONE_STD_BELOW = 0.15865525393145707
 
 
-class Regression(Summary):
-    task = "regression"
+class Distribution(Summary):
     answers: tuple[str, ...] = ("prediction",)
 
     @staticmethod
-    def measures(head: Head, calibrated: bool = False) -> tuple[str, ...]:
-        return ("std", "aleatoric_std", *(("epistemic_std",) if head.sampler != "none" else ()))
-
-    @staticmethod
-    def accepts(calibrator: Array) -> bool:
-        return calibrator.shape == (1,) and bool(calibrator[0] > 0)
+    def measures(output: Output, sampled: bool, calibrated: bool) -> tuple[str, ...]:
+        return ("std", "aleatoric_std", *(("epistemic_std",) if sampled else ()))
 
     def in_target_units(self, outputs: Array) -> Array:
         return outputs.astype(np.float64) * self.output.target_std + self.output.target_mean
@@ -39,10 +35,10 @@ class Regression(Summary):
         """What each sample predicts: [rows, K]."""
         return self.in_target_units(self.draws.samples[:, :, 0])
 
-    @cached_property
+    @property
+    @abstractmethod
     def noise_variance(self) -> Array:
         """Before calibration, averaged over the samples: [rows]."""
-        raise NotImplementedError
 
     @cached_property
     def prediction(self) -> Array:
@@ -93,3 +89,31 @@ class Regression(Summary):
         reach = self.std[:, None] * np.abs(self.standard_quantiles(self.interval_levels))
         below, above = np.maximum(reach, _LEAST_REACH * self.output.target_std).T
         return below, above
+
+
+class Value(Distribution):
+    """One number a row, whose noise is unknown until it is calibrated."""
+
+    @staticmethod
+    def measures(output: Output, sampled: bool, calibrated: bool) -> tuple[str, ...]:
+        if calibrated:
+            return Distribution.measures(output, sampled, calibrated)
+        return ("std", "epistemic_std") if sampled else ()
+
+    @cached_property
+    def noise_variance(self) -> Array:
+        """1, so that the calibrator's factor is the variance itself."""
+        return np.ones(len(self.draws.samples))
+
+    @cached_property
+    def aleatoric_std(self) -> Array:
+        return np.sqrt(self.noise_variance * (0 if self.calibrator is None else self.calibrator))
+
+
+class Gaussian(Distribution):
+    """A sample holds a mean and the log of a variance."""
+
+    @cached_property
+    def noise_variance(self) -> Array:
+        logs = np.minimum(self.draws.samples[:, :, 1].astype(np.float64), _LARGEST_LOG)
+        return np.asarray(np.exp(logs).mean(axis=1) * self.output.target_std**2)

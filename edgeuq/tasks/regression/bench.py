@@ -6,10 +6,14 @@ import numpy as np
 
 from edgeuq.arrays import Array
 from edgeuq.bench.intervals import LEVEL, Resampled, bootstrap, share
-from edgeuq.bench.judgement import Judgement
+from edgeuq.bench.judgement import Judge, Judgement, MetricTable
 from edgeuq.bench.outcomes import Outcomes, PerRow
 from edgeuq.bench.results import Estimate, Point, Quality
-from edgeuq.uncertainty import metrics
+from edgeuq.tasks.regression.metrics import (
+    gaussian_log_losses,
+    pinball_losses,
+    root_mean_squared_error,
+)
 from edgeuq.uncertainty.scores import Scores
 
 _LEVELS = np.arange(1, 20) / 20
@@ -22,8 +26,8 @@ def reduce(scores: Scores, targets: Array) -> PerRow:
     if hasattr(scores, "std"):
         quantiles = scores.quantiles(_LEVELS.tolist())
         columns |= {
-            "nll": metrics.gaussian_log_losses(errors, scores.std),
-            "pinball": metrics.pinball_losses(quantiles, targets, _LEVELS),
+            "nll": gaussian_log_losses(errors, scores.std),
+            "pinball": pinball_losses(quantiles, targets, _LEVELS),
             "quantiles_below": (quantiles < targets[:, None]).sum(axis=1),
             "low": quantiles[:, 0] - scores.prediction,
             "high": quantiles[:, -1] - scores.prediction,
@@ -34,13 +38,13 @@ def reduce(scores: Scores, targets: Array) -> PerRow:
     return columns
 
 
-def judge(outcomes: Outcomes, targets: Array, names: Sequence[str]) -> Judgement:
+def judge(outcomes: Outcomes, targets: Array, names: Sequence[str], thorough: bool) -> Judgement:
     columns = outcomes.answers
     predicted = columns["predicted"]
     means = [name for name in ("nll", "pinball", "interval_width") if name in columns]
     overall = bootstrap(
         lambda rows: (
-            {"rmse": metrics.root_mean_squared_error(predicted[rows], targets[rows])}
+            {"rmse": root_mean_squared_error(predicted[rows], targets[rows])}
             | {name: columns[name][rows].mean() for name in means}
         ),
         len(targets),
@@ -94,3 +98,30 @@ def _interval_curves(columns: PerRow, errors: Array) -> dict[str, tuple[Point, .
         )
         for name, values in heights.items()
     }
+
+
+JUDGE = Judge(
+    reduce=reduce,
+    judge=judge,
+    titles={
+        "rmse": "RMSE",
+        "pinball": "pinball",
+        "quantile_error": "level error",
+        "interval_coverage": "coverage",
+        "interval_width": "mean width",
+    },
+    predictions=MetricTable(
+        "Predictions",
+        "Lower is better. NLL is minus the log-likelihood. Level error is the calibration "
+        "error of the predicted quantiles.",
+        ("rmse", "nll", "pinball", "quantile_error"),
+    ),
+    intervals=MetricTable(
+        "Intervals",
+        "From lower to upper, with --coverage {coverage:g}.",
+        ("interval_coverage", "interval_width"),
+    ),
+    covers_with="intervals",
+    nll_judges="Error bars",
+    calibration_gives="intervals",
+)

@@ -7,10 +7,10 @@ its precision. A calibrator moves the mean and keeps the precision.
 import numpy as np
 
 from edgeuq.arrays import Array
-from edgeuq.bundle import Head
-from edgeuq.uncertainty.classes import entropy
+from edgeuq.tasks.classification.results import Logits
+from edgeuq.uncertainty.distributions import entropy
 from edgeuq.uncertainty.lazy import cached_property
-from edgeuq.uncertainty.logits import Logits
+from edgeuq.uncertainty.summary import Output
 
 _SHIFT = 10  # from here on, the digamma series below is good to 1e-12
 _SMALLEST, _LARGEST_LOG = 1e-300, 600
@@ -28,7 +28,7 @@ def digamma_excess(x: Array) -> Array:
 
 class Dirichlet(Logits):
     @staticmethod
-    def measures(head: Head, calibrated: bool = False) -> tuple[str, ...]:
+    def measures(output: Output, sampled: bool, calibrated: bool) -> tuple[str, ...]:
         return ("least_confidence", "entropy", "expected_entropy", "mutual_information", "energy")
 
     @cached_property

@@ -4,16 +4,21 @@ Between and beyond those, the quantile function is linear in the level's normal 
 Gaussian's quantiles give back its mean and its standard deviation.
 """
 
+import itertools
 from collections.abc import Sequence
 
 import numpy as np
 
 from edgeuq.arrays import Array
-from edgeuq.bundle.consistency import are_levels
 from edgeuq.errors import EdgeuqError
+from edgeuq.tasks.regression.results import Distribution
+from edgeuq.uncertainty.distributions import normal_scores
 from edgeuq.uncertainty.lazy import cached_property
-from edgeuq.uncertainty.normal import normal_scores
-from edgeuq.uncertainty.regression import Regression
+
+
+def are_levels(levels: Sequence[float]) -> bool:
+    ascending = len(levels) > 1 and all(low < high for low, high in itertools.pairwise(levels))
+    return ascending and 0 < levels[0] < 0.5 < levels[-1] < 1
 
 
 def parse_levels(text: str) -> tuple[float, ...]:
@@ -30,7 +35,7 @@ def parse_levels(text: str) -> tuple[float, ...]:
     return levels
 
 
-class Quantiles(Regression):
+class Quantiles(Distribution):
     @cached_property
     def answers(self) -> tuple[str, ...]:  # type: ignore[override]
         return ("prediction", *(f"q{level}" for level in self.output.levels))

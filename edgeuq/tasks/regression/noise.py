@@ -6,8 +6,8 @@ import numpy as np
 
 from edgeuq.arrays import Array
 from edgeuq.errors import EdgeuqWarning
-from edgeuq.uncertainty.metrics import gaussian_log_losses
-from edgeuq.uncertainty.regression import Regression
+from edgeuq.tasks.regression.metrics import gaussian_log_losses
+from edgeuq.tasks.regression.results import Distribution
 
 _GRID = np.linspace(-1, 1, 41)
 _LOG_RANGES = (12.0, 0.6, 0.03, 0.0015)  # each spans a step of the one before, both ways
@@ -15,7 +15,7 @@ _TINY = 1e-30
 _TOO_WIDE = 1.25  # how many times the errors' size a calibrated `std` may be without a warning
 
 
-def tune_noise(summary: Regression, targets: Array) -> tuple[Array, str]:
+def tune_noise(summary: Distribution, targets: Array) -> tuple[Array, str]:
     """The epistemic variance stays as it is. A grid, since the loss may have several minima.
 
     The likelihood alone often gives no noise at all where the samples spread widely. Weighting it

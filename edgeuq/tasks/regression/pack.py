@@ -1,9 +1,10 @@
-"""The fields of the regression kinds, as nodes. They mirror `uncertainty/regression.py`.
+"""A regression's fields, as nodes. They mirror `results.py` and `quantiles.py`.
 
 Spreads are taken before the target's mean is added, which would round them away.
 """
 
 import math
+from abc import abstractmethod
 from functools import cached_property
 
 import numpy as np
@@ -12,21 +13,21 @@ from edgeuq.arrays import Array
 from edgeuq.pack.summary import SummaryNodes
 from edgeuq.pack.terms import TINY, Term
 from edgeuq.uncertainty.conformal import Cover
-from edgeuq.uncertainty.normal import normal_scores
+from edgeuq.uncertainty.distributions import normal_scores
 
 _LEAST_REACH = 1e-9
 
 
-class RegressionNodes(SummaryNodes):
+class DistributionNodes(SummaryNodes):
     @cached_property
     def centres(self) -> Term:
         """In the model's own units: [batch, K, 1]."""
         return self.draws.samples.part(2, 0, 1)
 
     @property
+    @abstractmethod
     def noise_std(self) -> Term:
         """Before calibration, in the model's own units."""
-        raise NotImplementedError
 
     @cached_property
     def prediction(self) -> Term:
@@ -64,14 +65,14 @@ class RegressionNodes(SummaryNodes):
         return float(self.output.target_std)
 
 
-class ValueNodes(RegressionNodes):
-    @cached_property
-    def aleatoric_std(self) -> Term:
-        variance = 0.0 if self.calibrator is None else float(self.calibrator[0])
-        return self.centres.part(1, 0, 1) * 0.0 + math.sqrt(variance)
+class ValueNodes(DistributionNodes):
+    @property
+    def noise_std(self) -> Term:
+        """1 in the target's units, so that the calibrator's factor is the variance itself."""
+        return self.centres.part(1, 0, 1) * 0.0 + (self.calibrator is not None) / self._unit
 
 
-class GaussianNodes(RegressionNodes):
+class GaussianNodes(DistributionNodes):
     @property
     def noise_std(self) -> Term:
         logs = self.draws.samples.part(2, 1, 2)
@@ -79,7 +80,7 @@ class GaussianNodes(RegressionNodes):
         return (largest * 0.5).exp() * (logs - largest).exp().mean(1).op("Sqrt")
 
 
-class QuantilesNodes(RegressionNodes):
+class QuantilesNodes(DistributionNodes):
     def field(self, name: str) -> Term:
         names = [f"q{level}" for level in self.output.levels]
         if name not in names:
@@ -131,3 +132,6 @@ def _root_mean_square(samples: Term) -> Term:
     largest = samples.op("Abs").max(1)
     shares = samples / largest.at_least(TINY)
     return largest * (shares * shares).mean(1).op("Sqrt")
+
+
+NODES = {"value": ValueNodes, "gaussian": GaussianNodes, "quantiles": QuantilesNodes}

@@ -1,4 +1,4 @@
-"""How good predictions and their probabilities are. `ranking.py` judges the measures.
+"""How good a classifier's labels and probabilities are.
 
 `probabilities` is [rows, classes], and `labels` is each row's class index. All sums are in
 float64, whatever the input's precision.
@@ -7,8 +7,7 @@ float64, whatever the input's precision.
 import numpy as np
 
 from edgeuq.arrays import Array
-
-BINS = 15
+from edgeuq.uncertainty.reliability import BINS, binned_gap, confidence_bins
 
 
 def accuracy(predicted: Array, labels: Array, weights: Array | None = None) -> float:
@@ -54,44 +53,3 @@ def expected_calibration_error(
     confidence = probabilities.max(axis=1).astype(np.float64)
     correct = probabilities.argmax(axis=1) == labels
     return binned_gap(confidence_bins(confidence, bins, equal_mass), correct - confidence)
-
-
-def confidence_bins(confidence: Array, bins: int = BINS, equal_mass: bool = False) -> Array:
-    """Each row's bin. Bins are closed on the right, so equal confidences always share one."""
-    inner = np.arange(1, bins)
-    if equal_mass:
-        edges = np.sort(confidence)[-(-inner * len(confidence) // bins) - 1]
-    else:
-        edges = inner / bins
-    return np.searchsorted(edges, confidence, side="left")
-
-
-def binned_gap(bin_of_row: Array, gaps: Array) -> float:
-    """ECE from each row's bin and its correctness less its confidence."""
-    return float(np.abs(np.bincount(bin_of_row, gaps)).sum() / len(gaps))
-
-
-def reliability(confidence: Array, correct: Array, bins: int = BINS) -> tuple[Array, Array, Array]:
-    """The rows, the mean confidence and the accuracy of each equal-width bin that has rows."""
-    bin_of_row = confidence_bins(confidence, bins)
-    rows, claimed, right = (np.bincount(bin_of_row, w) for w in (None, confidence, correct))
-    used = rows > 0
-    return rows[used], claimed[used] / rows[used], right[used] / rows[used]
-
-
-def root_mean_squared_error(predicted: Array, targets: Array) -> float:
-    return float(np.sqrt(np.mean(np.square(predicted.astype(np.float64) - targets))))
-
-
-def gaussian_log_losses(errors: Array, std: Array) -> Array:
-    """Each row's loss in nats. A `std` of 0 counts as tiny, so that a mean stays finite."""
-    std = np.maximum(std, 1e-30)
-    losses: Array = np.log(std) + (np.log(2 * np.pi) + np.square(errors / std)) / 2
-    return losses
-
-
-def pinball_losses(quantiles: Array, targets: Array, levels: Array) -> Array:
-    """Each row's mean over the levels, from quantiles [rows, levels]."""
-    errors = targets[:, None] - quantiles
-    losses: Array = np.maximum(levels * errors, (levels - 1) * errors).mean(axis=1)
-    return losses

@@ -1,0 +1,105 @@
+"""The `logits` output kind: class probabilities, and the measures of their uncertainty."""
+
+import numpy as np
+
+from edgeuq.arrays import Array
+from edgeuq.tasks.classification.curves import apply_curve, gaps_below_top
+from edgeuq.tasks.classification.sets import SET_RULES
+from edgeuq.uncertainty.conformal import Cover
+from edgeuq.uncertainty.distributions import entropy, softmax
+from edgeuq.uncertainty.lazy import cached_property
+from edgeuq.uncertainty.summary import Output, Summary
+
+
+class Logits(Summary):
+    answers = ("prediction", "confidence", "probabilities")
+
+    @staticmethod
+    def measures(output: Output, sampled: bool, calibrated: bool) -> tuple[str, ...]:
+        spread = ("expected_entropy", "mutual_information", "dropout_entropy")
+        return (
+            "least_confidence",
+            "entropy",
+            *(spread if sampled else ()),
+            "pl_variance",
+            *(() if output.normalised else ("energy",)),
+        )
+
+    @cached_property
+    def sample_probabilities(self) -> Array:
+        logits = self.draws.samples
+        return softmax(logits if self.calibrator is None else apply_curve(logits, self.calibrator))
+
+    @cached_property
+    def probabilities(self) -> Array:
+        samples = self.sample_probabilities
+        mean: Array = np.add.reduce(samples, axis=1) / samples.shape[1]
+        return mean
+
+    @cached_property
+    def predicted_class(self) -> Array:
+        classes: Array = self.probabilities.argmax(axis=1)
+        return classes
+
+    @cached_property
+    def prediction(self) -> Array:
+        return self.labels.take(self.predicted_class)
+
+    @cached_property
+    def confidence(self) -> Array:
+        top: Array = self.probabilities.max(axis=1)
+        return top
+
+    @cached_property
+    def least_confidence(self) -> Array:
+        # The sum of the other classes: 1 - max would round to 0 for every confident row.
+        ascending = self.probabilities.copy()
+        ascending.sort(axis=1)
+        others: Array = np.add.reduce(ascending[:, :-1], axis=1)
+        return others
+
+    @cached_property
+    def entropy(self) -> Array:
+        return entropy(self.probabilities)
+
+    @cached_property
+    def expected_entropy(self) -> Array:
+        mean: Array = entropy(self.sample_probabilities).mean(axis=1)
+        return mean
+
+    @cached_property
+    def mutual_information(self) -> Array:
+        difference: Array = np.maximum(self.entropy - self.expected_entropy, 0.0)
+        return difference
+
+    @cached_property
+    def dropout_entropy(self) -> Array:
+        rows, k, classes = self.draws.samples.shape
+        cells = self.draws.samples.argmax(axis=2) + classes * np.arange(rows)[:, None]
+        votes = np.bincount(cells.ravel(), minlength=rows * classes).reshape(rows, classes)
+        return entropy(votes / k)
+
+    @cached_property
+    def pl_variance(self) -> Array:
+        negated: Array = -self.draws.noise_free.astype(np.float64).var(axis=1)
+        return negated
+
+    @cached_property
+    def energy(self) -> Array:
+        logits = self.draws.samples
+        energies = -logits.max(axis=2) - np.log(np.exp(-gaps_below_top(logits)).sum(axis=2))
+        mean: Array = energies.mean(axis=1)
+        return mean
+
+    def mistakes(self, truth: Array) -> Array:
+        wrong: Array = self.predicted_class != truth
+        return wrong
+
+    def nonconformity(self, truth: Array, rule: str) -> Array:
+        return SET_RULES[rule](self.probabilities)[np.arange(len(truth)), truth]
+
+    def covering(self, cover: Cover) -> dict[str, Array]:
+        members = SET_RULES[cover.rule](self.probabilities) <= cover.limits
+        if cover.keep_top:
+            members[np.arange(len(members)), self.predicted_class] = True
+        return {"set": members}

@@ -1,0 +1,56 @@
+"""What every task provides. docs/architecture.md says how to add one."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Protocol
+
+from edgeuq.arrays import Array
+from edgeuq.tables import Rows
+from edgeuq.uncertainty.calibration import Calibration, CalibrationOptions
+from edgeuq.uncertainty.conformal import Cover
+from edgeuq.uncertainty.options import ScoreOptions
+from edgeuq.uncertainty.summary import Output, Summary
+
+Labels = Sequence[str]  # the model's, in the order of its outputs
+
+
+class Task(Protocol):
+    """What an answer is. `truth` is whatever `read_truth` gives, with the rows first."""
+
+    name: str
+    does: str  # completes "This model ...", for messages
+    kinds: Mapping[str, type[Summary]]  # the output kinds of its heads
+    fittable: tuple[str, ...]  # the methods that `edgeuq fit` can add
+
+    @property
+    def why_not_defer(self) -> str | None:
+        """The reason for refusing a limit on errors, where that has no meaning."""
+
+    def faults(self, output: Output, labels: Labels) -> Iterator[str]:
+        """What is impossible in a head's output, as a clause about that head."""
+
+    def describe(self, output: Output, labels: Labels) -> str: ...
+
+    def read_truth(self, written: Sequence[str], numbers: Array, labels: Labels) -> Array:
+        """From a label cell for each row. `numbers` are the rows', for messages."""
+
+    def read_groups(self, rows: Rows, labels: Labels) -> Array | None:
+        """Each row's cluster for a novelty fit; None to take the model's own predictions."""
+
+    def head_output(self, method: str, kind: str | None, labels: Labels, has_ood: bool) -> Output:
+        """What a head that is about to be fitted will give."""
+
+    def check_calibration(self, options: CalibrationOptions) -> None: ...
+
+    def tune(self, raw: Any, truth: Array, family: str) -> tuple[Array, str]:
+        """From the tuning rows' summary to a calibrator, and its name."""
+
+    def stored_truth(self, truth: Array) -> Array:
+        """As much of the threshold rows' truth as a calibration must keep."""
+
+    def calibration_faults(self, fit: Calibration, labels: Labels) -> Iterator[str]: ...
+
+    def cover(self, fit: Calibration, options: ScoreOptions, labels: Labels) -> Cover | None:
+        """What makes sets or intervals; None unless the options ask for a coverage."""
+
+    def figures(self, summary: Any, truth: Array) -> dict[str, float]:
+        """By title, those that `calibrate` shows. The first also judges a fitted head."""
