@@ -13,13 +13,13 @@ from pathlib import Path
 import numpy as np
 
 import edgeuq
-from edgeuq.bench.machine import describe_machine
+from edgeuq.bench.cost.machine import describe_machine
 from edgeuq.bundle import open_bundle
-from edgeuq.fit.exits import read_rows, store_exits
+from edgeuq.fit.exits.fitting import read_rows, store_exits
 from edgeuq.modalities.reading import read_all
 from edgeuq.modalities.text.reader import TextReader
+from edgeuq.runtime.engine.opening import LoadOptions, open_engine
 from edgeuq.runtime.given_rows import read_truth
-from edgeuq.runtime.opening import LoadOptions, open_engine
 from edgeuq.tables import ReadOptions
 from edgeuq.uncertainty.ranking import auroc
 
@@ -29,7 +29,7 @@ PIECES = 2  # turns over the whole file, so that a drift of the machine falls on
 
 def fit(arguments: argparse.Namespace) -> None:
     """What `edgeuq fit exits` does, with the heads trained once for all the agreements."""
-    from edgeuq.fit.exits_study import study_exits
+    from edgeuq.fit.exits.teaching import study_exits
 
     folder, source = arguments.data / arguments.task, arguments.bundle
     engine = open_engine(open_bundle(source), LoadOptions("cpu"))

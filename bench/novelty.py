@@ -14,9 +14,9 @@ import numpy as np
 
 from edgeuq.bundle import open_bundle
 from edgeuq.modalities.reading import read_all
-from edgeuq.runtime.engine import Engine
-from edgeuq.runtime.fits import read_novelty
-from edgeuq.runtime.opening import LoadOptions, open_engine
+from edgeuq.runtime.engine.opening import LoadOptions, open_engine
+from edgeuq.runtime.engine.running import Engine
+from edgeuq.runtime.fitted_parts import read_novelty
 from edgeuq.runtime.plan import ScorePlan, make_plan
 from edgeuq.uncertainty.options import ScoreOptions
 from edgeuq.uncertainty.ranking import auroc

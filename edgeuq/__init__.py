@@ -3,22 +3,33 @@
 import importlib
 from typing import TYPE_CHECKING
 
-from edgeuq.errors import EdgeuqError, EdgeuqWarning
+from edgeuq.errors import (
+    BundleError,
+    DeviceError,
+    EdgeuqError,
+    EdgeuqWarning,
+    OptionError,
+    RowError,
+)
 from edgeuq.version import VERSION as __version__
 
 if TYPE_CHECKING:
+    from edgeuq.runtime.devices.status import devices
     from edgeuq.runtime.encoded import EncodedRows
     from edgeuq.runtime.predictor import Predictor, load
-    from edgeuq.runtime.survey import devices
     from edgeuq.tables import ReadOptions
     from edgeuq.uncertainty.scores import Scores
 
 __all__ = [
+    "BundleError",
+    "DeviceError",
     "EdgeuqError",
     "EdgeuqWarning",
     "EncodedRows",
+    "OptionError",
     "Predictor",
     "ReadOptions",
+    "RowError",
     "Scores",
     "__version__",
     "devices",
@@ -31,7 +42,7 @@ _HOMES = {
     "Predictor": "edgeuq.runtime.predictor",
     "ReadOptions": "edgeuq.tables",
     "Scores": "edgeuq.uncertainty.scores",
-    "devices": "edgeuq.runtime.survey",
+    "devices": "edgeuq.runtime.devices.status",
     "load": "edgeuq.runtime.predictor",
 }
 

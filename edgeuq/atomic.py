@@ -11,7 +11,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
-from edgeuq.errors import EdgeuqError
+from edgeuq.errors import EdgeuqError, OptionError
+from edgeuq.spelling import option
 
 _AT_FDCWD = -100
 _RENAME_EXCHANGE = 2  # RENAME_SWAP on macOS has the same value
@@ -25,8 +26,8 @@ def refuse_to_overwrite(output: Path | None, *inputs: Path | None) -> None:
         return
     for read in inputs:
         if read is not None and output.resolve().is_relative_to(read.resolve()):
-            raise EdgeuqError(
-                f"Writing {output} would destroy an input. Name another file with -o."
+            raise OptionError(
+                f"Writing {output} would destroy an input. Name another file with {option('-o')}."
             )
 
 

@@ -52,12 +52,12 @@ class EdgeuqWarning(UserWarning):
 
 
 @contextmanager
-def needs_extra(extra: str, purpose: str) -> Iterator[None]:
+def needs_extra(extra: str, purpose: str, kind: type[EdgeuqError] = EdgeuqError) -> Iterator[None]:
     """Turn a failed import into the command that installs the extra."""
     try:
         yield
     except ModuleNotFoundError as error:
-        raise EdgeuqError(
+        raise kind(
             f"{purpose} needs the package '{error.name}', which is not installed. "
             f'In your edgeuq checkout, run: pip install ".[{extra}]"'
         ) from error

@@ -41,6 +41,10 @@ def option(flag: str, value: object = None) -> str:
     return f"ReadOptions({written})" if name in _OF_READING else written
 
 
+def where_it_arose() -> str:
+    return "Add --debug to see where." if _AS_FLAGS.get() else "Its traceback shows where."
+
+
 def spells_flags() -> bool:
     return _AS_FLAGS.get()
 

@@ -8,8 +8,8 @@ import hashlib
 
 from torch.onnx._internal.exporter._registration import ONNXRegistry
 
-from edgeuq.export import torch_model
-from edgeuq.export.capture import capture
+from edgeuq.export.tracing import torch_model
+from edgeuq.export.tracing.capture import capture
 
 _MOST_WEIGHTS = 10**6
 _graphs = {}

@@ -1,6 +1,8 @@
 """A quicker bench: fewer resamples and timings, and no new processes."""
 
-from edgeuq.bench import intervals, latency, trial
+from edgeuq.bench import device_run
+from edgeuq.bench.cost import latency
+from edgeuq.bench.quality import intervals
 from edgeuq.bench.results import Footprint
 
 
@@ -8,4 +10,4 @@ def hurry(patch):
     patch.setattr(intervals, "_MOST_RESAMPLES", 200)
     patch.setattr(latency, "_MOST_ROUNDS", 20)
     footprint = Footprint(load_ms=1.0, peak_memory_bytes=None)
-    patch.setattr(trial, "measure_footprint", lambda job: footprint)
+    patch.setattr(device_run, "measure_footprint", lambda job: footprint)

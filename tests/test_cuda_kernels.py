@@ -9,7 +9,7 @@ import onnxruntime
 import pytest
 
 import edgeuq
-from edgeuq.graph.fp16 import _SAFE_IN_HALF
+from edgeuq.graph.passes.fp16 import _SAFE_IN_HALF
 from edgeuq.pack import pack
 
 RELEASED = Path(__file__).parent / "released/format-1"

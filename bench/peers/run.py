@@ -25,7 +25,7 @@ import tables
 from preparation import prepare
 from workloads import WORKLOADS, Contender, Workload
 
-from edgeuq.bench.machine import describe_machine
+from edgeuq.bench.cost.machine import describe_machine
 
 HERE = Path(__file__).parent
 TURN_SECONDS = 0.25

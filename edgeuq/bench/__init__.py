@@ -1,7 +1,7 @@
 """Quality and latency of every method, a recommendation, and a page that reports them."""
 
-from edgeuq.bench.evaluation import compare, evaluate
-from edgeuq.bench.page import report
+from edgeuq.bench.presentation.page import report
+from edgeuq.bench.quality.evaluation import compare, evaluate
 from edgeuq.bench.results import Estimate, Quality, Results
 from edgeuq.bench.running import bench
 from edgeuq.bench.storage import read_results

@@ -8,6 +8,7 @@ import numpy as np
 from edgeuq.bench.results import Data
 from edgeuq.bundle import Manifest
 from edgeuq.runtime.given_rows import GivenRows, file_of, name_of_rows, read_given, read_truth
+from edgeuq.runtime.plan import ScorePlan, rows_at_once
 from edgeuq.tables import ReadOptions, Rows
 from edgeuq.tables.rows import row_hashes
 
@@ -31,3 +32,7 @@ def describe_dataset(rows: Rows) -> Data:
     digest.update(row_hashes(rows.inputs).tobytes())
     labelled = rows.truth is not None
     return Data(name=rows.source, id=digest.hexdigest()[:16], rows=len(rows), labelled=labelled)
+
+
+def piece_size(*plans: ScorePlan) -> int:
+    return min(rows_at_once(*plans), 4096)  # the views take memory too

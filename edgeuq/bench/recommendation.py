@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from edgeuq.bench.intervals import Resampled, could_be_best
+from edgeuq.bench.quality.intervals import Resampled, could_be_best
 from edgeuq.bench.results import Choice, Recommendation
 from edgeuq.bench.variants import BASELINE
 

@@ -9,19 +9,20 @@ from pathlib import Path
 from typing import Any
 
 from edgeuq.atomic import refuse_to_overwrite
+from edgeuq.bench.cost.machine import describe_machine
 from edgeuq.bench.datasets import describe_dataset, generate_dataset, read_dataset
-from edgeuq.bench.machine import describe_machine
+from edgeuq.bench.device_run import Entrant, run_on_device
+from edgeuq.bench.presentation.wording import cautions
 from edgeuq.bench.recommendation import Candidate, recommend
 from edgeuq.bench.results import Results, Run, Settings
 from edgeuq.bench.storage import FilePath, write_results
-from edgeuq.bench.trial import Entrant, run_trial
 from edgeuq.bench.variants import BASELINE
-from edgeuq.bench.wording import cautions
 from edgeuq.bundle import Bundle, open_bundle
-from edgeuq.errors import EdgeuqError, EdgeuqWarning
-from edgeuq.runtime.devices import find_device
+from edgeuq.errors import EdgeuqWarning, OptionError, RowError
+from edgeuq.runtime.devices.providers import find_device
+from edgeuq.runtime.engine.staged import STAGED_METHODS
 from edgeuq.runtime.given_rows import GivenRows, ShowStep, file_of, name_of_rows
-from edgeuq.runtime.staged import STAGED_METHODS
+from edgeuq.spelling import option
 from edgeuq.tables import ReadOptions
 from edgeuq.uncertainty.options import check_share
 from edgeuq.uncertainty.samplers import Sampling
@@ -54,14 +55,14 @@ def bench(
     """
     target = None if output is None else Path(output)
     if ood is not None and data is None:
-        raise EdgeuqError("--ood needs ordinary rows to compare with. Give DATA too.")
+        raise OptionError(f"{option('--ood')} needs ordinary rows to compare with. Give DATA too.")
     check_share("--coverage", coverage)
     check_share("--max-error", max_error)
     opened = open_bundles(_several(bundle))
     folders = [each.folder for each in opened.values()]
     refuse_to_overwrite(target, file_of(data), file_of(ood), *folders)
     if target and (target.is_dir() or not target.absolute().parent.is_dir()):
-        raise EdgeuqError(f"Cannot write {target}. Name a file in a folder that exists.")
+        raise OptionError(f"Cannot write {target}. Name a file in a folder that exists.")
     device_names = _distinct_devices(_several(device))
     samplings = _samplings(opened, _several(method), _several(k), seed, dropout_rate)
     if early_exit is not False:
@@ -76,7 +77,7 @@ def bench(
     for entrant in entrants:
         for name in device_names:
             show = partial(_show_step, on_progress, entrant.name)
-            run, found = run_trial(entrant, name, settings, show)
+            run, found = run_on_device(entrant, name, settings, show)
             runs.append(run)
             candidates += found
     on_progress("", None)
@@ -118,7 +119,9 @@ def _distinct_devices(names: Sequence[str]) -> list[str]:
     """A device that is not installed is an error now, not after the others have run."""
     distinct = list(dict.fromkeys(n if n == "auto" else str(find_device(n)) for n in names))
     if "auto" in distinct and len(distinct) > 1:
-        raise EdgeuqError("--device auto may be one of the other devices. Name each, such as cpu.")
+        raise OptionError(
+            f"{option('--device', 'auto')} may be one of the other devices. Name each, such as cpu."
+        )
     return distinct or ["auto"]
 
 
@@ -143,7 +146,9 @@ def _samplings(
             samplings[name] += [Sampling(method, k, seed, rate) for k in ks]
     rates = {sampling.dropout_rate for each in samplings.values() for sampling in each}
     if dropout_rate is not None and dropout_rate not in rates:
-        raise EdgeuqError("None of these methods samples dropout. Leave out --dropout-rate.")
+        raise OptionError(
+            f"None of these methods samples dropout. Leave out {option('--dropout-rate')}."
+        )
     return samplings
 
 
@@ -152,7 +157,7 @@ def _add_early_exit(
 ) -> None:
     fitted = [name for name, bundle in bundles.items() if bundle.manifest.early_exit]
     if required and not fitted:
-        raise EdgeuqError("No bundle here has exits. Add them with: edgeuq fit exits DATA")
+        raise OptionError("No bundle here has exits. Add them with: edgeuq fit exits DATA")
     for name in fitted:
         staged = [each for each in samplings[name] if each.method in STAGED_METHODS]
         samplings[name] += [replace(each, early_exit=True) for each in (Sampling(), *staged)]
@@ -167,7 +172,7 @@ def _entrants(
 ) -> list[Entrant]:
     manifests = [bundle.manifest for bundle in bundles.values()]
     if data is not None and len({(each.task.name, each.preprocess.kind) for each in manifests}) > 1:
-        raise EdgeuqError(
+        raise OptionError(
             "These bundles differ in their task or their kind of input, so one data file cannot "
             "compare them. Bench each by itself."
         )
@@ -183,7 +188,7 @@ def _entrants(
     ]
     sizes = {(len(each.data), each.data.truth is None, len(each.ood or ())) for each in entrants}
     if data is not None and len(sizes) > 1:
-        raise EdgeuqError(
+        raise RowError(
             f"These bundles read different rows from {name_of_rows(data)}. Bench each by itself."
         )
     return entrants

@@ -4,12 +4,12 @@ import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from edgeuq.bench.judgement import judge_of
+from edgeuq.bench.quality.judgement import judge_of
 from edgeuq.bench.results import Settings
 from edgeuq.errors import EdgeuqError, EdgeuqWarning
-from edgeuq.runtime.engine import Engine
-from edgeuq.runtime.fits import is_calibrated
-from edgeuq.runtime.plan import ScorePlan, make_plan, rows_at_once
+from edgeuq.runtime.engine.running import Engine
+from edgeuq.runtime.fitted_parts import is_calibrated
+from edgeuq.runtime.plan import ScorePlan, make_plan
 from edgeuq.uncertainty.options import ScoreOptions
 from edgeuq.uncertainty.samplers import SAMPLERS, Sampling
 
@@ -73,7 +73,3 @@ def deciding(variant: Variant, settings: Settings) -> ScorePlan:
     covers = is_supported(judge_of(task.name).covers_with, settings.coverage, None)
     defers = not task.why_not_defer and is_supported("deferral", None, settings.max_error)
     return plan(settings.coverage if covers else None, settings.max_error if defers else None)
-
-
-def piece_size(*plans: ScorePlan) -> int:
-    return min(rows_at_once(*plans), 4096)  # the views take memory too

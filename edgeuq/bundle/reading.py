@@ -11,8 +11,9 @@ from edgeuq.atomic import set_aside
 from edgeuq.bundle.consistency import first_fault
 from edgeuq.bundle.decoding import NewerFormatError, decode_document
 from edgeuq.bundle.manifest import FORMAT, FORMAT_VERSION, Manifest, StoredFile
-from edgeuq.errors import EdgeuqError, first_line
+from edgeuq.errors import BundleError, EdgeuqError, first_line
 from edgeuq.limits import MAX_MANIFEST_BYTES
+from edgeuq.spelling import option
 
 MANIFEST_FILE = "manifest.json"
 SUFFIX = ".edgeuq"
@@ -49,7 +50,7 @@ class Bundle:
         except EdgeuqError:
             is_same = False
         if not is_same:
-            raise EdgeuqError(f"{self.folder} was updated or replaced while in use. Load it again.")
+            raise BundleError(f"{self.folder} was updated or replaced while in use. Load it again.")
         return self.folder / name
 
     @contextmanager
@@ -66,7 +67,7 @@ class Bundle:
             with self.reading(name) as path:
                 found = describe_file(path)
             if found != stored:
-                raise EdgeuqError(
+                raise BundleError(
                     f"{path} does not match its checksum: it has changed since it was written. "
                     f"{_RESTORE}"
                 )
@@ -84,13 +85,15 @@ def find_bundle(named: BundlePath = None) -> Path:
         return Path(named)
     found = sorted(path for path in Path().glob(f"*{SUFFIX}") if path.is_dir())
     if not found:
-        raise EdgeuqError(
-            f"There is no *{SUFFIX} bundle in this folder. Name one with -b BUNDLE, "
-            "or make one with: edgeuq export SOURCE"
+        raise BundleError(
+            f"There is no *{SUFFIX} bundle in this folder. Name one with "
+            f"{option('-b', 'BUNDLE')}, or make one with: edgeuq export SOURCE"
         )
     if len(found) > 1:
         names = ", ".join(path.name for path in found)
-        raise EdgeuqError(f"This folder has several bundles ({names}). Choose one with -b BUNDLE.")
+        raise BundleError(
+            f"This folder has several bundles ({names}). Choose one with {option('-b', 'BUNDLE')}."
+        )
     return found[0]
 
 
@@ -126,10 +129,10 @@ def _manifest_content(folder: Path) -> bytes:
             remedy = "Check the path, or make it with: edgeuq export SOURCE -o BUNDLE"
             for previous in set_aside(folder):
                 remedy = f"Rename {previous.name} back to it, if no export is running."
-            raise EdgeuqError(f"The bundle {folder} does not exist. {remedy}")
+            raise BundleError(f"The bundle {folder} does not exist. {remedy}")
         _refuse_link(path)
         if not path.is_file():
-            raise EdgeuqError(
+            raise BundleError(
                 f"{folder} is not a bundle: it has no {MANIFEST_FILE}. "
                 "Name a folder that `edgeuq export` wrote."
             )
@@ -143,13 +146,13 @@ def _check_files(folder: Path, content: bytes) -> Bundle:
     try:
         manifest = parse_manifest(content)
     except NewerFormatError as error:
-        raise EdgeuqError(
+        raise BundleError(
             f"Cannot read {folder}: {error}. "
             "Upgrade edgeuq, or export the model again with this version."
         ) from error
     except ValueError as error:
         path = folder / MANIFEST_FILE
-        raise EdgeuqError(f"Cannot read {path}: {first_line(error)}. {_RESTORE}") from error
+        raise BundleError(f"Cannot read {path}: {first_line(error)}. {_RESTORE}") from error
     stamps = {name: _stamp(folder / name, stored) for name, stored in manifest.files.items()}
     return Bundle(folder, manifest, stamps)
 
@@ -158,12 +161,12 @@ def _stamp(path: Path, stored: StoredFile) -> _Stamp:
     try:
         _refuse_link(path)
         if not path.is_file():
-            raise EdgeuqError(f"{path} is missing. {_RESTORE}")
+            raise BundleError(f"{path} is missing. {_RESTORE}")
         status = path.stat()
     except OSError as error:
         raise _unreadable(path, error) from error
     if status.st_size != stored.size:
-        raise EdgeuqError(
+        raise BundleError(
             f"{path} has {status.st_size:,} bytes, not {stored.size:,}: it is truncated or "
             f"changed. {_RESTORE}"
         )
@@ -172,13 +175,13 @@ def _stamp(path: Path, stored: StoredFile) -> _Stamp:
 
 def _refuse_link(path: Path) -> None:
     if path.is_symlink():
-        raise EdgeuqError(
+        raise BundleError(
             f"{path} is a link, and a bundle may not reach outside its folder. "
             "Copy the bundle with its links followed (cp -rL)."
         )
 
 
 def _unreadable(path: Path, error: OSError) -> EdgeuqError:
-    return EdgeuqError(
+    return BundleError(
         f"Cannot read {path}: {error.strerror or error}. Check the path and its permissions."
     )

@@ -11,7 +11,8 @@ from pathlib import Path
 from edgeuq.atomic import atomic_file, atomic_folder, partial_files, sole_writer
 from edgeuq.bundle.manifest import FORMAT, Manifest
 from edgeuq.bundle.reading import MANIFEST_FILE, Bundle, describe_file, open_bundle, parse_manifest
-from edgeuq.errors import EdgeuqError
+from edgeuq.errors import BundleError, EdgeuqError, OptionError
+from edgeuq.spelling import option
 
 _HASH_DIGITS = 12
 
@@ -27,9 +28,14 @@ def check_replaceable(target: Path, force: bool) -> None:
         return
     manifest = target / MANIFEST_FILE
     if not manifest.is_file() or FORMAT.encode() not in manifest.read_bytes():
-        raise EdgeuqError(f"{target} exists and is not a bundle. Choose another name with -o.")
+        raise OptionError(
+            f"{target} exists and is not a bundle. Choose another name with {option('-o')}."
+        )
     if not force:
-        raise EdgeuqError(f"{target} exists. Add --force to replace it, or name another with -o.")
+        raise OptionError(
+            f"{target} exists. Add {option('--force')} to replace it, or name another with "
+            f"{option('-o')}."
+        )
 
 
 @contextmanager
@@ -72,7 +78,7 @@ def update_bundle(
     with sole_writer(bundle.folder.resolve()):
         current = open_bundle(bundle.folder)
         if _exported(current) != _exported(bundle):
-            raise EdgeuqError(f"{bundle.folder} was replaced meanwhile. Run the command again.")
+            raise BundleError(f"{bundle.folder} was replaced meanwhile. Run the command again.")
         _remove_unlisted(bundle.folder)  # first, since the disk may need the room
         _apply(bundle.folder, current.manifest, files, change)
         return open_bundle(bundle.folder)
@@ -105,7 +111,7 @@ def _write_manifest(folder: Path, manifest: Manifest) -> None:
     try:
         parse_manifest(content)
     except ValueError as error:
-        raise EdgeuqError(f"The bundle was not written, because {error}.") from error
+        raise BundleError(f"The bundle was not written, because {error}.") from error
     with atomic_file(folder / MANIFEST_FILE) as stream:
         stream.write(content)
 

@@ -4,14 +4,15 @@ import warnings
 from collections.abc import Sequence
 
 from edgeuq.bundle import Bundle, BundlePath, open_bundle
+from edgeuq.bundle.parts import check_output, pack_part, store_parts
 from edgeuq.calibration.method import MIN_ROWS_TO_TUNE, CalibratedMethod, calibrate_method
 from edgeuq.errors import EdgeuqWarning
-from edgeuq.runtime import fits
+from edgeuq.runtime import fitted_parts
 from edgeuq.runtime.encoded import hashes_of
-from edgeuq.runtime.engine import Engine, Method
+from edgeuq.runtime.engine.opening import LoadOptions, open_engine
+from edgeuq.runtime.engine.running import Engine, Method
 from edgeuq.runtime.given_rows import GivenRows, ShowStep, draw_all, read_given, require_truth
-from edgeuq.runtime.opening import LoadOptions, open_engine
-from edgeuq.runtime.parts import check_output, pack_part, store_parts
+from edgeuq.spelling import option
 from edgeuq.tables import ReadOptions, Rows
 from edgeuq.uncertainty.calibration import CalibrationOptions
 from edgeuq.uncertainty.novelty import Novelty
@@ -78,10 +79,10 @@ def calibrate(
             opened.manifest.labels,
             options,
             novelty=novelty,
-            novelty_file=fits.novelty_file(opened) if novelty else "",
+            novelty_file=fitted_parts.novelty_file(opened) if novelty else "",
         )
-        key = fits.calibration_key(opened, chosen.sampling)
-        parts.append(pack_part(fits.CALIBRATION, key, fit, hashes))
+        key = fitted_parts.calibration_key(opened, chosen.sampling)
+        parts.append(pack_part(fitted_parts.CALIBRATION, key, fit, hashes))
         reports.append(report)
     store_parts(opened, parts, target, force)
     return reports
@@ -98,28 +99,28 @@ def _methods(
         rate = dropout_rate if name in with_dropout or not with_dropout else None
         for k in ks:
             method = engine.method(Sampling(name, k, seed, rate))
-            distinct[repr(fits.calibration_key(engine.bundle, method.sampling))] = method
+            distinct[repr(fitted_parts.calibration_key(engine.bundle, method.sampling))] = method
     return tuple(distinct.values())
 
 
 def _warn_of_heads_fitted_to(rows: Rows, bundle: Bundle, methods: Sequence[Method]) -> None:
     for name in dict.fromkeys(method.sampling.method for method in methods):
-        seen = fits.rows_seen_in_fitting(bundle, rows.inputs, fits.HEAD, name)
+        seen = fitted_parts.rows_seen_in_fitting(bundle, rows.inputs, fitted_parts.HEAD, name)
         if seen > _CHANCE_OVERLAP * len(rows):
             warnings.warn(
-                f"`fit {name}` used {seen:,} of these rows, so no guarantee holds for --method "
-                f"{name}. Calibrate it on new rows.",
+                f"`fit {name}` used {seen:,} of these rows, so no guarantee holds for "
+                f"{option('--method', name)}. Calibrate it on new rows.",
                 EdgeuqWarning,
                 stacklevel=3,
             )
 
 
 def _warn_of_exits_fitted_to(rows: Rows, bundle: Bundle) -> None:
-    seen = fits.rows_seen_in_fitting(bundle, rows.inputs, fits.EXITS)
+    seen = fitted_parts.rows_seen_in_fitting(bundle, rows.inputs, fitted_parts.EXITS)
     if seen > _CHANCE_OVERLAP * len(rows):
         warnings.warn(
-            f"`fit exits` used {seen:,} of these rows, so no guarantee is exact with --early-exit. "
-            "Calibrate on new rows.",
+            f"`fit exits` used {seen:,} of these rows, so no guarantee is exact with "
+            f"{option('--early-exit')}. Calibrate on new rows.",
             EdgeuqWarning,
             stacklevel=3,
         )
@@ -127,12 +128,13 @@ def _warn_of_exits_fitted_to(rows: Rows, bundle: Bundle) -> None:
 
 def _novelty_new_to(rows: Rows, bundle: Bundle) -> Novelty | None:
     """The novelty fit, unless it saw these rows, which then cannot set thresholds on it."""
-    seen = fits.rows_seen_in_fitting(bundle, rows.inputs, fits.NOVELTY)
+    seen = fitted_parts.rows_seen_in_fitting(bundle, rows.inputs, fitted_parts.NOVELTY)
     if seen <= _CHANCE_OVERLAP * len(rows):
-        return fits.read_novelty(bundle)
+        return fitted_parts.read_novelty(bundle)
     warnings.warn(
-        f"`fit novelty` used {seen:,} of these rows, so --max-error will not take novelty or "
-        "hybrid. If the model was trained on them too, no guarantee holds: calibrate on new rows.",
+        f"`fit novelty` used {seen:,} of these rows, so {option('--max-error')} will not take "
+        "novelty or hybrid. If the model was trained on them too, no guarantee holds: calibrate "
+        "on new rows.",
         EdgeuqWarning,
         stacklevel=3,
     )

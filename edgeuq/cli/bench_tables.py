@@ -5,10 +5,10 @@ import textwrap
 from collections.abc import Mapping
 from pathlib import Path
 
-from edgeuq.bench import sheets
+from edgeuq.bench.presentation import tables
+from edgeuq.bench.presentation.tables import Cell, FigureTable
+from edgeuq.bench.presentation.wording import advise, data_text, machine_text, next_steps
 from edgeuq.bench.results import Results
-from edgeuq.bench.sheets import Cell, Sheet
-from edgeuq.bench.wording import advise, data_text, machine_text, next_steps
 from edgeuq.cli.terminal import console, printable
 
 _WIDEST_TEXT = 100
@@ -19,22 +19,22 @@ _BARE_COLUMNS = ("macro-F1", "Brier", "FPR95")
 def print_results(results: Results, folders: Mapping[str, Path]) -> None:
     """`folders` locates each bundle, so that a recommended command can be pasted."""
     runs = {f"{run.bundle} on {run.device}": run for run in results.runs}
-    judged, settings = sheets.distinct_in_quality(runs), results.settings
+    judged, settings = tables.distinct_in_quality(runs), results.settings
     providers = ", ".join(dict.fromkeys(run.provider for run in results.runs))
     _print_text(f"Data: {data_text(results)}")
     _print_text(f"Machine: {machine_text(results.machine)}; {providers}")
     _print_text("A figure's 95% interval lies within its ± range.")
-    for sheet in (
-        sheets.task_sheet(judged, "predictions", settings),
-        sheets.measure_sheet(judged),
-        sheets.holdout_sheet(judged),
-        sheets.task_sheet(judged, "decisions", settings),
-        sheets.task_sheet(judged, "intervals", settings),
-        sheets.latency_sheet(runs),
-        sheets.cost_sheet(runs),
+    for table in (
+        tables.task_table(judged, "predictions", settings),
+        tables.measure_table(judged),
+        tables.holdout_table(judged),
+        tables.task_table(judged, "decisions", settings),
+        tables.task_table(judged, "intervals", settings),
+        tables.latency_table(runs),
+        tables.cost_table(runs),
     ):
-        if sheet:
-            _print_sheet(sheet)
+        if table:
+            _print_figures(table)
 
     device = None
     for recommendation in results.recommendations:
@@ -53,25 +53,25 @@ def print_results(results: Results, folders: Mapping[str, Path]) -> None:
         _print_text(step)
 
 
-def _print_sheet(sheet: Sheet) -> None:
+def _print_figures(table: FigureTable) -> None:
     """Headings run across the columns, which a table of rich's cannot do."""
     groups = {
         heading: [
-            [f"  {row[0]}", *(_text(*pair) for pair in zip(row[1:], sheet.header[1:], strict=True))]
+            [f"  {row[0]}", *(_text(*pair) for pair in zip(row[1:], table.header[1:], strict=True))]
             for row in rows
         ]
-        for heading, rows in sheet.groups.items()
+        for heading, rows in table.groups.items()
     }
-    lines = [sheet.header, *(row for rows in groups.values() for row in rows)]
+    lines = [table.header, *(row for rows in groups.values() for row in rows)]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
 
     def laid_out(cells: list[str]) -> str:
         figures = (cell.rjust(width) for cell, width in zip(cells[1:], widths[1:], strict=True))
         return printable("  ".join([cells[0].ljust(widths[0]), *figures]))
 
-    _print_title(sheet.title)
-    _print_text(sheet.note, style="dim")
-    print(laid_out(list(sheet.header)))
+    _print_title(table.title)
+    _print_text(table.note, style="dim")
+    print(laid_out(list(table.header)))
     for heading, rows in groups.items():
         print(printable(heading), *map(laid_out, rows), sep="\n")
 
@@ -79,8 +79,8 @@ def _print_sheet(sheet: Sheet) -> None:
 def _text(cell: Cell, column: str) -> str:
     if isinstance(cell, str):
         return cell
-    value = sheets.figure_text(cell.value)
-    radius = sheets.figure_text(max(cell.high - cell.value, cell.value - cell.low))
+    value = tables.figure_text(cell.value)
+    radius = tables.figure_text(max(cell.high - cell.value, cell.value - cell.low))
     return value if column in _BARE_COLUMNS else f"{value}±{radius.removeprefix('0')}"
 
 

@@ -5,7 +5,7 @@ import click
 
 from edgeuq.cli import options
 from edgeuq.cli.command import Command
-from edgeuq.cli.fitting import stores_a_fit
+from edgeuq.cli.options import stores_a_fit
 from edgeuq.cli.terminal import print_table, progress
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from edgeuq.bundle import Bundle, Manifest, Site
 from edgeuq.cli.terminal import print_table, size_text
-from edgeuq.runtime.fits import CALIBRATION, NOVELTY, sampling_flags
+from edgeuq.runtime.fitted_parts import CALIBRATION, NOVELTY, sampling_flags
 
 
 def describe(bundle: Bundle) -> None:

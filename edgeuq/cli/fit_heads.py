@@ -6,7 +6,7 @@ import click
 
 from edgeuq.cli import options
 from edgeuq.cli.command import Command
-from edgeuq.cli.fitting import stores_a_fit
+from edgeuq.cli.options import stores_a_fit
 from edgeuq.cli.terminal import print_table, progress, size_text
 
 _ROWS = "TRAIN holds labelled rows, such as those that the model was trained on. Needs PyTorch."

@@ -104,3 +104,15 @@ def reading(callback: Callback) -> Callback:
             help="text, csv, tsv, jsonl, parquet or npy. Default: from the file's suffix.",
         ),
     )(gathered)
+
+
+def stores_a_fit(callback: Callback) -> Callback:
+    for decorator in (
+        device(),
+        reading,
+        click.option("--force", is_flag=True, help="Let -o replace an existing bundle."),
+        click.option("-o", "--output", type=PATH, help="Write a new bundle, and leave this one."),
+        bundle(),
+    ):
+        callback = decorator(callback)
+    return callback

@@ -7,7 +7,7 @@ from edgeuq.cli import options
 from edgeuq.cli.command import Command
 from edgeuq.cli.score import score
 from edgeuq.cli.terminal import print_table, progress, size_text
-from edgeuq.errors import EdgeuqError
+from edgeuq.errors import OptionError
 
 _FROM_SCORE = "method k seed dropout_rate measure raw coverage keep_top max_error".split()
 
@@ -26,7 +26,7 @@ def pack(output: Path, early_exit: bool, **arguments: Any) -> None:
     from edgeuq.pack import pack as write_pack
 
     if early_exit:
-        raise EdgeuqError(
+        raise OptionError(
             "Cannot pack --early-exit, since a packed graph takes every row through every block. "
             "Leave it out to pack the full model."
         )

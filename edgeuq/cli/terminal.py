@@ -41,8 +41,8 @@ def print_table(
         collapse_padding=header is not None,
     )
     for position, name in enumerate(header or [""] * len(body[0])):
-        is_text = text_columns is None or position < text_columns
-        table.add_column(name, justify="left" if is_text else "right", overflow="fold")
+        aligns_left = text_columns is None or position < text_columns
+        table.add_column(name, justify="left" if aligns_left else "right", overflow="fold")
     for row in body:
         table.add_row(*row)
     output = console()

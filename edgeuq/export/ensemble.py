@@ -21,7 +21,7 @@ _HIGHER_IS_BETTER = ("precision_agreement",)
 
 def check_newest_member(members: Sequence[Bundle]) -> None:
     *earlier, newest = members
-    name = f"Member {len(members)} ({newest.manifest.source['name']})"
+    name = f"ExportedModel {len(members)} ({newest.manifest.source['name']})"
     for trait, value in _traits(newest).items():
         if value != (first := _traits(members[0]).get(trait)):
             raise EdgeuqError(

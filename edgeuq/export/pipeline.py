@@ -12,18 +12,19 @@ from typing import Any, get_args
 import torch
 
 from edgeuq.bundle import SUFFIX, Manifest, Precision, staged_bundle
-from edgeuq.errors import EdgeuqError, EdgeuqWarning
+from edgeuq.errors import EdgeuqWarning, OptionError
+from edgeuq.export.building.selection import SamplingChoice
 from edgeuq.export.ensemble import check_newest_member, join_members
-from edgeuq.export.input_plan import input_exports
-from edgeuq.export.member import Member, Options, export_member
-from edgeuq.export.model import WantedOutput
-from edgeuq.export.output_plan import export_of_kind
-from edgeuq.export.preprocess_file import PreprocessArgument, read_declared
-from edgeuq.export.selection import SamplingChoice
+from edgeuq.export.one_model import ExportedModel, ExportOptions, export_model
+from edgeuq.export.planning.inputs import input_exports
+from edgeuq.export.planning.outputs import export_of_kind
+from edgeuq.export.planning.preprocess_file import PreprocessArgument, read_declared
 from edgeuq.export.sources import Model
 from edgeuq.export.sources.formats import model_name
 from edgeuq.export.sources.libraries import quiet
+from edgeuq.export.tracing.source_model import WantedOutput
 from edgeuq.runtime.given_rows import ShowStep
+from edgeuq.spelling import option
 from edgeuq.tables import ReadOptions
 from edgeuq.uncertainty.options import check_share
 
@@ -67,10 +68,10 @@ def export(
     """
     sources = _sources(source)
     if precision not in get_args(Precision):
-        raise EdgeuqError(f"Unknown precision {precision!r}. Use fp32, fp16 or int8.")
+        raise OptionError(f"Unknown precision {precision!r}. Use fp32, fp16 or int8.")
     if add_dropout is not None:
         check_share("--add-dropout", add_dropout)
-    options = Options(
+    options = ExportOptions(
         sample=",".join(_names(sample)),
         add_dropout=None if add_dropout is None else float(add_dropout),
         precision=precision,
@@ -96,7 +97,7 @@ def export(
         tempfile.TemporaryDirectory(dir=staging, ignore_cleanup_errors=True) as scratch,
     ):
         if len(sources) == 1:
-            members = [export_member(sources[0], options, staging, Path(scratch), on_progress)]
+            members = [export_model(sources[0], options, staging, Path(scratch), on_progress)]
             manifest = members[0].bundle.manifest
         else:
             members = _export_members(sources, options, Path(scratch), on_progress)
@@ -118,10 +119,10 @@ def export(
 def _sources(source: Any) -> list[Model]:
     sources = list(source) if isinstance(source, list | tuple) else [source]
     if not sources:
-        raise EdgeuqError("There is no model to export. Give one, or several for an ensemble.")
+        raise OptionError("There is no model to export. Give one, or several for an ensemble.")
     for each in sources:
         if not isinstance(each, str | os.PathLike | torch.nn.Module):
-            raise EdgeuqError(
+            raise OptionError(
                 f"Cannot export this {type(each).__name__}. Give an nn.Module, a path or a hub id; "
                 "load a state_dict into its module first."
             )
@@ -136,13 +137,13 @@ def _names(given: Any) -> tuple[str, ...]:
 
 
 def _export_members(
-    sources: Sequence[Model], options: Options, scratch: Path, on_progress: ShowStep
-) -> list[Member]:
-    members: list[Member] = []
+    sources: Sequence[Model], options: ExportOptions, scratch: Path, on_progress: ShowStep
+) -> list[ExportedModel]:
+    members: list[ExportedModel] = []
     for number, source in enumerate(sources, 1):
         folder, own_scratch = (Path(tempfile.mkdtemp(dir=scratch)) for _ in range(2))
-        show = partial(_show_member, on_progress, f"Member {number} of {len(sources)}")
-        members.append(export_member(source, options, folder, own_scratch, show))
+        show = partial(_show_member, on_progress, f"ExportedModel {number} of {len(sources)}")
+        members.append(export_model(source, options, folder, own_scratch, show))
         check_newest_member([member.bundle for member in members])
     return members
 
@@ -164,7 +165,7 @@ def _default_name(sources: Sequence[Model]) -> str:
 def _notes(manifest: Manifest, add_dropout: float | None) -> Iterator[str]:
     if manifest.heads.keys() == {"softmax"}:
         yield (
-            "The model has no dropout to sample, so --method mc is not available. "
+            f"The model has no dropout to sample, so {option('--method', 'mc')} is not available. "
             "Add another method with `edgeuq fit`, or export with --add-dropout RATE."
         )
     if add_dropout is not None:
@@ -174,6 +175,6 @@ def _notes(manifest: Manifest, add_dropout: float | None) -> Iterator[str]:
         )
     if manifest.checks.get("precision_real") == 0:
         yield (
-            f"{manifest.precision} was judged on generated inputs, which is weak evidence. "
-            "Add --example with real rows."
+            f"{manifest.precision} was judged on generated inputs, which is weak evidence. Add "
+            f"{option('--example')} with real rows."
         )

@@ -6,14 +6,14 @@ import numpy as np
 
 from edgeuq.arrays import Array
 from edgeuq.bundle import BundlePath, open_bundle
-from edgeuq.errors import EdgeuqError
+from edgeuq.bundle.parts import check_output, pack_part, store_parts
+from edgeuq.errors import OptionError, RowError
 from edgeuq.fit.mahalanobis import fit_distances
-from edgeuq.runtime import fits
+from edgeuq.runtime import fitted_parts
 from edgeuq.runtime.encoded import hashes_of
-from edgeuq.runtime.engine import Engine, Method
+from edgeuq.runtime.engine.opening import LoadOptions, open_engine
+from edgeuq.runtime.engine.running import Engine, Method
 from edgeuq.runtime.given_rows import GivenRows, ShowStep, draw_all, read_given
-from edgeuq.runtime.opening import LoadOptions, open_engine
-from edgeuq.runtime.parts import check_output, pack_part, store_parts
 from edgeuq.tables import ReadOptions, Rows
 from edgeuq.tasks import OUTPUT_KINDS
 from edgeuq.uncertainty.hold_out import HoldOut
@@ -56,7 +56,7 @@ def fit_novelty(
     opened = open_bundle(bundle)
     target = check_output(opened, output, force)
     if not (views := tuple(opened.manifest.encoders[0].views)):
-        raise EdgeuqError(
+        raise OptionError(
             f"{opened.name} offers no features to measure novelty on. Export a model that ends "
             "in a linear layer."
         )
@@ -79,7 +79,7 @@ def fit_novelty(
     on_progress("Fitting distances", None)
     fit = fit_distances(draws.views, classes, drawn[0].views, measures)
     hashes = np.concatenate([hashes_of(rows.inputs) for rows in (known, held_out)])
-    part = pack_part(fits.NOVELTY, fits.novelty_key(opened), fit, hashes)
+    part = pack_part(fitted_parts.NOVELTY, fitted_parts.novelty_key(opened), fit, hashes)
     store_parts(opened, [part], target, force)
     return FittedNovelty(
         rows=len(known),
@@ -103,7 +103,7 @@ def _read(
     else:
         known, held_out = map(known.take, _HOLD_OUT.split(len(known)))
     if min(len(known), len(held_out)) < _MIN_ROWS:
-        raise EdgeuqError(
+        raise RowError(
             f"Novelty needs {_MIN_ROWS} rows to fit and {_MIN_ROWS} to hold out, and there are "
             f"{len(known):,} and {len(held_out):,}. Give more, and better thousands."
         )

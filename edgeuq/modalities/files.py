@@ -10,6 +10,7 @@ from typing import Any
 
 from edgeuq.errors import EdgeuqWarning, OptionError
 from edgeuq.modalities.one_column import OneColumnReader
+from edgeuq.spelling import option
 from edgeuq.tables import ReadOptions
 from edgeuq.tables.columns import Columns, sort_columns
 from edgeuq.tables.numbers import Problems
@@ -35,7 +36,7 @@ class FileReader(OneColumnReader):
 
     def columns(self, table: Table, options: ReadOptions, labelled: bool) -> Columns:
         if options.pair_column:
-            raise OptionError("This model takes no pairs. Leave out --pair-column.")
+            raise OptionError(f"This model takes no pairs. Leave out {option('--pair-column')}.")
         columns = sort_columns(table, options)
         paths = self.choose_column(table, columns, options)
         columns = replace(columns, kept={"file": paths} | columns.kept)

@@ -3,7 +3,8 @@
 import re
 from collections.abc import Collection
 
-from edgeuq.errors import EdgeuqError
+from edgeuq.errors import RowError
+from edgeuq.spelling import option
 from edgeuq.tables import ReadOptions
 from edgeuq.tables.columns import (
     LABEL_NAMES,
@@ -13,7 +14,7 @@ from edgeuq.tables.columns import (
     only_column,
     usual_columns,
 )
-from edgeuq.tables.header import Layout, header_layout, plain_layout, splits_of, trimmed
+from edgeuq.tables.formats.header import Layout, header_layout, plain_layout, splits_of, trimmed
 from edgeuq.tables.table import Table, show_all
 
 
@@ -49,10 +50,10 @@ class OneColumnReader:
         surely_named = table.names is None or table.separator is None
         free = [at for at in columns.free if at != pair and surely_named]
         if not usual and len(free) != 1:
-            raise EdgeuqError(
+            raise RowError(
                 f"Cannot tell which column holds the {self.noun}: the columns are "
-                f"{show_all(names)}. Name it with --text-column; if the first line is data, "
-                "add --no-header and give the column's number."
+                f"{show_all(names)}. Name it with {option('--text-column')}; if the first line is "
+                f"data, add {option('--no-header')} and give the column's number."
             )
         return only_column(names, usual or free, self.noun, "--text-column")
 

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from edgeuq.errors import EdgeuqError
+from edgeuq.errors import RowError
 from edgeuq.modalities import MODALITIES
 from edgeuq.tables import ReadOptions, Rows
-from edgeuq.tables.chunks import table_chunks
+from edgeuq.tables.converting import table_chunks
 from edgeuq.tables.opening import open_table, stated_format
 from edgeuq.tables.reader import RowReader
 
@@ -40,12 +40,12 @@ def read_chunks(
                 is_empty = False
                 yield chunk
     except OSError as error:
-        raise EdgeuqError(
+        raise RowError(
             f"Cannot read {error.filename or name}: {error.strerror or error}. "
             "Check the path and its permissions."
         ) from error
     if is_empty:
-        raise EdgeuqError(f"There are no data rows in {name}. Give at least one.")
+        raise RowError(f"There are no data rows in {name}. Give at least one.")
 
 
 def read_all(
@@ -67,7 +67,7 @@ def read_all(
                 break
     errors = {row: why for part in parts for row, why in part.errors.items()}
     if not count:
-        raise EdgeuqError(f"Every row was skipped. {errors[min(errors)]}")
+        raise RowError(f"Every row was skipped. {errors[min(errors)]}")
 
     rows = np.concatenate([part.numbers for part in parts])[:limit]
     last_row = count + len(errors) if len(rows) == count else int(rows.max(initial=0))

@@ -7,12 +7,13 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
-from edgeuq.errors import EdgeuqError, EdgeuqWarning
+from edgeuq.errors import EdgeuqWarning, OptionError
 from edgeuq.graph.edit import IR_VERSION, OPSET, prune
-from edgeuq.pack.drawing import Drawing
-from edgeuq.pack.fields import add_outputs
-from edgeuq.pack.noise import mask_bytes
+from edgeuq.pack.joining import JoinedGraph
+from edgeuq.pack.nodes.fields import add_outputs
+from edgeuq.pack.nodes.noise import mask_bytes
 from edgeuq.runtime.plan import ScorePlan
+from edgeuq.spelling import option
 from edgeuq.version import VERSION
 
 MAX_FILE_BYTES = 2**31 - 2**24  # protobuf's limit, less room for the nodes
@@ -28,7 +29,7 @@ def assemble(plan: ScorePlan) -> ir.Model:
     ]
     graph = ir.Graph(inputs, [], nodes=[], opset_imports={"": OPSET}, name="edgeuq")
     model = ir.Model(graph, ir_version=IR_VERSION, producer_name="edgeuq", producer_version=VERSION)
-    add_outputs(graph, Drawing(model, plan.engine).draws(plan.method, plan.views), plan)
+    add_outputs(graph, JoinedGraph(model, plan.engine).draws(plan.method, plan.views), plan)
     prune(model)
     if plan.bundle.manifest.precision == "int8":
         _keep_sums_apart_from_norms(graph)
@@ -61,18 +62,20 @@ def _refuse_large_masks(plan: ScorePlan) -> None:
     if (size := mask_bytes(method, max_tokens)) > MAX_MASK_BYTES:
         texts = f" for texts of up to {max_tokens:,} tokens" if max_tokens else ""
         shorter = ' or a lower "max_tokens" in --preprocess' if max_tokens else ""
-        raise EdgeuqError(
-            f"Cannot pack dropout masks of over {MAX_MASK_BYTES / 1e6:,.0f} MB: these take "
-            f"{size / 1e6:,.0f} MB{texts}. Lower --k, or export again with --sample head{shorter}."
+        raise OptionError(
+            f"Cannot pack dropout masks of over {MAX_MASK_BYTES / 1000000.0:,.0f} MB: these take "
+            f"{size / 1000000.0:,.0f} MB{texts}. Lower {option('--k')}, or export again with "
+            f"{option('--sample', 'head')}{shorter}."
         )
 
 
 def _refuse_large_weights(model: ir.Model) -> None:
     tensors = (v.const_value for graph in model.graphs() for v in graph.initializers.values())
     if (size := sum(each.nbytes for each in tensors if each is not None)) > MAX_FILE_BYTES:
-        raise EdgeuqError(
-            f"Cannot pack a model of over 2 GB, the limit of one ONNX file: this one takes "
-            f"{size / 1e9:.2f} GB. Export it with --precision int8, or pack fewer members."
+        raise OptionError(
+            "Cannot pack a model of over 2 GB, the limit of one ONNX file: this one takes "
+            f"{size / 1000000000.0:.2f} GB. Export it with {option('--precision', 'int8')}, or "
+            "pack fewer members."
         )
 
 

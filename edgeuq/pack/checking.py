@@ -13,9 +13,10 @@ import numpy as np
 from edgeuq.arrays import Array
 from edgeuq.errors import BadRowError, EdgeuqError, first_line
 from edgeuq.modalities.modality import Prepared
-from edgeuq.pack.summary import nodes_of
+from edgeuq.pack.nodes.summary import nodes_of
+from edgeuq.runtime.devices.installation import onnxruntime
 from edgeuq.runtime.plan import ScorePlan
-from edgeuq.runtime.wheels import onnxruntime
+from edgeuq.spelling import option
 from edgeuq.uncertainty.summary import Draws
 
 _NUDGE = {"fp32": 3e-5, "int8": 2e-3, "fp16": 2e-2}  # as a share of the largest sample
@@ -69,7 +70,8 @@ def _scored_probes(plan: ScorePlan) -> list[tuple[Prepared, Draws]]:
             continue
     raise EdgeuqError(
         "Cannot pack a model whose output is not finite on made-up rows, since the file could not "
-        'be checked. Export it with the "mean" and "std" of its features in --preprocess.'
+        'be checked. Export it with the "mean" and "std" of its features in '
+        f"{option('--preprocess')}."
     )
 
 

@@ -1,19 +1,24 @@
-"""The packed file and those beside it: their names, what they may replace, and writing them."""
+"""The packed file and those beside it: their names and contents, and writing them safely."""
 
 import json
 import os
 from collections.abc import Mapping
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any
 
 import onnx
+import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
 from edgeuq.atomic import atomic_file, partial_files, sole_writer
 from edgeuq.bundle import Bundle
-from edgeuq.errors import EdgeuqError
+from edgeuq.errors import OptionError
 from edgeuq.limits import MAX_MANIFEST_BYTES
+from edgeuq.runtime.plan import ScorePlan
+from edgeuq.spelling import option
+from edgeuq.uncertainty.samplers import SAMPLERS
 
 FORMAT, FORMAT_VERSION = "edgeuq-pack", 1
 SETTINGS_KEY = "edgeuq"  # of the model's metadata
@@ -29,11 +34,13 @@ class Targets:
 def find_targets(model: Path, bundle: Bundle, *, force: bool) -> Targets:
     """Refuses what is in the way. Even with `force`, only an earlier pack's files are replaced."""
     if model.suffix != ".onnx":
-        raise EdgeuqError(f"Cannot pack to {model}. Give -o a name that ends in .onnx.")
+        raise OptionError(f"Cannot pack to {model}. Give {option('-o')} a name that ends in .onnx.")
     if model.resolve().is_relative_to(bundle.folder.resolve()):
-        raise EdgeuqError(f"{model} lies inside the bundle. Name a file outside it with -o.")
+        raise OptionError(
+            f"{model} lies inside the bundle. Name a file outside it with {option('-o')}."
+        )
     if not model.parent.is_dir():
-        raise EdgeuqError(
+        raise OptionError(
             f"Cannot write {model}: there is no folder {model.parent}. Make it first."
         )
     settings = model.with_suffix(".settings.json")
@@ -45,13 +52,14 @@ def find_targets(model: Path, bundle: Bundle, *, force: bool) -> Targets:
     for path in existing:
         ours = _is_packed_model(path) if path == model else _are_our_settings(settings)
         if not (ours and path.is_file()):
-            raise EdgeuqError(
-                f"{path} exists, and `edgeuq pack` did not write it. Move it, or give -o another "
-                "name."
+            raise OptionError(
+                f"{path} exists, and `edgeuq pack` did not write it. Move it, or give "
+                f"{option('-o')} another name."
             )
     if existing and not force:
-        raise EdgeuqError(
-            f"{existing[0]} exists. Replace it with --force, or give -o another name."
+        raise OptionError(
+            f"{existing[0]} exists. Replace it with {option('--force')}, or give {option('-o')} "
+            "another name."
         )
     return Targets(model, settings, companions)
 
@@ -85,3 +93,38 @@ def _are_our_settings(path: Path) -> bool:
     except (OSError, ValueError, RecursionError):
         return False
     return isinstance(stored, dict) and stored.get("format") == FORMAT
+
+
+def describe(model: ir.Model, plan: ScorePlan, targets: Targets) -> dict[str, Any]:
+    """What a reader without Python must know to feed the file. docs/pack.md describes it."""
+    manifest, options = plan.bundle.manifest, plan.options
+    preprocess = asdict(manifest.preprocess)
+    preprocess |= {setting: path.name for setting, path in targets.companions.items()}
+    sampling, is_random = plan.method.sampling, SAMPLERS[plan.method.head.sampler].random
+    return {
+        "format": FORMAT,
+        "format_version": FORMAT_VERSION,
+        "model": targets.model.name,
+        "precision": manifest.precision,
+        "labels": manifest.labels,
+        "inputs": [asdict(item) for item in manifest.inputs],
+        "outputs": [_described(value) for value in model.graph.outputs],
+        "preprocess": preprocess,
+        "scoring": {
+            "method": sampling.method,
+            "k": int(sampling.k) if is_random else None,
+            "seed": int(sampling.seed) if is_random else None,
+            "dropout_rate": sampling.dropout_rate and float(sampling.dropout_rate),
+            "measure": plan.measure,
+            "calibrated": plan.calibrated,
+            "coverage": options.coverage and float(options.coverage),
+            "keep_top": bool(options.keep_top),
+            "max_error": options.max_error and float(options.max_error),
+        },
+    }
+
+
+def _described(value: ir.Value) -> dict[str, Any]:
+    assert value.dtype is not None and value.shape is not None
+    shape = [size if isinstance(size, int) else size.value for size in value.shape]
+    return {"name": value.name, "dtype": value.dtype.numpy().name, "shape": shape}

@@ -9,8 +9,8 @@ from pathlib import Path
 from edgeuq.bundle import BundlePath, open_bundle
 from edgeuq.errors import needs_extra
 from edgeuq.pack.checking import check_against_score
+from edgeuq.runtime.engine.opening import LoadOptions, open_engine
 from edgeuq.runtime.given_rows import ShowStep
-from edgeuq.runtime.opening import LoadOptions, open_engine
 from edgeuq.runtime.plan import make_plan
 from edgeuq.uncertainty.options import ScoreOptions
 from edgeuq.uncertainty.samplers import Sampling
@@ -53,7 +53,7 @@ def pack(
     that differs from `score` is not written. `force` lets it replace an earlier pack's files.
     """
     with needs_extra("export", "Packing"):
-        from edgeuq.pack import assembly, files, settings
+        from edgeuq.pack import assembly, files
 
     opened = open_bundle(bundle)
     targets = files.find_targets(Path(output), opened, force=force)
@@ -64,7 +64,7 @@ def pack(
     plan = make_plan(open_engine(opened, LoadOptions("cpu")), options)
     on_progress("Joining the graphs", None)
     model = assembly.assemble(plan)
-    described = settings.describe(model, plan, targets)
+    described = files.describe(model, plan, targets)
     metadata = {"labels": described["labels"], files.SETTINGS_KEY: described}
     content = assembly.serialise(model, {key: json.dumps(v) for key, v in metadata.items()})
     del model  # its weights are in `content`, and the check loads them once more

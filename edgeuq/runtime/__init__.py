@@ -1,1 +1,1 @@
-"""Scoring on the device: sessions, preprocessing, batching and the predictor."""
+"""Scoring on the device: the predictor, its plans, the engine and the devices."""

@@ -8,9 +8,10 @@ import numpy as np
 
 from edgeuq.arrays import Array
 from edgeuq.bundle import Bundle
-from edgeuq.errors import EdgeuqError
-from edgeuq.runtime.engine import Engine, Method, as_draws
-from edgeuq.runtime.session import download
+from edgeuq.errors import OptionError, RowError
+from edgeuq.runtime.devices.session import download
+from edgeuq.runtime.engine.running import Engine, Method, as_draws
+from edgeuq.spelling import option
 from edgeuq.tables.rows import row_hashes
 from edgeuq.uncertainty.samplers import Sampling
 from edgeuq.uncertainty.summary import Draws
@@ -91,12 +92,12 @@ def draw(
     _refuse_early_exit(engine)
     store, positions = inputs._store, inputs._positions
     if store.model != _model_of(engine.bundle):
-        raise EdgeuqError(
+        raise RowError(
             f"These rows were encoded by another model than {engine.bundle.name}. "
             "Encode them again with this one."
         )
     if not len(positions):
-        raise EdgeuqError("There are no rows to score. Pass at least one.")
+        raise RowError("There are no rows to score. Pass at least one.")
     wanted = np.zeros(len(store.hashes), bool)
     wanted[positions] = True
     drawn, order = [], []
@@ -124,7 +125,7 @@ def _model_of(bundle: Bundle) -> str:
 
 def _refuse_early_exit(engine: Engine) -> None:
     if engine.early_exit:
-        raise EdgeuqError(
-            "Encoded rows go through every block, and early exit skips some. "
-            "Pass the rows themselves, or leave out early_exit."
+        raise OptionError(
+            "Encoded rows go through every block, and early exit skips some. Pass the rows "
+            f"themselves, or leave out {option('--early-exit')}."
         )

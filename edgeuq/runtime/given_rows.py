@@ -9,10 +9,11 @@ import numpy as np
 
 from edgeuq.arrays import Array
 from edgeuq.bundle import Manifest
-from edgeuq.errors import EdgeuqError
+from edgeuq.errors import RowError
 from edgeuq.modalities.reading import read_all
 from edgeuq.runtime.encoded import EncodedRows, draw
-from edgeuq.runtime.engine import Engine, Method, warn_of_truncation
+from edgeuq.runtime.engine.running import Engine, Method, warn_of_truncation
+from edgeuq.spelling import option
 from edgeuq.tables import ReadOptions, Rows
 from edgeuq.uncertainty.summary import Draws
 
@@ -41,14 +42,14 @@ def read_given(
     if path := file_of(given):
         return read_all(path, manifest.modality.reader, reading or ReadOptions(), labelled=labelled)
     if isinstance(given, tuple) and (len(given) != 2 or isinstance(given[1], str)):
-        raise EdgeuqError("A tuple is read as (inputs, labels). Give rows alone as a list.")
+        raise RowError("A tuple is read as (inputs, labels). Give rows alone as a list.")
     inputs, labels = given if isinstance(given, tuple) else (given, None)
     if not isinstance(inputs, EncodedRows):
         inputs = manifest.modality.rows(inputs)
     elif not takes_encoded:
-        raise EdgeuqError("This needs to run the encoder itself. Pass rows that are not encoded.")
+        raise RowError("This needs to run the encoder itself. Pass rows that are not encoded.")
     if not len(inputs):
-        raise EdgeuqError("There are no rows. Pass at least one.")
+        raise RowError("There are no rows. Pass at least one.")
     written = as_written(labels, len(inputs)) if labelled and labels is not None else None
     return Rows.numbered(inputs, written)
 
@@ -57,7 +58,7 @@ def as_written(labels: Any, count: int) -> list[str]:
     """Labels in memory as a file would hold them, so that both are read by the same rules."""
     values = np.asarray(labels)
     if values.shape not in ((count,), (count, 1)):
-        raise EdgeuqError(
+        raise RowError(
             f"There are {count:,} rows, but the labels have shape {list(values.shape)}. "
             "Give one name, index or target for each row."
         )
@@ -74,8 +75,12 @@ def read_truth(rows: Rows, manifest: Manifest) -> Array | None:
 def require_truth(rows: Rows, manifest: Manifest, given: GivenRows) -> Array:
     if (truth := read_truth(rows, manifest)) is not None:
         return truth
-    remedy = "Name their column with --label-column" if file_of(given) else "Pass (inputs, labels)"
-    raise EdgeuqError(f"Found no labels in {name_of_rows(given)}. {remedy}.")
+    remedy = (
+        f"Name their column with {option('--label-column')}"
+        if file_of(given)
+        else "Pass (inputs, labels)"
+    )
+    raise RowError(f"Found no labels in {name_of_rows(given)}. {remedy}.")
 
 
 def draw_all(

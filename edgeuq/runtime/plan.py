@@ -8,11 +8,12 @@ import numpy as np
 
 from edgeuq.arrays import Array
 from edgeuq.bundle import Bundle, Head
-from edgeuq.errors import EdgeuqError, EdgeuqWarning, OptionError
-from edgeuq.runtime import fits
+from edgeuq.errors import EdgeuqWarning, OptionError
+from edgeuq.runtime import fitted_parts
 from edgeuq.runtime.encoded import OnRows, draw
-from edgeuq.runtime.engine import Engine, Method
-from edgeuq.runtime.staged import EXIT, refuse_deep_measure
+from edgeuq.runtime.engine.running import Engine, Method
+from edgeuq.runtime.engine.staged import EXIT, refuse_deep_measure
+from edgeuq.spelling import option
 from edgeuq.tasks import OUTPUT_KINDS
 from edgeuq.uncertainty.calibration import Calibration
 from edgeuq.uncertainty.conformal import Cover
@@ -83,17 +84,19 @@ def make_plan(engine: Engine, options: ScoreOptions) -> ScorePlan:
     calibrator = fit.calibrator if fit and fit.calibrator.size else None
     if engine.early_exit:
         refuse_deep_measure(options.measure)
-    novelty = None if engine.early_exit else fits.read_novelty(bundle)
+    novelty = None if engine.early_exit else fitted_parts.read_novelty(bundle)
     own_measures = method.head.measures(calibrator is not None)
     measures = (*own_measures, *(novelty.measures(name) if novelty else ()))
     measure = _choose_measure(name, manifest.heads, options.measure, measures)
     cover = manifest.task.cover(fit, options, manifest.labels) if fit else None
     defer_above = None
     if fit and options.max_error is not None:
-        stale = measure not in own_measures and fit.novelty_file != fits.novelty_file(bundle)
+        stale = measure not in own_measures and fit.novelty_file != fitted_parts.novelty_file(
+            bundle
+        )
         if measure is None or measure not in fit.measures or stale:
-            command = fits.calibrate_command(bundle, method.sampling)
-            raise EdgeuqError(
+            command = fitted_parts.calibrate_command(bundle, method.sampling)
+            raise OptionError(
                 f"The stored calibration has no thresholds for {measure} as it is now fitted. "
                 f"On rows that `fit novelty` did not see, run: {command}"
             )
@@ -122,12 +125,14 @@ def rows_at_once(*plans: ScorePlan) -> int:
 
 
 def _find_calibration(bundle: Bundle, sampling: Sampling, required: bool) -> Calibration | None:
-    fit = fits.read_calibration(bundle, sampling)
-    if fit is None and (required or fits.parts_of(bundle, fits.CALIBRATION)):
+    fit = fitted_parts.read_calibration(bundle, sampling)
+    if fit is None and (required or fitted_parts.parts_of(bundle, fitted_parts.CALIBRATION)):
         lack = f"{bundle.name} is not calibrated for these sampling options"
-        remedy = f"Calibrate it with: {fits.calibrate_command(bundle, sampling)}"
+        remedy = f"Calibrate it with: {fitted_parts.calibrate_command(bundle, sampling)}"
         if required:
-            raise EdgeuqError(f"{lack}, which --coverage and --max-error need. {remedy}")
+            raise OptionError(
+                f"{lack}, which {option('--coverage')} and {option('--max-error')} need. {remedy}"
+            )
         warnings.warn(f"{lack}, so the results are raw. {remedy}", EdgeuqWarning, stacklevel=5)
     return fit
 
@@ -148,4 +153,4 @@ def _choose_measure(
         remedy = " It comes with a calibration, from: edgeuq calibrate DATA"
     if field == "novelty" or (field == "hybrid" and heads[method].measures()):
         remedy = " Add it with: edgeuq fit novelty TRAIN"
-    raise EdgeuqError(f"The method {method} has no measure {measure!r}. It has: {choices}.{remedy}")
+    raise OptionError(f"The method {method} has no measure {measure!r}. It has: {choices}.{remedy}")

@@ -5,10 +5,10 @@ from pathlib import Path
 from typing import Any
 
 from edgeuq.bundle import Bundle, BundlePath, Manifest, open_bundle
-from edgeuq.errors import EdgeuqError
+from edgeuq.errors import BundleError
 from edgeuq.runtime.encoded import EncodedRows, encode_rows
-from edgeuq.runtime.engine import warn_of_truncation
-from edgeuq.runtime.opening import LoadOptions, open_engine
+from edgeuq.runtime.engine.opening import LoadOptions, open_engine
+from edgeuq.runtime.engine.running import warn_of_truncation
 from edgeuq.runtime.plan import ScorePlan, make_plan
 from edgeuq.uncertainty.options import ScoreOptions
 from edgeuq.uncertainty.samplers import Sampling
@@ -106,7 +106,7 @@ def load(
 def _reopen(folder: Path, manifest: Manifest, options: LoadOptions) -> Predictor:
     bundle = open_bundle(folder)
     if bundle.manifest != manifest:
-        raise EdgeuqError(
+        raise BundleError(
             f"{folder} has changed since this predictor was loaded, so its results could differ. "
             "Open it again with edgeuq.load."
         )

@@ -11,17 +11,18 @@ from typing import Literal
 
 from edgeuq.atomic import refuse_to_overwrite
 from edgeuq.bundle import BundlePath, open_bundle
-from edgeuq.errors import EdgeuqError
+from edgeuq.errors import OptionError
 from edgeuq.modalities.reading import read_chunks
-from edgeuq.runtime.engine import warn_of_truncation
+from edgeuq.runtime.engine.opening import LoadOptions
+from edgeuq.runtime.engine.running import warn_of_truncation
 from edgeuq.runtime.given_rows import ShowStep
-from edgeuq.runtime.opening import LoadOptions
 from edgeuq.runtime.plan import ScorePlan
 from edgeuq.runtime.stream import Scored, score_chunks
-from edgeuq.scoring.connection import check_address, import_ray
+from edgeuq.scoring.cluster.connection import check_address, import_ray
 from edgeuq.scoring.job import Job
+from edgeuq.spelling import option
 from edgeuq.tables import ReadOptions, Rows
-from edgeuq.tables.writing import open_results
+from edgeuq.tables.results.writing import open_results
 from edgeuq.uncertainty.options import ScoreOptions
 from edgeuq.uncertainty.samplers import Sampling
 
@@ -68,7 +69,10 @@ def score(
     source, target = (None if path is None else Path(path) for path in (data, output))
     reading = reading or ReadOptions()
     if texts and (source or reading.keep):
-        raise EdgeuqError("`texts` stands in for `data`, so it takes neither `data` nor `keep`.")
+        raise OptionError(
+            f"{option('--text')} stands in for a data file, so it takes neither one nor "
+            f"{option('--keep')}."
+        )
     _check_engine(engine, address, workers, threads)
     job = Job(
         LoadOptions(device, threads, max_batch_tokens, early_exit),
@@ -89,7 +93,9 @@ def score(
     elif opened.manifest.preprocess.kind == "text":
         chunks = [Rows.numbered([texts] if isinstance(texts, str) else list(texts))]
     else:
-        raise EdgeuqError("This model does not take text. Give it INPUT, not --text.")
+        raise OptionError(
+            f"This model does not take text. Give it a data file, not {option('--text')}."
+        )
 
     def on_rows(rows: int, fraction: float | None) -> None:
         on_progress(f"{rows:,} rows", fraction)
@@ -97,7 +103,7 @@ def score(
     if engine == "local":
         parts = score_chunks(plan, chunks, job.skip_bad_rows, on_rows)
     else:
-        from edgeuq.scoring.driver import score_on_ray
+        from edgeuq.scoring.cluster.driver import score_on_ray
 
         would_wait = (lambda: False) if source or texts else _standard_input_is_idle
         parts = score_on_ray(plan, job, chunks, address, workers, would_wait, on_rows)
@@ -108,12 +114,15 @@ def _check_engine(
     engine: str, address: str | None, workers: int | None, threads: int | None
 ) -> None:
     if engine not in ("local", "ray"):
-        raise EdgeuqError(f"engine must be local or ray, not {engine!r}.")
+        raise OptionError(f"engine must be local or ray, not {engine!r}.")
     if engine == "local" and (address is not None or workers is not None):
-        raise EdgeuqError('`address` and `workers` are for Ray. Add engine="ray".')
-    for name, count in (("workers", workers), ("threads", threads)):
+        raise OptionError(
+            f"{option('--address')} and {option('--workers')} are for Ray. Add "
+            f"{option('--engine', 'ray')}."
+        )
+    for name, count in (("--workers", workers), ("--threads", threads)):
         if count is not None and count < 1:
-            raise EdgeuqError(f"{name} must be at least 1, not {count}.")
+            raise OptionError(f"{option(name)} must be at least 1, not {count}.")
     if engine == "ray":
         check_address(address)
         import_ray()

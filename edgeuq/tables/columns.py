@@ -5,7 +5,8 @@ import unicodedata
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
-from edgeuq.errors import EdgeuqError
+from edgeuq.errors import RowError
+from edgeuq.spelling import option
 from edgeuq.tables.rows import ReadOptions
 from edgeuq.tables.table import Table, show, show_all
 
@@ -71,18 +72,19 @@ def named_column(names: Sequence[str], wanted: str, flag: str) -> int:
         names, {fold(wanted)}
     )
     if not found:
-        raise EdgeuqError(
-            f"{flag} names the column {show(wanted)}, but the columns are {show_all(names)}."
+        raise RowError(
+            f"{option(flag)} names the column {show(wanted)}, but the columns are "
+            f"{show_all(names)}."
         )
     if len(found) > 1:
-        raise EdgeuqError(f"Several columns are named {show(wanted)}. Rename all but one.")
+        raise RowError(f"Several columns are named {show(wanted)}. Rename all but one.")
     return found[0]
 
 
 def only_column(names: Sequence[str], candidates: list[int], role: str, flag: str) -> int:
     if len(candidates) > 1:
-        raise EdgeuqError(
+        raise RowError(
             f"Several columns could hold the {role}: {show_all([names[at] for at in candidates])}. "
-            f"Choose one with {flag}."
+            f"Choose one with {option(flag)}."
         )
     return candidates[0]

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from edgeuq.arrays import Array
-from edgeuq.errors import EdgeuqError
+from edgeuq.errors import RowError
 from edgeuq.tables.numbers import as_number
 from edgeuq.tables.table import show, show_all
 
@@ -29,14 +29,15 @@ def match_labels(written: Sequence[str], rows: Array, names: Sequence[str]) -> A
         if takes_indices and isinstance(key, float) and key.is_integer() and 0 <= key < len(names):
             found = [int(key)]
         if len(found) != 1:
-            start = f"Row {rows[written.index(label)]}: the label {show(label)}"
+            row = int(rows[written.index(label)])
+            start = f"Row {row}: the label {show(label)}"
             if found:
                 rivals = show_all([names[index] for index in found])
-                raise EdgeuqError(f"{start} could be any of {rivals}. Write one of them exactly.")
+                raise RowError(f"{start} could be any of {rivals}. Write one of them exactly.", row)
             also = f", or an index from 0 to {len(names) - 1}"
             if not takes_indices:
                 also = "; as the model's labels are numbers, none is read as an index"
-            raise EdgeuqError(f"{start} is unknown. Write one of {show_all(names)}{also}.")
+            raise RowError(f"{start} is unknown. Write one of {show_all(names)}{also}.", row)
         indices[label] = found[0]
     return np.array([indices[label] for label in written], np.int64)
 

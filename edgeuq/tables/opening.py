@@ -8,12 +8,13 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import cast
 
-from edgeuq.errors import EdgeuqError
-from edgeuq.tables.delimited import allow_long_cells, read_delimited
-from edgeuq.tables.header import SEARCHED_LINES
-from edgeuq.tables.line_formats import read_json_lines, read_text_lines
-from edgeuq.tables.lines import Lines
-from edgeuq.tables.parquet import read_parquet
+from edgeuq.errors import OptionError, RowError
+from edgeuq.spelling import option
+from edgeuq.tables.formats.delimited import allow_long_cells, read_delimited
+from edgeuq.tables.formats.header import SEARCHED_LINES
+from edgeuq.tables.formats.line_formats import read_json_lines, read_text_lines
+from edgeuq.tables.formats.lines import Lines
+from edgeuq.tables.formats.parquet import read_parquet
 from edgeuq.tables.reader import RowReader
 from edgeuq.tables.rows import ReadOptions
 from edgeuq.tables.table import Table
@@ -35,16 +36,18 @@ def stated_format(
     """By the flag, else the suffix. `others` are the suffixes of files that are not tables."""
     form = options.input_format
     if form is not None and form not in INPUT_FORMATS:
-        raise EdgeuqError(f"--input-format must be one of {', '.join(INPUT_FORMATS)}, not {form}.")
+        raise OptionError(
+            f"{option('--input-format')} must be one of {', '.join(INPUT_FORMATS)}, not {form}."
+        )
     if source is None and form in ("parquet", "npy"):
-        raise EdgeuqError(f"The {form} format cannot be read from standard input. Name the file.")
+        raise OptionError(f"The {form} format cannot be read from standard input. Name the file.")
     if source is None or form:
         return form
     if source.is_dir():
         return FOLDER
     suffix = Path(source.name.lower().removesuffix(".gz")).suffix
     if suffix in _UNREAD_SUFFIXES:
-        raise EdgeuqError(f"{suffix} files are not read. Save {source} as CSV, or unpack it.")
+        raise RowError(f"{suffix} files are not read. Save {source} as CSV, or unpack it.")
     return _SUFFIX_FORMATS.get(suffix) or others.get(suffix)
 
 
@@ -65,7 +68,7 @@ def open_table(
         with own as table:
             yield table
     else:
-        raise EdgeuqError(
+        raise RowError(
             f"{source} would be read as {form}, but this model takes {reader.noun} input. "
             "Name a data file of that kind."
         )
@@ -73,7 +76,7 @@ def open_table(
 
 def _standard_input() -> io.BufferedReader:
     if sys.stdin is None:
-        raise EdgeuqError("Standard input is closed. Name a data file.")
+        raise RowError("Standard input is closed. Name a data file.")
     stream = sys.stdin.buffer
     if isinstance(stream, io.BufferedReader):
         return stream

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 from edgeuq.arrays import Array
 from edgeuq.tables.columns import Columns
-from edgeuq.tables.header import Layout
+from edgeuq.tables.formats.header import Layout
 from edgeuq.tables.numbers import Problems
 from edgeuq.tables.rows import ReadOptions
 from edgeuq.tables.table import Block, Table

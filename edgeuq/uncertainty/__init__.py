@@ -1,1 +1,1 @@
-"""Samplers, output kinds, measures and metrics. NumPy only."""
+"""What all tasks share: samplers, scores, thresholds, novelty and ranking. NumPy only."""

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from edgeuq.arrays import Array
-from edgeuq.uncertainty.deferral import Outcomes, deferral_threshold
+from edgeuq.uncertainty.deferral import RankedMistakes, deferral_threshold
 
 
 class CalibrationOptions(NamedTuple):
@@ -44,7 +44,7 @@ class Calibration:
     def deferral_threshold(self, measure: str, max_error: float) -> float:
         values, tuning = self.measures[measure], len(self.mistakes) - len(self.truth)
         return deferral_threshold(
-            Outcomes(values[:tuning], self.mistakes[:tuning]),
-            Outcomes(values[tuning:], self.mistakes[tuning:]),
+            RankedMistakes(values[:tuning], self.mistakes[:tuning]),
+            RankedMistakes(values[tuning:], self.mistakes[tuning:]),
             max_error,
         )

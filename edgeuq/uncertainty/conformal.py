@@ -7,7 +7,7 @@ from fractions import Fraction
 import numpy as np
 
 from edgeuq.arrays import Array
-from edgeuq.errors import EdgeuqError
+from edgeuq.errors import OptionError
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,7 +28,7 @@ def conformal_limit(scores: Array, coverage: float) -> float:
     """The `ceil((n + 1) * coverage)`-th smallest of n scores."""
     rank = math.ceil((len(scores) + 1) * _as_written(coverage))
     if rank > len(scores):
-        raise EdgeuqError(
+        raise OptionError(
             f"Coverage {coverage} needs {rows_for_coverage(coverage):,} calibration rows that set "
             f"thresholds, and there are {len(scores):,}. Calibrate on more rows, or ask for less."
         )

@@ -11,13 +11,13 @@ from typing import NamedTuple
 import numpy as np
 
 from edgeuq.arrays import Array
-from edgeuq.errors import EdgeuqError
+from edgeuq.errors import OptionError
 
 CONFIDENCE = 0.9
 _STEPS = 50
 
 
-class Outcomes(NamedTuple):
+class RankedMistakes(NamedTuple):
     uncertainty: Array  # [rows]
     mistakes: Array  # [rows], bool
 
@@ -27,11 +27,13 @@ class Outcomes(NamedTuple):
         return rows.searchsorted(thresholds, "right"), wrong.searchsorted(thresholds, "right")
 
 
-def deferral_threshold(planning: Outcomes, testing: Outcomes, max_error: float) -> float:
+def deferral_threshold(
+    planning: RankedMistakes, testing: RankedMistakes, max_error: float
+) -> float:
     """Rows whose uncertainty is above this are deferred. The two sets must share no row."""
     needed = math.ceil(math.log(1 - CONFIDENCE) / math.log1p(-max_error))
     if len(testing.mistakes) < needed:
-        raise EdgeuqError(
+        raise OptionError(
             f"An error of at most {max_error} needs {needed:,} calibration rows that set "
             f"thresholds, and there are {len(testing.mistakes):,}. Calibrate on more rows, or "
             "allow more error."
@@ -43,7 +45,7 @@ def deferral_threshold(planning: Outcomes, testing: Outcomes, max_error: float) 
             break
         passed = float(threshold)
     if passed is None:
-        raise EdgeuqError(
+        raise OptionError(
             f"The calibration rows cannot show an error of at most {max_error}, even among the "
             "more certain of them. Calibrate on more rows, or allow more error."
         )
@@ -58,7 +60,7 @@ def binomial_cdf(successes: int, trials: int, rate: float) -> float:
     return float(np.exp(log_terms).sum())
 
 
-def _strict_to_loose(planning: Outcomes, max_error: float) -> Array:
+def _strict_to_loose(planning: RankedMistakes, max_error: float) -> Array:
     """The thresholds to test, from the one that is most likely to pass.
 
     Starting at the fewest rows that could pass would let one confident mistake end the sequence.

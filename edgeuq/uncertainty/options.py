@@ -4,7 +4,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 from numbers import Real
 
-from edgeuq.errors import EdgeuqError, OptionError
+from edgeuq.errors import OptionError
 from edgeuq.spelling import option
 from edgeuq.uncertainty.samplers import Sampling
 
@@ -26,13 +26,17 @@ class ScoreOptions:
                 continue
             check_share(flag, level)
             if self.raw:
-                raise EdgeuqError(
-                    f"{option(flag)} needs the calibration that --raw turns off. Drop one."
+                raise OptionError(
+                    f"{option(flag)} needs the calibration that {option('--raw')} turns off. Drop "
+                    "one."
                 )
         if self.keep_top and self.coverage is None:
-            raise EdgeuqError("--keep-top changes the sets that --coverage gives. Add --coverage.")
+            raise OptionError(
+                f"{option('--keep-top')} changes the sets that {option('--coverage')} gives. Add "
+                f"{option('--coverage')}."
+            )
         if self.sampling.masks != "stratified" and not self.raw:
-            raise EdgeuqError("Calibrations are for stratified masks only. Add raw=True.")
+            raise OptionError("Calibrations are for stratified masks only. Add raw=True.")
 
     @property
     def decides(self) -> bool:
@@ -42,7 +46,7 @@ class ScoreOptions:
 
 def check_share(flag: str, level: float) -> None:
     if not (isinstance(level, Real) and 0 < level < 1):
-        raise EdgeuqError(f"{option(flag)} must lie above 0 and below 1, not {level!r}.")
+        raise OptionError(f"{option(flag)} must lie above 0 and below 1, not {level!r}.")
 
 
 def check_choice(flag: str, chosen: str, choices: Collection[str]) -> None:

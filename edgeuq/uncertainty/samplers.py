@@ -12,8 +12,9 @@ from typing import Literal
 import numpy as np
 
 from edgeuq.arrays import Array
-from edgeuq.errors import EdgeuqError
+from edgeuq.errors import OptionError
 from edgeuq.limits import MAX_SAMPLES
+from edgeuq.spelling import option
 from edgeuq.uncertainty.distributions import normal_strata
 from edgeuq.uncertainty.keyed import uniform, unit_keys
 
@@ -45,19 +46,19 @@ class Sampling:
 
     def __post_init__(self) -> None:
         if not isinstance(self.k, Integral) or not 1 <= self.k <= MAX_SAMPLES:
-            raise EdgeuqError(
-                f"k is the number of samples: a whole number from 1 to {MAX_SAMPLES:,}, "
-                f"not {self.k!r}. 20 suits most uses."
+            raise OptionError(
+                f"{option('--k')} is the number of samples: a whole number from 1 to "
+                f"{MAX_SAMPLES:,}, not {self.k!r}. 20 suits most uses."
             )
         if not isinstance(self.seed, Integral):
-            raise EdgeuqError(f"The seed must be a whole number, not {self.seed!r}.")
+            raise OptionError(f"{option('--seed')} must be a whole number, not {self.seed!r}.")
         if self.masks not in _MASKS:
-            raise EdgeuqError(f"masks must be {' or '.join(_MASKS)}, not {self.masks!r}.")
+            raise OptionError(f"masks must be {' or '.join(_MASKS)}, not {self.masks!r}.")
         rate = self.dropout_rate
         if rate is not None and not (isinstance(rate, Real) and 0 < rate < 1):
-            raise EdgeuqError(
-                f"The dropout rate must lie above 0 and below 1, not {rate!r}. "
-                "For a pass without dropout, use --method softmax."
+            raise OptionError(
+                f"{option('--dropout-rate')} must lie above 0 and below 1, not {rate!r}. For a "
+                f"pass without dropout, use {option('--method', 'softmax')}."
             )
 
 

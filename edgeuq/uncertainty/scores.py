@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, cast
 
 from edgeuq.arrays import Array
-from edgeuq.errors import EdgeuqError
+from edgeuq.errors import OptionError
 from edgeuq.uncertainty.summary import Summary
 
 
@@ -103,9 +103,9 @@ class Scores:
     def quantiles(self, levels: Sequence[float]) -> Array:
         """Of each row's predicted distribution, where the scores have `std`: [rows, levels]."""
         if "std" not in self._measures:
-            raise EdgeuqError("These scores have no `std`, so they have no quantiles.")
+            raise OptionError("These scores have no `std`, so they have no quantiles.")
         if not all(0 < level < 1 for level in levels):
-            raise EdgeuqError(f"Quantile levels must lie above 0 and below 1, not {levels!r}.")
+            raise OptionError(f"Quantile levels must lie above 0 and below 1, not {levels!r}.")
         quantiles: Array = cast(Any, self._summary).quantiles(levels)
         return quantiles
 

@@ -1,6 +1,6 @@
 import numpy as np
 
-from edgeuq.bench.intervals import Resampled
+from edgeuq.bench.quality.intervals import Resampled
 from edgeuq.bench.recommendation import Candidate, recommend
 from edgeuq.bench.results import Choice
 

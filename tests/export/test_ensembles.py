@@ -10,7 +10,7 @@ import edgeuq
 from edgeuq import EdgeuqError
 from edgeuq.bundle import open_bundle
 from edgeuq.fit import fit_head
-from edgeuq.runtime.session import Session
+from edgeuq.runtime.devices.session import Session
 from tests.blobs import blobs, sentences
 from tests.models import mlp, quiet_export, transformer, word_tokenizer
 

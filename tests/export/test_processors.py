@@ -8,9 +8,9 @@ from PIL import Image
 from tokenizers import Tokenizer
 
 from edgeuq.errors import EdgeuqError
+from edgeuq.modalities.image.export.processors import load_image_settings
 from edgeuq.modalities.image.pixels import prepare_image
-from edgeuq.modalities.image.processors import load_image_settings
-from edgeuq.modalities.text.tokenizer_files import load_tokenizer, token_limit
+from edgeuq.modalities.text.export.tokenizer_files import load_tokenizer, token_limit
 
 downloads = pytest.mark.skipif("EDGEUQ_DATA" not in os.environ, reason="downloads from the hub")
 WORDS = ["[UNK]", "[CLS]", "[PAD]", "[SEP]", "[MASK]", "a", "fine", "film", "##s"]

@@ -19,7 +19,7 @@ from edgeuq.bench import bench
 from edgeuq.bundle import open_bundle
 from edgeuq.calibration import calibrate
 from edgeuq.fit import fit_exits, fit_novelty
-from edgeuq.runtime.session import Session
+from edgeuq.runtime.devices.session import Session
 from tests.blobs import leaning_texts
 from tests.models import quiet_export, save_trained_bert
 
@@ -202,7 +202,7 @@ def test_what_needs_the_full_depth_is_refused(folder, staged, copy_of):
 
 
 def test_the_bench_shows_it_as_one_more_method(staged, tmp_path, monkeypatch):
-    monkeypatch.setattr("edgeuq.bench.latency._SECONDS", 0)
+    monkeypatch.setattr("edgeuq.bench.cost.latency._SECONDS", 0)
     rows = texts(300, 9)
     data = write(tmp_path / "test.csv", rows, edgeuq.load(staged).score(rows).prediction)
     full, early = bench(data, staged, method="softmax").runs[0].methods

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from edgeuq.fit.exits_threshold import Costs, HeldOut, Rule, choose_rule, rows_needed
+from edgeuq.fit.exits.threshold import Costs, HeldOut, Rule, choose_rule, rows_needed
 
 COSTS = Costs(depths=np.array([0.3, 0.6]), tolls=np.array([0.01, 0.01]))
 
@@ -13,7 +13,7 @@ def draw(rows, rng):
 
 
 def test_the_agreement_holds_with_90_percent_confidence_and_little_to_spare(monkeypatch):
-    monkeypatch.setattr("edgeuq.fit.exits_threshold._THRESHOLDS", np.geomspace(8, 0.5, 100))
+    monkeypatch.setattr("edgeuq.fit.exits.threshold._THRESHOLDS", np.geomspace(8, 0.5, 100))
     rng = np.random.default_rng(0)
     planning, population = draw(50, rng).margins, draw(100_000, rng)
     rules = [choose_rule(planning, draw(400, rng), COSTS, 0.95) for _ in range(120)]

@@ -5,12 +5,12 @@ import pytest
 import torch
 from scipy.stats import multivariate_normal
 
-from edgeuq.fit.bayesian import bayes_by_backprop, normal_layer
-from edgeuq.fit.examples import Encoded, Examples, Split
-from edgeuq.fit.problem import pose_problem
+from edgeuq.fit.heads.bayesian import bayes_by_backprop, normal_layer
+from edgeuq.fit.heads.examples import Encoded, Examples, TrainingSplit
+from edgeuq.fit.heads.problem import pose_problem
 from edgeuq.graph.fitted_heads import head_graph
-from edgeuq.runtime.devices import find_device
-from edgeuq.runtime.session import Session
+from edgeuq.runtime.devices.providers import find_device
+from edgeuq.runtime.devices.session import Session
 from edgeuq.tasks.regression.results import Gaussian
 from edgeuq.uncertainty.summary import Draws, Output
 
@@ -28,7 +28,7 @@ def scaled(features):
 
 def posed(output, outputs, truth):
     train, held_out = (Encoded(x, outputs(x), truth(x)) for x in (TRAIN, HELD_OUT))
-    return pose_problem(Examples(Split(train, held_out), np.empty(0)), output)
+    return pose_problem(Examples(TrainingSplit(train, held_out), np.empty(0)), output)
 
 
 def run_graph(problem, posterior, noise):

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from edgeuq.graph.attention import fuse_attention
+from edgeuq.graph.passes.attention import fuse_attention
 from tests.graph.tiny import WIDTH, Tiny, assert_close
 
 

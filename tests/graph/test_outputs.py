@@ -4,15 +4,15 @@ import numpy as np
 import pytest
 from scipy.special import expit, softmax
 
-from edgeuq.graph.outputs import (
+from edgeuq.graph.passes.outputs import (
     final_activation,
     join_outputs,
     set_output,
     to_log_concentrations,
     to_log_variance,
 )
+from edgeuq.graph.passes.views import add_views
 from edgeuq.graph.structure import find_blocks
-from edgeuq.graph.views import add_views
 from tests.graph.tiny import WIDTH, Tiny, assert_close, run
 
 

@@ -2,9 +2,9 @@ import numpy as np
 import onnx_ir as ir
 import pytest
 
-from edgeuq.graph.fp16 import to_half
-from edgeuq.graph.gelu import reorder_gelu
-from edgeuq.graph.int8 import PRODUCT_LEVELS, quantise
+from edgeuq.graph.passes.fp16 import to_half
+from edgeuq.graph.passes.gelu import reorder_gelu
+from edgeuq.graph.passes.int8 import PRODUCT_LEVELS, quantise
 from edgeuq.graph.structure import weighted_layers
 from tests.graph.tiny import WIDTH, Tiny, assert_close
 

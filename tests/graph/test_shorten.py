@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from edgeuq.graph.shorten import shorten
+from edgeuq.graph.passes.shorten import shorten
 from tests.graph.tiny import WIDTH, Tiny, assert_close
 
 SELECTIONS = {

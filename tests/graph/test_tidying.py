@@ -5,8 +5,8 @@ import onnx
 import onnx_ir as ir
 import onnxruntime
 
-from edgeuq.graph.gelu import is_gelu, reorder_gelu
-from edgeuq.graph.reshapes import drop_idle_reshapes
+from edgeuq.graph.passes.gelu import is_gelu, reorder_gelu
+from edgeuq.graph.passes.reshapes import drop_idle_reshapes
 from tests.graph.tiny import WIDTH, Tiny
 
 

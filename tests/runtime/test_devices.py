@@ -13,8 +13,8 @@ import pytest
 
 import edgeuq
 from edgeuq import EdgeuqError
-from edgeuq.runtime.devices import PROVIDERS, Device
-from edgeuq.runtime.wheels import conflict_in
+from edgeuq.runtime.devices.installation import conflict_in
+from edgeuq.runtime.devices.providers import PROVIDERS, Device
 from tests.blobs import sentences
 
 SWIFTSHADER = Path("/usr/lib/chromium/vk_swiftshader_icd.json")

@@ -7,9 +7,9 @@ import pytest
 import edgeuq
 from edgeuq import EdgeuqError
 from edgeuq.bundle import content_name, open_bundle
+from edgeuq.bundle.parts import read_arrays, store_parts
 from edgeuq.calibration import calibrate
 from edgeuq.fit import fit_novelty
-from edgeuq.runtime.parts import read_arrays, store_parts
 from edgeuq.tables.rows import row_hashes
 from tests.blob_files import write_blobs
 from tests.blobs import blobs

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import edgeuq
 from edgeuq import EdgeuqError
-from edgeuq.runtime.session import Session
+from edgeuq.runtime.devices.session import Session
 from tests.blobs import blobs, sentences
 
 TEXTS = sentences([1, 2, 2, 3, 8, 9, 9, 21, 40, 61])
@@ -46,7 +46,7 @@ def test_the_encoder_runs_once_and_all_samples_take_one_call(text_bundle, monkey
 
 
 def test_memory_is_bounded_when_every_site_is_sampled(sampled_everywhere, monkeypatch):
-    monkeypatch.setattr("edgeuq.runtime.heads._CACHED_VALUES", 2**20)
+    monkeypatch.setattr("edgeuq.runtime.engine.heads._CACHED_VALUES", 2**20)
     model, peaks = edgeuq.load(sampled_everywhere), []
     for k in (100, 1000):
         tracemalloc.start()

@@ -23,7 +23,7 @@ import edgeuq
 from edgeuq import EdgeuqError, EdgeuqWarning, ReadOptions
 from edgeuq.calibration import calibrate
 from edgeuq.scoring import RowCounts, score
-from edgeuq.scoring.connection import STARTS_DASHBOARD, connected, import_ray
+from edgeuq.scoring.cluster.connection import STARTS_DASHBOARD, connected, import_ray
 from tests.blobs import sentences
 
 pytestmark = [
@@ -249,7 +249,7 @@ def test_by_address_a_line_is_answered_as_it_arrives_and_ctrl_c_is_quiet(address
 
 
 def test_workers_with_another_edgeuq_say_so(address, text_bundle, monkeypatch):
-    monkeypatch.setattr("edgeuq.scoring.driver.VERSION", "99.0")
+    monkeypatch.setattr("edgeuq.scoring.cluster.driver.VERSION", "99.0")
     with pytest.raises(EdgeuqError, match=r"worker on .* has edgeuq .* Install edgeuq 99\.0"):
         score(bundle=text_bundle, texts=["a film"], engine="ray", workers=1)
 

@@ -14,7 +14,7 @@ from edgeuq.modalities.tabular.reader import NumberReader
 from edgeuq.modalities.text.reader import TextReader
 from edgeuq.tables import ReadOptions
 from edgeuq.tables.labels import match_labels
-from edgeuq.tables.writing import open_results
+from edgeuq.tables.results.writing import open_results
 from edgeuq.tasks.regression import parse_targets
 from tests.fuzzing import damaged_bytes, damaged_json, fuzz
 

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from edgeuq.errors import EdgeuqError
 from edgeuq.tables import Rows
-from edgeuq.tables.writing import open_results
+from edgeuq.tables.results.writing import open_results
 
 LABELS = ["no", '5% "yes"']
 FIELDS = {

@@ -3,7 +3,7 @@ import pytest
 from scipy.stats import binom
 
 from edgeuq import EdgeuqError
-from edgeuq.uncertainty.deferral import Outcomes, binomial_cdf, deferral_threshold
+from edgeuq.uncertainty.deferral import RankedMistakes, binomial_cdf, deferral_threshold
 
 # For an uncertainty u, uniform on [0, 1]: the chance of a mistake at u, and its mean up to u.
 WORLDS = {
@@ -19,7 +19,7 @@ def simulate(world, trials=1000, rows=400):
     rng = np.random.default_rng(0)
     results = np.zeros((2, trials))
     for trial in range(trials):
-        halves = [Outcomes(u, rng.random(rows) < chance(u)) for u in rng.random((2, rows))]
+        halves = [RankedMistakes(u, rng.random(rows) < chance(u)) for u in rng.random((2, rows))]
         try:
             accepted = min(deferral_threshold(*halves, 0.05), 1)
         except EdgeuqError:
@@ -42,19 +42,19 @@ def test_the_threshold_is_not_needlessly_strict():
 
 def test_one_confident_mistake_does_not_end_the_sequence():
     u = np.linspace(0, 1, 400)
-    planning, testing = Outcomes(u, u > 0.9), Outcomes(u, (u > 0.9) | (u == 0))
+    planning, testing = RankedMistakes(u, u > 0.9), RankedMistakes(u, (u > 0.9) | (u == 0))
     assert 0.9 < deferral_threshold(planning, testing, 0.05) < 0.95
 
 
 def test_tied_rows_are_accepted_or_deferred_together():
     u = np.repeat([0.0, 1.0], 200)
-    outcomes = Outcomes(u, np.arange(400) >= 360)
+    outcomes = RankedMistakes(u, np.arange(400) >= 360)
     assert deferral_threshold(outcomes, outcomes, 0.05) == 0
 
 
 def test_45_right_rows_support_5_percent_and_44_do_not():
     def right(rows):
-        return Outcomes(np.arange(rows) / 100, np.zeros(rows, bool))
+        return RankedMistakes(np.arange(rows) / 100, np.zeros(rows, bool))
 
     assert deferral_threshold(right(0), right(45), 0.05) == np.inf
     with pytest.raises(EdgeuqError, match=r"needs 45 .* there are 44"):

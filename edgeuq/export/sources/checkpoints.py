@@ -19,6 +19,7 @@ from edgeuq.export.sources.pretrained import (
 from edgeuq.export.sources.source import Source
 from edgeuq.export.sources.user_code import build_module, find_factory, model_classes
 from edgeuq.export.sources.weights import Weights, listed, load_weights
+from edgeuq.spelling import option
 
 # Where trainers keep the model, when a checkpoint holds other tensors as well.
 _USUAL_KEYS = ("state_dict", "model_state_dict", "model_state", "model", "module", "net")
@@ -115,15 +116,20 @@ def _module_with(
     is_class_name = "/" not in model and (code is not None or model[:1].isupper())
     if has_config(Path(model)) or (is_hub_id(model) and not is_class_name):
         return build_classifier(model, weights, str(path))
-    raise _no_architecture(f"--model {model} is not a known class, function or folder", classes)
+    raise _no_architecture(
+        f"{option('--model', model)} is not a known class, function or folder", classes
+    )
 
 
 def _no_architecture(cause: str, classes: list[str]) -> EdgeuqError:
     if classes:
-        return EdgeuqError(f"{cause}. Add --model CLASS, with one of: {listed(classes)}.")
+        return EdgeuqError(
+            f"{cause}. Add {option('--model', 'CLASS')}, with one of: {listed(classes)}."
+        )
     return EdgeuqError(
-        f"{cause}. Add --code FILE.py --model CLASS_OR_FACTORY; "
-        "for a Transformers model, add --model HUB_ID or put its config.json beside the file."
+        f"{cause}. Add {option('--code', 'FILE.py')} {option('--model', 'CLASS_OR_FACTORY')}; for "
+        f"a Transformers model, add {option('--model', 'HUB_ID')} or put its config.json beside "
+        "the file."
     )
 
 

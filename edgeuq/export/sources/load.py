@@ -16,6 +16,7 @@ from edgeuq.export.sources.programs import load_program
 from edgeuq.export.sources.source import Model, Source
 from edgeuq.export.sources.torchscript import load_torchscript
 from edgeuq.export.sources.user_code import imported_code
+from edgeuq.spelling import option, where_it_arose
 
 _TRANSFORMERS_WEIGHTS = ("model*.safetensors", "pytorch_model*.bin")
 
@@ -39,7 +40,7 @@ def load_source(
             return _load_live(unwrapped(source))
         path = Path(source).expanduser()
         if path.is_file():
-            with explained(f"Cannot load {path}", "Add --debug to see where."):
+            with explained(f"Cannot load {path}", where_it_arose()):
                 return _load_file(path, code, model, trust_pickle)
         if path.is_dir():
             _refuse_model_flag(model, str(path))
@@ -102,4 +103,6 @@ def _read_safetensors(path: Path) -> object:
 
 def _refuse_model_flag(model: str | None, name: str) -> None:
     if model is not None:
-        raise EdgeuqError(f"--model is for a file of weights, which {name} is not. Leave it out.")
+        raise EdgeuqError(
+            f"{option('--model')} is for a file of weights, which {name} is not. Leave it out."
+        )

@@ -6,7 +6,7 @@ from edgeuq.errors import EdgeuqError, needs_extra
 from edgeuq.export.sources.libraries import explained
 from edgeuq.export.sources.pretrained import has_config, load_config
 from edgeuq.export.sources.source import Source
-from edgeuq.export.sources.tasks import refuse_unsupported_task
+from edgeuq.export.sources.unsupported import refuse_unsupported_task
 from edgeuq.export.sources.weights import listed
 
 

@@ -13,9 +13,7 @@ from edgeuq.errors import EdgeuqError, first_line
 from edgeuq.export.sources.allow_list import UNNAMED, allowed_object, users_class
 from edgeuq.export.sources.libraries import explained
 from edgeuq.export.sources.weights import listed
-
-TRUST_REMEDY = "If you trust the file, add --trust-pickle."
-_CODE_REMEDY = "Add --code FILE.py, the file that defines or imports it."
+from edgeuq.spelling import option
 
 
 def read_pickle(file: IO[bytes], name: str, code: ModuleType | None, *, trust: bool) -> Any:
@@ -27,7 +25,9 @@ def read_pickle(file: IO[bytes], name: str, code: ModuleType | None, *, trust: b
         except pickle.UnpicklingError as error:
             # torch wraps the reason in a page of advice.
             reason = first_line(error.__context__ or error)
-            raise EdgeuqError(f"{name} cannot be read safely: {reason}. {TRUST_REMEDY}") from error
+            raise EdgeuqError(
+                f"{name} cannot be read safely: {reason}. {trust_remedy()}"
+            ) from error
 
 
 def named_objects(file: IO[bytes]) -> set[str]:
@@ -58,14 +58,14 @@ def _refusal(name: str, refused: list[str], code: ModuleType | None) -> EdgeuqEr
     if all(named.startswith(("torch.nn.", "transformers.models.")) for named in refused):
         return EdgeuqError(
             f"{name} needs {listed(refused)}, which is not a layer of the installed libraries. "
-            f"Save its state_dict where it was trained, and export that. {TRUST_REMEDY}"
+            f"Save its state_dict where it was trained, and export that. {trust_remedy()}"
         )
     if not all(re.fullmatch(r"[\w.]+\.[A-Z]\w*", named) for named in refused):
-        return EdgeuqError(f"Opening {name} would run {listed(refused)}. {TRUST_REMEDY}")
+        return EdgeuqError(f"Opening {name} would run {listed(refused)}. {trust_remedy()}")
     where = f", which {code.__file__} does not define" if code else ""
     return EdgeuqError(
-        f"Opening {name} would run the class {listed(refused)}{where}. {_CODE_REMEDY} "
-        "For another library's class, if you trust the file, add --trust-pickle."
+        f"Opening {name} would run the class {listed(refused)}{where}. {_code_remedy()} For "
+        f"another library's class, if you trust the file, add {option('--trust-pickle')}."
     )
 
 
@@ -80,8 +80,16 @@ def _load_trusted(file: IO[bytes], name: str, code: ModuleType | None) -> Any:
                 if code and (found := users_class(f"{module}.{attribute}", code)):
                     return found
                 raise EdgeuqError(
-                    f"{name} needs {module}.{attribute}, which is not installed. {_CODE_REMEDY}"
+                    f"{name} needs {module}.{attribute}, which is not installed. {_code_remedy()}"
                 ) from error
 
     unpickling = SimpleNamespace(__name__="pickle", Unpickler=Unpickler, load=pickle.load)
     return torch.load(file, map_location="cpu", weights_only=False, pickle_module=unpickling)
+
+
+def trust_remedy() -> str:
+    return f"If you trust the file, add {option('--trust-pickle')}."
+
+
+def _code_remedy() -> str:
+    return f"Add {option('--code', 'FILE.py')}, the file that defines or imports it."

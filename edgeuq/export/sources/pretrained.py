@@ -9,12 +9,13 @@ import torch
 from edgeuq.errors import EdgeuqError
 from edgeuq.export.sources.libraries import explained, quiet_transformers
 from edgeuq.export.sources.source import Source
-from edgeuq.export.sources.tasks import (
+from edgeuq.export.sources.unsupported import (
     refuse_unsupported_architecture,
     refuse_unsupported_task,
     untrained_classifier,
 )
 from edgeuq.export.sources.weights import Weights, listed, refuse_mismatch, strip_prefixes
+from edgeuq.spelling import option
 
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "vocab.txt", "vocab.json")
 
@@ -45,7 +46,9 @@ def build_classifier(architecture: str, weights: Weights, name: str) -> torch.nn
     """The classifier of a hub id's or folder's architecture, holding exactly `weights`."""
     config = load_config(architecture)
     refuse_unsupported_architecture(name, config)
-    with explained(f"Cannot load {name} as {architecture}", "Name its class with --model."):
+    with explained(
+        f"Cannot load {name} as {architecture}", f"Name its class with {option('--model')}."
+    ):
         with quiet_transformers(), torch.device("meta"):
             outline = _classifier_class(config)(config)
         weights = strip_prefixes(weights, outline.state_dict())
@@ -122,8 +125,8 @@ def _classifier_class(config: Any) -> Any:
             named = [c for c in classes if c.__name__ in (config.architectures or ())]
             return (named or classes)[0]
     raise EdgeuqError(
-        f"Transformers has no text or image classifier of the type '{config.model_type}'. "
-        "Give the weights file, with --code FILE.py --model CLASS."
+        f"Transformers has no text or image classifier of the type '{config.model_type}'. Give "
+        f"the weights file, with {option('--code', 'FILE.py')} {option('--model', 'CLASS')}."
     )
 
 

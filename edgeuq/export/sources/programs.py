@@ -19,7 +19,7 @@ from edgeuq.export.sources.batch_size import free_batch_size
 from edgeuq.export.sources.fx_nodes import arguments, operator_name, set_argument
 from edgeuq.export.sources.inference_mode import INFERENCE_ARGUMENTS, batch_statistics_error
 from edgeuq.export.sources.libraries import explained
-from edgeuq.export.sources.pickles import TRUST_REMEDY, named_objects
+from edgeuq.export.sources.pickles import named_objects, trust_remedy
 from edgeuq.export.sources.source import Source
 from edgeuq.export.sources.weights import listed
 
@@ -57,7 +57,7 @@ def _refuse_code(path: Path) -> None:
     with PT2ArchiveReader(str(path)) as archive:
         for entry in archive.get_file_names():
             if code := _code_in(archive, entry):
-                raise EdgeuqError(f"Opening {path} would run {code}. {TRUST_REMEDY}")
+                raise EdgeuqError(f"Opening {path} would run {code}. {trust_remedy()}")
 
 
 def _code_in(archive: PT2ArchiveReader, entry: str) -> str | None:

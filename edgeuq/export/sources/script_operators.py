@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from edgeuq.errors import EdgeuqError
+from edgeuq.spelling import option
 
 _NUMBERS: tuple[type[Any], ...] = (int, float, torch.SymInt, torch.SymFloat)
 
@@ -100,8 +101,8 @@ def call_operator(node: Any, args: list[Any]) -> Any:
         return _WITHOUT_TENSORS[kind](*args)
     if node.schema() == "(no schema)":
         raise EdgeuqError(
-            f"The TorchScript model uses {kind}, which cannot be converted. "
-            "Export its state_dict instead, with --code FILE.py --model CLASS."
+            f"The TorchScript model uses {kind}, which cannot be converted. Export its state_dict "
+            f"instead, with {option('--code', 'FILE.py')} {option('--model', 'CLASS')}."
         )
     schema = torch._C.parse_schema(node.schema())
     namespace, name = schema.name.split("::")

@@ -14,6 +14,7 @@ import torch
 
 from edgeuq.errors import EdgeuqError
 from edgeuq.export.sources.libraries import explained
+from edgeuq.spelling import option
 
 _GUARD_REMEDY = 'Keep its training code under `if __name__ == "__main__":`.'
 
@@ -25,7 +26,7 @@ def imported_code(path: Path | None) -> Iterator[ModuleType | None]:
         yield None
         return
     if not path.is_file():
-        raise EdgeuqError(f"The file {path}, given as --code, does not exist.")
+        raise EdgeuqError(f"The file {path}, given as {option('--code')}, does not exist.")
     # Under a name of its own, so that a file called types.py or code.py shadows nothing.
     code = ModuleType(f"edgeuq_code_{path.stem}")
     code.__file__ = str(path)
@@ -71,7 +72,7 @@ def build_module(
     """Call `factory` with the arguments written in `model`, then those saved with the weights."""
     name, bracket, rest = model.partition("(")
     remedy = (
-        f"Give plain values as its arguments, as in --model '{name}(8, classes=3)', "
+        f"Give plain values as its arguments, as in {option('--model')} '{name}(8, classes=3)', "
         "or name a function that builds it."
     )
     with explained(f"Cannot build {model}", remedy):
@@ -82,7 +83,9 @@ def build_module(
         saved = {key: value for key, value in saved_settings.items() if key in unset}
         module = factory(*args, **kwargs, **saved)
     if not isinstance(module, torch.nn.Module):
-        raise EdgeuqError(f"--model {model} gave a {type(module).__name__}, not a torch.nn.Module.")
+        raise EdgeuqError(
+            f"{option('--model', model)} gave a {type(module).__name__}, not a torch.nn.Module."
+        )
     return module
 
 

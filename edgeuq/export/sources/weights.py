@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 import torch
 
 from edgeuq.errors import EdgeuqError
+from edgeuq.spelling import option
 
 Weights = Mapping[str, torch.Tensor]
 
@@ -64,8 +65,8 @@ def refuse_mismatch(
     if any(problems.values()):
         found = "; ".join(f"{kind}: {listed(keys)}" for kind, keys in problems.items() if keys)
         raise EdgeuqError(
-            f"The weights in {name} do not fit {class_name} ({found}). "
-            "Name the model that they were trained in with --model."
+            f"The weights in {name} do not fit {class_name} ({found}). Name the model that they "
+            f"were trained in with {option('--model')}."
         )
 
 

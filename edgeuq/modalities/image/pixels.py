@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal
 import numpy as np
 
 from edgeuq.arrays import Array
-from edgeuq.errors import BadRowError, EdgeuqError, first_line, needs_extra
+from edgeuq.errors import BadRowError, EdgeuqError, RowError, first_line, needs_extra
 from edgeuq.limits import MAX_IMAGE_PIXELS
 from edgeuq.modalities.modality import ModelInput, Positions, Prepared
 from edgeuq.modalities.tensors import TensorPreprocessor
@@ -90,11 +90,11 @@ def prepare_image(image: "Path | str | Image | Array", settings: ImageSettings) 
     except PIL.Image.DecompressionBombError as error:
         raise _too_large(name) from error
     except PIL.UnidentifiedImageError as error:
-        raise EdgeuqError(f"{name} is not an image. Give one of: {', '.join(_FORMATS)}.") from error
+        raise RowError(f"{name} is not an image. Give one of: {', '.join(_FORMATS)}.") from error
     except MemoryError as error:  # as when a damaged header claims gigabytes
-        raise EdgeuqError(f"There is no memory to read {name}. Check it, or shrink it.") from error
+        raise RowError(f"There is no memory to read {name}. Check it, or shrink it.") from error
     except (OSError, SyntaxError, ValueError, EOFError) as error:
-        raise EdgeuqError(f"Cannot read {name}: {first_line(error)}. Replace it.") from error
+        raise RowError(f"Cannot read {name}: {first_line(error)}. Replace it.") from error
     # In Transformers' order and precision, so that the values are the same to the last bit.
     pixels = (np.atleast_3d(np.asarray(fitted)) * float(settings.scale)).astype(np.float32)
     mean, std = np.array(settings.mean, np.float32), np.array(settings.std, np.float32)
@@ -106,7 +106,7 @@ def _from_array(pixels: Array) -> "Image":
 
     is_picture = pixels.ndim == 2 or (pixels.ndim == 3 and 1 <= pixels.shape[2] <= 4)
     if not is_picture or pixels.dtype not in (np.uint8, np.uint16):
-        raise EdgeuqError(
+        raise RowError(
             "An image given as an array must be uint8 or uint16, [height, width] or "
             f"[height, width, channels]. This one is {pixels.dtype} {list(pixels.shape)}."
         )
@@ -127,7 +127,7 @@ def _fitted(image: "Image", settings: ImageSettings, name: str) -> "Image":
     image = image.convert("L" if settings.channels == 1 else "RGB")
     height, width = _resized_shape(image, settings)
     if height * width > MAX_IMAGE_PIXELS:
-        raise EdgeuqError(f"{name} is too long and thin to resize. Crop it first.")
+        raise RowError(f"{name} is too long and thin to resize. Crop it first.")
     image = image.resize((width, height), PIL.Image.Resampling[settings.resample.upper()])
     top, left = (height - settings.size[0]) // 2, (width - settings.size[1]) // 2
     return image.crop((left, top, left + settings.size[1], top + settings.size[0]))
@@ -166,4 +166,4 @@ def _resized_shape(image: "Image", settings: ImageSettings) -> tuple[int, int]:
 
 
 def _too_large(name: str) -> EdgeuqError:
-    return EdgeuqError(f"{name} has more than {MAX_IMAGE_PIXELS:,} pixels. Scale it down first.")
+    return RowError(f"{name} has more than {MAX_IMAGE_PIXELS:,} pixels. Scale it down first.")

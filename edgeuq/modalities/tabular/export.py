@@ -11,27 +11,21 @@ import torch
 
 from edgeuq.arrays import Array
 from edgeuq.errors import EdgeuqError
-from edgeuq.export.examples import EXAMPLE_ROWS, example_arrays, example_rows
-from edgeuq.export.input_plan import (
+from edgeuq.export.planning.examples import EXAMPLE_ROWS, example_arrays, example_rows
+from edgeuq.export.planning.inputs import (
     InputEvidence,
     InputExport,
     InputPlan,
     tensor_input,
     why_it_fails,
 )
-from edgeuq.export.model import Argument
-from edgeuq.export.preprocess_file import ScalingKeys, preprocess_fault
+from edgeuq.export.planning.preprocess_file import ScalingKeys, preprocess_fault
+from edgeuq.export.tracing.source_model import Argument
 from edgeuq.modalities.modality import ModelInput
 from edgeuq.modalities.tabular.scaling import NumberPreprocessor, NumberSettings
-
-NEEDS_EXAMPLE = "Add --example FILE.npy, with a few rows as the model takes them."
-
+from edgeuq.spelling import option
 
 _ROWS_TO_TRACE_WITH = 64
-_UNSCALED = (
-    "No scaling is stored, so rows reach the model as they are. If it was trained on "
-    "standardised columns, give their mean and std with --preprocess."
-)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -70,7 +64,7 @@ def _plan(given: InputEvidence) -> tuple[InputPlan, Any]:
             return plan, rows
     shapes = " and ".join(str(list(item.shape[1:])) for item in inputs)
     raise EdgeuqError(
-        f"The model does not run on rows of shape {shapes}: {failure}. {NEEDS_EXAMPLE}"
+        f"The model does not run on rows of shape {shapes}: {failure}. {_needs_example()}"
     )
 
 
@@ -87,12 +81,12 @@ def _plan_numbers(inputs: Sequence[ModelInput], declared: NumberKeys) -> InputPl
     features = declared.features or ()
     if features and len(features) != width:
         raise EdgeuqError(
-            f"--preprocess names {len(features)} features, but the model takes {width} numbers. "
-            "List the columns that it was trained on, in order."
+            f"{option('--preprocess')} names {len(features)} features, but the model takes "
+            f"{width} numbers. List the columns that it was trained on, in order."
         )
     mean, std = declared.scaling(width, "features")
     settings = NumberSettings(features=features, mean=mean, std=std)
-    return InputPlan(tuple(inputs), settings, notes=() if mean else (_UNSCALED,))
+    return InputPlan(tuple(inputs), settings, notes=() if mean else (_unscaled_note(),))
 
 
 def _inputs_like(
@@ -136,7 +130,8 @@ def _inputs_from_model(
     if sum(each.required for each in arguments) > 1:
         names = ", ".join(each.name for each in arguments if each.required)
         raise EdgeuqError(
-            f"The model takes {names}. Add --example FILE.npz, with an array for each."
+            f"The model takes {names}. Add {option('--example', 'FILE.npz')}, with an array for "
+            "each."
         )
     if declared.features:
         return [tensor_input(arguments[0], (len(declared.features),), "float32")]
@@ -144,19 +139,33 @@ def _inputs_from_model(
         return [tensor_input(arguments[0], (first_layer.in_features,), "float32")]
     if isinstance(first_layer, torch.nn.Embedding | torch.nn.EmbeddingBag):
         raise EdgeuqError(
-            "The model starts with an embedding, and its tokenizer is missing. Add --tokenizer "
-            'ID_OR_FILE, or --preprocess FILE.json with its "vocabulary". For ids that are not '
-            "text, add --example FILE.npy."
+            "The model starts with an embedding, and its tokenizer is missing. Add "
+            f"{option('--tokenizer', 'ID_OR_FILE')}, or {option('--preprocess', 'FILE.json')} "
+            'with its "vocabulary". For ids that are not text, add '
+            f"{option('--example', 'FILE.npy')}."
         )
-    images = 'For image files, add --preprocess FILE.json with their "size".'
+    images = f'For image files, add {option("--preprocess", "FILE.json")} with their "size".'
     remedy = (
-        f"{NEEDS_EXAMPLE} {images}" if isinstance(first_layer, torch.nn.Conv2d) else NEEDS_EXAMPLE
+        f"{_needs_example()} {images}"
+        if isinstance(first_layer, torch.nn.Conv2d)
+        else _needs_example()
     )
     raise EdgeuqError(f"The shape of the model's input cannot be read from the model. {remedy}")
 
 
 def _side_by_side(tables: Sequence[Array], limit: int) -> Array:
     return np.hstack([np.reshape(table[:limit], (len(table[:limit]), -1)) for table in tables])
+
+
+def _needs_example() -> str:
+    return f"Add {option('--example', 'FILE.npy')}, with a few rows as the model takes them."
+
+
+def _unscaled_note() -> str:
+    return (
+        "No scaling is stored, so rows reach the model as they are. If it was trained on "
+        f"standardised columns, give their mean and std with {option('--preprocess')}."
+    )
 
 
 EXPORT = InputExport(NumberKeys, lambda given: True, _plan)

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.lib import format as npy_format
 
 from edgeuq.arrays import Array
-from edgeuq.errors import EdgeuqError, first_line
+from edgeuq.errors import EdgeuqError, RowError, first_line
 from edgeuq.modalities.tabular.shapes import RowShape, check_row_size, fit_shape
 from edgeuq.tables.table import BLOCK_BYTES, BLOCK_ROWS, Block, Table, show_all
 
@@ -32,7 +32,7 @@ def open_npy(path: Path, spec: RowShape) -> Iterator[Table]:
             archive = zipfile.ZipFile(file)
             if len(members := archive.namelist()) != 1:
                 names = [member.removesuffix(".npy") for member in members]
-                raise EdgeuqError(
+                raise RowError(
                     f"{path} holds {len(names)} arrays ({show_all(names)}). "
                     "Save the inputs alone, with numpy.save."
                 )
@@ -69,7 +69,7 @@ def _read_header(stream: IO[bytes], length: int) -> tuple[tuple[int, ...], bool,
     else:
         shape, by_column, dtype = npy_format.read_array_header_2_0(start)
     if dtype.kind not in "biuf":
-        raise EdgeuqError(f"The array holds {dtype}, not real numbers. Save it as float32.")
+        raise RowError(f"The array holds {dtype}, not real numbers. Save it as float32.")
     found, needed = length - stream.seek(start.tell()), math.prod(shape) * dtype.itemsize
     if found != needed or min(shape, default=0) < 0:
         # More, as after saving twice to one open file, would be rows lost without a word.
@@ -98,7 +98,7 @@ def _reading() -> Iterator[None]:
     except (EdgeuqError, MemoryError):
         raise
     except Exception as error:  # NumPy and zipfile have a dozen kinds for a damaged file
-        raise EdgeuqError(
+        raise RowError(
             f"The data is not a whole NumPy file: {first_line(error)}. "
             "Write it again with numpy.save."
         ) from error

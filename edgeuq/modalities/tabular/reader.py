@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 
 from edgeuq.arrays import Array
-from edgeuq.errors import EdgeuqError, EdgeuqWarning, OptionError
+from edgeuq.errors import EdgeuqWarning, OptionError, RowError
 from edgeuq.modalities.tabular.npy import open_npy
 from edgeuq.modalities.tabular.shapes import (
     RowShape,
@@ -18,9 +18,10 @@ from edgeuq.modalities.tabular.shapes import (
     parse_arrays,
     wrong_width,
 )
+from edgeuq.spelling import option
 from edgeuq.tables import ReadOptions
 from edgeuq.tables.columns import LABEL_NAMES, Columns, fold, sort_columns, usual_columns
-from edgeuq.tables.header import (
+from edgeuq.tables.formats.header import (
     SEPARATORS,
     Layout,
     header_layout,
@@ -64,7 +65,8 @@ class NumberReader(RowShape):
         columns, width = sort_columns(table, options), column_count(self)
         if options.text_column or options.pair_column:
             raise OptionError(
-                "This model takes numbers. Leave out --text-column and --pair-column."
+                f"This model takes numbers. Leave out {option('--text-column')} and "
+                f"{option('--pair-column')}."
             )
         if self.features and table.names and not _may_hold_lists(table, columns.free, self):
             inputs = _feature_columns(columns.names, self.features)
@@ -76,7 +78,7 @@ class NumberReader(RowShape):
             warnings.warn(
                 f"The columns {show_all([columns.names[at] for at in inputs])} are read in that "
                 "order, since the bundle has no feature names. To match by name, export with "
-                '"features" in --preprocess.',
+                f'"features" in {option("--preprocess")}.',
                 EdgeuqWarning,
                 stacklevel=2,
             )
@@ -139,7 +141,8 @@ def _without_header(
             if options.header and _counts_up(cells, len(cells)):
                 warnings.warn(
                     "The first line (0, 1, ...) is scored as a row, but may be a header that "
-                    "pandas wrote. If so, remove it; if not, --no-header silences this.",
+                    f"pandas wrote. If so, remove it; if not, {option('--no-header')} silences "
+                    "this.",
                     EdgeuqWarning,
                     stacklevel=2,
                 )
@@ -165,10 +168,10 @@ def _feature_columns(names: Sequence[str], features: Sequence[str]) -> list[int]
             folded.setdefault(fold(name), []).append(at)
     found = {name: exact.get(name) or folded.get(fold(name), []) for name in features}
     if missing := [name for name, places in found.items() if not places]:
-        raise EdgeuqError(
+        raise RowError(
             f"The data has no column for the model's features {show_all(missing)}. "
             f"Its columns are {show_all(names)}; add or rename some."
         )
     if repeated := [name for name, places in found.items() if len(places) > 1]:
-        raise EdgeuqError(f"Several columns are named {show(repeated[0])}. Rename all but one.")
+        raise RowError(f"Several columns are named {show(repeated[0])}. Rename all but one.")
     return [found[name][0] for name in features]

@@ -8,7 +8,7 @@ from typing import Any, Literal
 import numpy as np
 
 from edgeuq.arrays import Array
-from edgeuq.errors import BadRowError, EdgeuqError, first_line
+from edgeuq.errors import BadRowError, RowError, first_line
 from edgeuq.modalities.modality import ModelInput, Positions, Prepared
 from edgeuq.modalities.tensors import TensorPreprocessor
 
@@ -67,14 +67,14 @@ class NumberPreprocessor(TensorPreprocessor):
                 rows = rows[self._features]
             table = np.asarray(rows, np.float64)
         except (KeyError, TypeError, ValueError) as error:
-            raise EdgeuqError(
+            raise RowError(
                 f"This model takes rows of {self._width} numbers, but: {first_line(error)}. "
                 "Pass an array with one row per input."
             ) from error
         if table.ndim == 2 and table.shape[1] == self._width:
             return table
         if self.row_shape not in (table.shape, table.shape[1:]) and table.shape != (0,):
-            raise EdgeuqError(
+            raise RowError(
                 f"This model takes rows of shape {list(self.row_shape)}, but the input has shape "
                 f"{list(table.shape)}. Pass an array of shape {['rows', *self.row_shape]}."
             )

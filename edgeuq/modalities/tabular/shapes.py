@@ -9,7 +9,8 @@ import numpy as np
 
 from edgeuq import limits
 from edgeuq.arrays import Array
-from edgeuq.errors import EdgeuqError
+from edgeuq.errors import EdgeuqError, RowError
+from edgeuq.spelling import option
 from edgeuq.tables.numbers import Problems, first_unusable
 from edgeuq.tables.table import Cells, show, show_all
 
@@ -45,16 +46,16 @@ def fit_shape(found: tuple[int, ...], spec: RowShape) -> tuple[int, ...] | None:
 
 
 def wrong_width(names: Sequence[str], spec: RowShape) -> EdgeuqError:
-    return EdgeuqError(
+    return RowError(
         f"The model takes {describe_row(spec)}, but the data has {len(names)} input "
-        f"{'column' if len(names) == 1 else 'columns'}: {show_all(names) or 'none'}. "
-        "Add what is missing, or set others aside with --label-column or --keep."
+        f"{'column' if len(names) == 1 else 'columns'}: {show_all(names) or 'none'}. Add what is "
+        f"missing, or set others aside with {option('--label-column')} or {option('--keep')}."
     )
 
 
 def check_row_size(count: int) -> None:
     if count > limits.MAX_ROW_CHARACTERS:
-        raise EdgeuqError(
+        raise RowError(
             f"A row holds {count:,} numbers, more than the limit of "
             f"{limits.MAX_ROW_CHARACTERS:,}. Check that the first axis counts the rows."
         )
@@ -99,7 +100,7 @@ def array_shape(cells: Cells, spec: RowShape) -> tuple[int, ...]:
             return shape
         first = first or shape
     found = f"have shape {list(first)}" if first else "are not arrays of numbers"
-    raise EdgeuqError(f"The model takes {describe_row(spec)}, but the rows {found}. Reshape them.")
+    raise RowError(f"The model takes {describe_row(spec)}, but the rows {found}. Reshape them.")
 
 
 def _as_floats(value: Any) -> Array | None:

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from edgeuq import limits
-from edgeuq.errors import EdgeuqError
+from edgeuq.errors import RowError
 from edgeuq.modalities.one_column import OneColumnReader
 from edgeuq.spelling import option
 from edgeuq.tables import ReadOptions
@@ -60,7 +60,7 @@ class TextReader(OneColumnReader):
             if partners := [at for at in usual_columns(names, usual) if at != text]:
                 pair = only_column(names, partners, "second text", "--pair-column")
         if pair is not None and not self.pairs:
-            raise EdgeuqError(
+            raise RowError(
                 f"Column {show(names[pair])} holds a second text, but this model takes no pairs. "
                 "To score one column alone, give only "
                 f"{option('--text-column', show(names[text]))}."

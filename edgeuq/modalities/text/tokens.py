@@ -8,7 +8,7 @@ from typing import Any, Literal
 import numpy as np
 
 from edgeuq.arrays import Array
-from edgeuq.errors import BadRowError, EdgeuqError, first_line
+from edgeuq.errors import BadRowError, BundleError, first_line
 from edgeuq.limits import MAX_ROW_CHARACTERS
 from edgeuq.modalities.modality import ModelInput, Positions, Prepared
 
@@ -33,7 +33,7 @@ class TextPreprocessor:
         try:
             self.tokenizer = Tokenizer.from_file(str(path))
         except Exception as error:
-            raise EdgeuqError(
+            raise BundleError(
                 f"Cannot read {path}: {first_line(error)}. "
                 "Check the bundle with `edgeuq info --verify`, or upgrade tokenizers."
             ) from error

@@ -6,6 +6,7 @@ import numpy as np
 
 from edgeuq.arrays import Array
 from edgeuq.errors import OptionError
+from edgeuq.spelling import option
 from edgeuq.tables import Rows
 from edgeuq.tables.labels import match_labels
 from edgeuq.tables.table import show_some
@@ -53,16 +54,18 @@ class Classification:
         kind = kind or ("dirichlet" if method == "prior" else "logits")
         if kind not in self.kinds:
             raise OptionError(
-                f"A head for this model cannot give {kind!r}. Use --output-kind logits or "
-                "dirichlet."
+                f"A head for this model cannot give {kind!r}. Use "
+                f"{option('--output-kind', 'logits')} or dirichlet."
             )
         if kind == "dirichlet" and not has_ood:
             raise OptionError(
                 "A prior network learns to be flat on rows unlike the data. Give some with "
-                "--ood FILE."
+                f"{option('--ood', 'FILE')}."
             )
         if kind != "dirichlet" and has_ood:
-            raise OptionError("Only a Dirichlet head trains on --ood. Leave it out, or fit prior.")
+            raise OptionError(
+                f"Only a Dirichlet head trains on {option('--ood')}. Leave it out, or fit prior."
+            )
         return Output(kind=kind, width=len(labels))
 
     def check_calibration(self, options: CalibrationOptions) -> None:

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 
-from edgeuq.bench.charts import DOT, INK, Chart, Key, as_svg, colour_at, new_axes
+from edgeuq.bench.presentation.charts import DOT, INK, Chart, Key, as_svg, colour_at, new_axes
+from edgeuq.bench.presentation.tables import Runs, qualities
 from edgeuq.bench.results import Point
-from edgeuq.bench.sheets import Runs, qualities
 
 NOTE = (
     "On the dashed line, a model is right as often as it claims; below it, it is overconfident. "

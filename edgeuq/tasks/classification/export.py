@@ -7,14 +7,14 @@ import numpy as np
 
 from edgeuq.arrays import Array
 from edgeuq.errors import EdgeuqError, OptionError
-from edgeuq.export.output_plan import (
+from edgeuq.export.planning.outputs import (
     ONE_ANSWER_ONLY,
     OutputChange,
     OutputEvidence,
     OutputExport,
     OutputPlan,
 )
-from edgeuq.graph.outputs import final_activation, set_output, to_log_concentrations
+from edgeuq.graph.passes.outputs import final_activation, set_output, to_log_concentrations
 from edgeuq.spelling import option
 from edgeuq.uncertainty.distributions import softmax
 from edgeuq.uncertainty.summary import Output
@@ -47,8 +47,8 @@ def plan(given: OutputEvidence) -> OutputPlan:
     if kind is None and width == 1:
         logit = _KIND_AFTER[activation] if activation else "logits"
         raise OptionError(
-            f"The model has one output. Add {option('--output-kind', logit)} if it chooses between "
-            "two classes, or --output-kind value if it predicts a number."
+            f"The model has one output. Add {option('--output-kind', logit)} if it chooses "
+            f"between two classes, or {option('--output-kind', 'value')} if it predicts a number."
         )
     found = _KIND_AFTER[activation] if activation else _kind_of(seen, kind)
     if found != (kind or found):
@@ -84,8 +84,8 @@ def _dirichlet(given: OutputEvidence, form: str) -> OutputPlan:
         raise OptionError("A Dirichlet has an output for each class, and the model has only one.")
     if form != "log-concentration" and given.seen.min() < 0:
         raise OptionError(
-            f"The model gives negative outputs, which cannot be a Dirichlet's {form}. If they "
-            "are logs, use --output-kind dirichlet:log-concentration."
+            f"The model gives negative outputs, which cannot be a Dirichlet's {form}. If they are "
+            f"logs, use {option('--output-kind', 'dirichlet:log-concentration')}."
         )
     set_output(graph, graph.outputs[0], width)
     to_log_concentrations(graph, form)

@@ -5,10 +5,10 @@ import math
 import numpy as np
 from torch import Tensor
 
-from edgeuq.fit.basis import Basis
-from edgeuq.fit.examples import Encoded
-from edgeuq.fit.posterior import Posterior, classification_posterior
-from edgeuq.fit.problem import HeadTraining, LastLayer, Problem
+from edgeuq.fit.heads.basis import Basis
+from edgeuq.fit.heads.examples import Encoded
+from edgeuq.fit.heads.posterior import Posterior, classification_posterior
+from edgeuq.fit.heads.problem import HeadTraining, LastLayer, Problem
 from edgeuq.uncertainty.summary import Output
 
 # A prior network's target gives each class 1, and the true class this much more for each class.

@@ -12,9 +12,9 @@ import numpy as np
 import onnx_ir as ir
 
 from edgeuq.arrays import Array
-from edgeuq.pack.lifted import Lifted
-from edgeuq.pack.summary import SummaryNodes
-from edgeuq.pack.terms import TINY, Term
+from edgeuq.pack.nodes.lifted import Lifted
+from edgeuq.pack.nodes.summary import SummaryNodes
+from edgeuq.pack.nodes.terms import TINY, Term
 from edgeuq.uncertainty.conformal import Cover
 
 _LIFTED_LOG = -30.0  # low enough for first-order terms to be exact in float32

@@ -6,7 +6,8 @@ from collections.abc import Callable
 import numpy as np
 
 from edgeuq.arrays import Array
-from edgeuq.errors import EdgeuqError, EdgeuqWarning
+from edgeuq.errors import EdgeuqWarning, OptionError
+from edgeuq.spelling import option
 from edgeuq.uncertainty.conformal import conformal_limit, rows_for_coverage
 
 
@@ -39,9 +40,10 @@ def class_limits(scores: Array, truth: Array, classes: int, coverage: float) -> 
     needed = rows_for_coverage(coverage)
     counts = np.bincount(truth, minlength=classes)
     if counts.max() < needed:
-        raise EdgeuqError(
+        raise OptionError(
             f"Coverage {coverage} per class needs {needed:,} rows of a class that set thresholds, "
-            f"and the most is {counts.max():,}. Calibrate on more rows, or without --per-class."
+            f"and the most is {counts.max():,}. Calibrate on more rows, or without "
+            f"{option('--per-class')}."
         )
     limits = np.full(classes, np.inf)
     for label in np.flatnonzero(counts >= needed):

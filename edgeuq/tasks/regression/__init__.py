@@ -6,7 +6,8 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 
 from edgeuq.arrays import Array
-from edgeuq.errors import EdgeuqError, OptionError
+from edgeuq.errors import OptionError, RowError
+from edgeuq.spelling import option
 from edgeuq.tables import Rows
 from edgeuq.tables.numbers import NumberParser
 from edgeuq.tables.table import show_some
@@ -37,8 +38,8 @@ class Regression:
     @property
     def why_not_defer(self) -> str:
         return (
-            "--max-error bounds a share of wrong labels, and this model predicts a number. "
-            "Use --coverage, and defer the rows whose interval is too wide."
+            f"{option('--max-error')} bounds a share of wrong labels, and this model predicts a "
+            f"number. Use {option('--coverage')}, and defer the rows whose interval is too wide."
         )
 
     def faults(self, output: Output, labels: Labels) -> Iterator[str]:
@@ -64,11 +65,13 @@ class Regression:
         name, colon, levels = kind.partition(":")
         if kind not in _WIDTHS and name != "quantiles":
             raise OptionError(
-                f"A head for this model cannot give {kind!r}. Use --output-kind gaussian, value "
-                "or quantiles:Q,Q,..."
+                f"A head for this model cannot give {kind!r}. Use "
+                f"{option('--output-kind', 'gaussian')}, value or quantiles:Q,Q,..."
             )
         if has_ood:
-            raise OptionError("Only a classifier's Dirichlet head trains on --ood. Leave it out.")
+            raise OptionError(
+                f"Only a classifier's Dirichlet head trains on {option('--ood')}. Leave it out."
+            )
         if kind in _WIDTHS:
             return Output(kind=kind, width=_WIDTHS[kind])
         ascending = tuple(sorted(parse_levels(levels))) if colon else _LEVELS
@@ -77,7 +80,8 @@ class Regression:
     def check_calibration(self, options: CalibrationOptions) -> None:
         if options != CalibrationOptions():
             raise OptionError(
-                "This model predicts a number, so leave out --calibrator, --sets and --per-class."
+                f"This model predicts a number, so leave out {option('--calibrator')}, "
+                f"{option('--sets')} and {option('--per-class')}."
             )
 
     def tune(self, raw: Distribution, truth: Array, family: str) -> tuple[Array, str]:
@@ -110,5 +114,5 @@ def parse_targets(written: Sequence[str], rows: Array) -> Array:
     values, problems = NumberParser().parse([written])
     if problems:
         at = min(problems)
-        raise EdgeuqError(f"Row {rows[at]}, label column: {problems[at][1]}.")
+        raise RowError(f"Row {rows[at]}, label column: {problems[at][1]}.", int(rows[at]))
     return values[:, 0]

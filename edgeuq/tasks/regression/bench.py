@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from edgeuq.arrays import Array
-from edgeuq.bench.intervals import LEVEL, Resampled, bootstrap, share
-from edgeuq.bench.judgement import Judge, Judgement, MetricTable
-from edgeuq.bench.outcomes import Outcomes, PerRow
+from edgeuq.bench.quality.intervals import LEVEL, Resampled, bootstrap, share
+from edgeuq.bench.quality.judgement import Judge, Judgement, MetricTable
+from edgeuq.bench.quality.outcomes import Outcomes, PerRow
 from edgeuq.bench.results import Estimate, Point, Quality
 from edgeuq.tasks.regression.metrics import (
     gaussian_log_losses,

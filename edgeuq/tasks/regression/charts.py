@@ -4,9 +4,9 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from matplotlib.ticker import PercentFormatter
 
-from edgeuq.bench.charts import DOT, INK, Chart, Key, as_svg, colour_at, new_axes
+from edgeuq.bench.presentation.charts import DOT, INK, Chart, Key, as_svg, colour_at, new_axes
+from edgeuq.bench.presentation.tables import Runs, default_quality, named_qualities
 from edgeuq.bench.results import Point
-from edgeuq.bench.sheets import Runs, default_quality, named_qualities
 
 NOTE = (
     "Where a method knows which rows are hard, its band widens to the right and the dots follow "

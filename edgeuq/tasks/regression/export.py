@@ -7,8 +7,9 @@ import numpy as np
 
 from edgeuq.arrays import Array
 from edgeuq.errors import OptionError
-from edgeuq.export.output_plan import OutputChange, OutputEvidence, OutputExport, OutputPlan
-from edgeuq.graph.outputs import set_output, to_log_variance
+from edgeuq.export.planning.outputs import OutputChange, OutputEvidence, OutputExport, OutputPlan
+from edgeuq.graph.passes.outputs import set_output, to_log_variance
+from edgeuq.spelling import option
 from edgeuq.tasks.regression.quantiles import parse_levels
 from edgeuq.uncertainty.summary import Output
 
@@ -31,11 +32,13 @@ def plan(given: OutputEvidence) -> OutputPlan:
     if width != columns(kind):
         raise OptionError(
             f"The model predicts {width} value{'s' * (width > 1)} a row, and {kind} has "
-            f"{columns(kind)}. Use --output-kind value for one, gaussian for a mean and "
-            "its spread, or quantiles with a level for each."
+            f"{columns(kind)}. Use {option('--output-kind', 'value')} for one, gaussian for a "
+            "mean and its spread, or quantiles with a level for each."
         )
     if given.labels is not None:
-        raise OptionError("A model that predicts a value has no classes. Leave out --labels.")
+        raise OptionError(
+            f"A model that predicts a value has no classes. Leave out {option('--labels')}."
+        )
     set_output(graph, graph.outputs[0], width)
     mean, std = given.target.target_mean or 0.0, given.target.target_std or 1.0
     output = Output(kind=name, width=width, target_mean=mean, target_std=std)
@@ -46,8 +49,9 @@ def plan(given: OutputEvidence) -> OutputPlan:
     form = form or "variance"
     if form != "log-variance" and given.seen[:, 1].min() < 0:
         raise OptionError(
-            f"The model's second output is negative for some rows, so it is not a {form}. "
-            "If it is a log, use --output-kind gaussian:log-variance; the mean comes first."
+            f"The model's second output is negative for some rows, so it is not a {form}. If it "
+            f"is a log, use {option('--output-kind', 'gaussian:log-variance')}; the mean comes "
+            "first."
         )
     to_log_variance(graph, form)
     return OutputPlan(

@@ -9,10 +9,10 @@ from torch import Tensor
 
 from edgeuq.arrays import Array
 from edgeuq.errors import RowError
-from edgeuq.fit.basis import Basis
-from edgeuq.fit.examples import Encoded
-from edgeuq.fit.posterior import Posterior, regression_posterior
-from edgeuq.fit.problem import HeadTraining, LastLayer, Problem
+from edgeuq.fit.heads.basis import Basis
+from edgeuq.fit.heads.examples import Encoded
+from edgeuq.fit.heads.posterior import Posterior, regression_posterior
+from edgeuq.fit.heads.problem import HeadTraining, LastLayer, Problem
 from edgeuq.uncertainty.distributions import normal_scores
 from edgeuq.uncertainty.summary import Output
 

@@ -6,6 +6,7 @@ import numpy as np
 
 from edgeuq.arrays import Array
 from edgeuq.errors import EdgeuqWarning
+from edgeuq.spelling import option
 from edgeuq.tasks.regression.metrics import gaussian_log_losses
 from edgeuq.tasks.regression.results import Distribution
 
@@ -34,8 +35,8 @@ def tune_noise(summary: Distribution, targets: Array) -> tuple[Array, str]:
     if epistemic.any() and np.mean(residuals**2 / (epistemic + factor * noise)) < _TOO_WIDE**-2:
         warnings.warn(
             "A method's samples spread further than its errors, so its `std` stays too wide. "
-            "Intervals from --coverage still hold. For mc, calibrate and score with a lower "
-            "--dropout-rate.",
+            f"Intervals from {option('--coverage')} still hold. For mc, calibrate and score with "
+            f"a lower {option('--dropout-rate')}.",
             EdgeuqWarning,
             stacklevel=2,
         )

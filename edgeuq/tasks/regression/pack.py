@@ -10,8 +10,8 @@ from functools import cached_property
 import numpy as np
 
 from edgeuq.arrays import Array
-from edgeuq.pack.summary import SummaryNodes
-from edgeuq.pack.terms import TINY, Term
+from edgeuq.pack.nodes.summary import SummaryNodes
+from edgeuq.pack.nodes.terms import TINY, Term
 from edgeuq.uncertainty.conformal import Cover
 from edgeuq.uncertainty.distributions import normal_scores
 

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from edgeuq.arrays import Array
-from edgeuq.errors import EdgeuqError
+from edgeuq.errors import OptionError
 from edgeuq.tasks.regression.results import Distribution
 from edgeuq.uncertainty.distributions import normal_scores
 from edgeuq.uncertainty.lazy import cached_property
@@ -28,7 +28,7 @@ def parse_levels(text: str) -> tuple[float, ...]:
     except ValueError:
         levels = ()
     if not are_levels(sorted(levels)):
-        raise EdgeuqError(
+        raise OptionError(
             f"Cannot use the quantile levels {text!r}. Give different numbers between 0 and 1, "
             "on both sides of 0.5, such as 0.05,0.5,0.95."
         )

@@ -1,0 +1,159 @@
+"""Everything that is measured for one bundle on one device."""
+
+import gc
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from edgeuq.bench.cost.footprint import Workload, measure_footprint
+from edgeuq.bench.cost.latency import measure_latency, timing_sample
+from edgeuq.bench.cost.placement import heavy_nodes_on_cpu
+from edgeuq.bench.quality.judgement import Judgement
+from edgeuq.bench.quality.measuring import measure_quality
+from edgeuq.bench.recommendation import Candidate
+from edgeuq.bench.results import Choice, Latency, MethodResult, Run, Settings
+from edgeuq.bench.variants import deciding, make_variants
+from edgeuq.bundle import Bundle
+from edgeuq.runtime.devices.providers import Device
+from edgeuq.runtime.engine.opening import LoadOptions, open_engine
+from edgeuq.runtime.engine.running import Engine
+from edgeuq.runtime.fitted_parts import rows_seen_in_fitting
+from edgeuq.runtime.given_rows import ShowStep
+from edgeuq.tables import Rows
+from edgeuq.uncertainty.samplers import Sampling
+
+
+@dataclass(frozen=True)
+class Entrant:
+    """A bundle, with what it is to be measured on."""
+
+    name: str  # its folder's, numbered if another bundle's folder has the same name
+    bundle: Bundle
+    samplings: Sequence[Sampling]
+    data: Rows
+    ood: Rows | None
+
+
+@dataclass(frozen=True)
+class _Measured:
+    """A variant's figures, which outlive its engine."""
+
+    name: str
+    options: tuple[str, ...]
+    sampling: Sampling
+    draws: int
+    latency: Latency
+    raw: Judgement | None
+    calibrated: Judgement | None
+
+
+def run_on_device(
+    entrant: Entrant, device_name: str, settings: Settings, on_progress: ShowStep
+) -> tuple[Run, list[Candidate]]:
+    bundle, sample = entrant.bundle, timing_sample(entrant.data)
+    on_progress("loading", None)
+    loading = LoadOptions(device_name, settings.threads, settings.max_batch_tokens)
+    engine = open_engine(bundle, loading)
+    device = engine.device
+    truncated = _count_truncated(engine, entrant.data), _count_truncated(engine, entrant.ood)
+    measured = _measure(engine, entrant, sample, settings, on_progress)
+    misplaced = {}
+    if device.kind != "cpu":
+        row = sample.take(np.arange(1)).inputs
+        misplaced = heavy_nodes_on_cpu(engine, [each.sampling for each in measured], row)
+    del engine
+    gc.collect()  # a small device cannot hold the model here and in the next process too
+
+    methods: list[MethodResult] = []
+    for each in measured:
+        on_progress("measuring memory", len(methods) / len(measured))
+        rows = sample.take(np.arange(each.latency.batch_rows))
+        own = loading._replace(device=str(device), early_exit=each.sampling.early_exit)
+        job = Workload(bundle.folder, own, each.sampling, rows)
+        methods.append(
+            MethodResult(
+                name=each.name,
+                method=each.sampling.method,
+                options=each.options,
+                latency=each.latency,
+                footprint=measure_footprint(job),
+                raw=each.raw.quality if each.raw else None,
+                calibrated=each.calibrated.quality if each.calibrated else None,
+            )
+        )
+    is_judged = measured[0].raw is not None
+    run = Run(
+        bundle=entrant.name,
+        weights_id=bundle.weights_id,
+        precision=bundle.manifest.precision,
+        task=bundle.manifest.task.name,
+        device=str(device),
+        provider=device.provider.name,  # a session that does not get it refuses to open
+        truncated=truncated[0],
+        ood_truncated=truncated[1],
+        rows_seen_in_fitting=rows_seen_in_fitting(bundle, entrant.data.inputs) if is_judged else 0,
+        heavy_nodes_on_cpu=misplaced,
+        methods=tuple(methods),
+    )
+    return run, [found for each in measured for found in _candidates(entrant.name, device, each)]
+
+
+def _count_truncated(engine: Engine, dataset: Rows | None) -> int:
+    """Preprocessing every row also finds most bad ones before the long work starts."""
+    count = 0
+    for piece in dataset.pieces(4096) if dataset else ():
+        with piece.naming_bad_rows():
+            count += engine.prepare(piece.inputs).truncated
+    return count
+
+
+def _measure(
+    engine: Engine, entrant: Entrant, sample: Rows, settings: Settings, on_progress: ShowStep
+) -> list[_Measured]:
+    staged = None
+    if any(sampling.early_exit for sampling in entrant.samplings):
+        loading = LoadOptions(str(engine.device), settings.threads, settings.max_batch_tokens, True)
+        staged = open_engine(entrant.bundle, loading)
+    variants = make_variants(engine, entrant.samplings, staged)
+    judged: dict[tuple[str, bool], Judgement] = {}
+    if entrant.data.truth is not None or entrant.ood:
+        plans = {(variant.name, False): variant.raw for variant in variants}
+        plans |= {(v.name, True): deciding(v, settings) for v in variants if v.default.calibrated}
+        found = measure_quality(list(plans.values()), entrant.data, entrant.ood, on_progress)
+        judged = dict(zip(plans, found, strict=True))
+    on_progress("timing", None)
+    latencies = measure_latency([variant.default for variant in variants], sample)
+    return [
+        _Measured(
+            variant.name,
+            variant.options,
+            variant.sampling,
+            variant.raw.method.draws,
+            latency,
+            judged.get((variant.name, False)),
+            judged.get((variant.name, True)),
+        )
+        for variant, latency in zip(variants, latencies, strict=True)
+    ]
+
+
+def _candidates(bundle: str, device: Device, measured: _Measured) -> Iterator[Candidate]:
+    """What needs the fewest flags comes first: calibrated, and with the default measure."""
+    encoder = f"{bundle} in stages" if measured.sampling.early_exit else bundle
+    for judgement in filter(None, (measured.calibrated, measured.raw)):
+        calibrated = judgement is measured.calibrated
+        raw = ("--raw",) if measured.calibrated and not calibrated else ()
+        for (metric, measure), resampled in judgement.resampled.items():
+            chooses = ("--measure", measure.replace("_", "-")) if measure else ()
+            choice = Choice(
+                bundle=bundle,
+                name=measured.name,
+                method=measured.sampling.method,
+                calibrated=calibrated,
+                measure=measure,
+                options=(*measured.options, *chooses, *raw),
+                figure=resampled.estimate(),
+                mean_ms=measured.latency.mean_ms,
+            )
+            yield Candidate(choice, str(device), metric, resampled, encoder, measured.draws)

@@ -1,0 +1,1 @@
+"""Results as tables, charts, sentences and a page."""

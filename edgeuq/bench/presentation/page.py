@@ -1,0 +1,123 @@
+"""The report: results from any devices and machines, as one page that opens offline."""
+
+import os
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass
+from importlib import resources
+from pathlib import Path
+from typing import Any
+
+from edgeuq.atomic import atomic_file, refuse_to_overwrite
+from edgeuq.bench.presentation import tables, wording
+from edgeuq.bench.results import Results, Run, Settings
+from edgeuq.bench.storage import FilePath, read_results
+from edgeuq.errors import EdgeuqError, EdgeuqWarning, needs_extra
+from edgeuq.folders import module_for
+from edgeuq.tasks import TASKS
+from edgeuq.version import VERSION
+
+
+@dataclass(frozen=True)
+class _MarkedResults:
+    """One bench's results, and what is added to a device's name to tell them from another's."""
+
+    results: Results
+    mark: str
+
+    def runs(self) -> dict[str, Run]:
+        return {f"{run.bundle} on {run.device}{self.mark}": run for run in self.results.runs}
+
+
+def report(results: Results | FilePath | Sequence[Results | FilePath], output: FilePath) -> None:
+    """Write results, or results files, as an HTML page. Each data set gets its own section."""
+    given = [results] if isinstance(results, Results | str | os.PathLike) else list(results)
+    if not given:
+        raise EdgeuqError("There are no results to report. Make some with `edgeuq bench -o`.")
+    refuse_to_overwrite(Path(output), *(Path(r) for r in given if not isinstance(r, Results)))
+    distinct: list[Results] = []
+    for each in given:
+        if (read := each if isinstance(each, Results) else read_results(each)) not in distinct:
+            distinct.append(read)
+    by_data = _by_data(distinct)
+    if len(by_data) > 1:
+        warnings.warn(
+            f"These results come from {len(by_data)} different sets of rows. Each has its own "
+            "section, and figures from different sections cannot be compared.",
+            EdgeuqWarning,
+            stacklevel=2,
+        )
+
+    with needs_extra("report", "JoinedGraph a report"):
+        import jinja2
+
+        sections = [_section(sources) for sources in by_data]
+    environment = jinja2.Environment(
+        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
+    )
+    environment.filters |= {"figure": tables.figure_text, "machine": wording.machine_text}
+    template = resources.files(__package__).joinpath("report.html.jinja").read_text("utf-8")
+    page = environment.from_string(template).render(sections=sections, version=VERSION)
+    with atomic_file(Path(output)) as stream:
+        stream.write(page.encode(errors="replace"))  # a file's name need not be valid Unicode
+
+
+def _by_data(benches: Sequence[Results]) -> list[list[_MarkedResults]]:
+    """Benches of the same rows. One without --ood joins any that has the same ordinary rows."""
+    ood_of = {each.data.id: each.ood.id for each in benches if each.data and each.ood}
+    groups: dict[object, list[_MarkedResults]] = {}
+    for number, each in enumerate(benches, 1):
+        data = each.data.id if each.data else ""
+        key = (data, each.ood.id if each.ood else ood_of.get(data))
+        groups.setdefault(key, []).append(
+            _MarkedResults(each, f" [{number}]" if benches[1:] else "")
+        )
+    return list(groups.values())
+
+
+def _section(sources: Sequence[_MarkedResults]) -> dict[str, Any]:
+    from edgeuq.bench.presentation import charts
+
+    benches = [source.results for source in sources]
+    runs = {title: run for source in sources for title, run in source.runs().items()}
+    judged = tables.distinct_in_quality(runs)
+    by_levels: dict[Settings, dict[str, Run]] = {}
+    advice: dict[str, list[wording.Advice]] = {}
+    for source in sources:
+        settings = source.results.settings
+        levels = Settings(coverage=settings.coverage, max_error=settings.max_error)
+        by_levels.setdefault(levels, {}).update(source.runs())
+        for each in source.results.recommendations:
+            place = f"{each.device}{source.mark}: {source.results.machine.processor}"
+            advice.setdefault(place, []).append(wording.advise(source.results, each))
+    steps = [list(wording.next_steps(each)) for each in benches]
+    return {
+        "bundles": list(dict.fromkeys(run.bundle for run in runs.values())),
+        "data": wording.data_text(max(benches, key=lambda each: each.ood is not None)),
+        "sources": sources,
+        "cautions": list(dict.fromkeys(text for b in benches for text in wording.cautions(b))),
+        "advice": advice,
+        "steps": [step for step in steps[0] if all(step in others for others in steps)],
+        "quality": tables.task_table(judged, "predictions", benches[0].settings, wide=True),
+        "prediction_charts": [
+            (own.NOTE, list(own.charts(judged)))
+            for own in (
+                module_for("charts", TASKS[task]) for task in {run.task for run in judged.values()}
+            )
+        ],
+        "risk_coverage": list(charts.risk_coverage_charts(judged)),
+        "measures": tables.measure_table(judged),
+        "holdout": tables.holdout_table(judged),
+        **{
+            section: [
+                tables.task_table(tables.distinct_in_quality(alike), section, levels)
+                for levels, alike in by_levels.items()
+            ]
+            for section in ("decisions", "intervals")
+        },
+        "labels": tables.label_table(judged),
+        "latency": tables.latency_table(runs),
+        "cost": tables.cost_table(runs),
+        "latency_chart": charts.latency_chart(runs),
+        "trade_offs": list(charts.trade_off_charts(runs)),
+    }

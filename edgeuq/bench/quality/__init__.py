@@ -1,0 +1,1 @@
+"""How good the answers are: each row's outcome, the figures, and their intervals."""

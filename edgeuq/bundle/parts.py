@@ -1,0 +1,110 @@
+"""Fitted parts as .npz files: a dataclass of arrays, beside the hashes of the rows that it saw."""
+
+import dataclasses
+import hashlib
+import io
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, TypeVar, cast, get_args, get_origin
+
+import numpy as np
+
+from edgeuq.arrays import DAMAGED_FILE, Array
+from edgeuq.bundle.manifest import Manifest, Part
+from edgeuq.bundle.reading import Bundle, BundlePath
+from edgeuq.bundle.writing import check_replaceable, content_name, update_bundle
+from edgeuq.errors import BundleError, EdgeuqError, first_line
+
+T = TypeVar("T")
+
+ROW_HASHES = "row_hashes"
+
+
+def pack_part(kind: str, fitted_to: dict[str, Any], fit: Any, hashes: Array) -> tuple[Part, bytes]:
+    arrays = {ROW_HASHES: np.unique(hashes), **dict(_flatten(fit))}
+    stream = io.BytesIO()
+    np.savez(stream, **arrays)
+    content = stream.getvalue()
+    return Part(kind=kind, file=content_name(kind, content, ".npz"), fitted_to=fitted_to), content
+
+
+def check_output(bundle: Bundle, output: BundlePath, force: bool) -> Path | None:
+    """Refuse an output that is in the way, before the work and not after it."""
+    if output is None or Path(output).resolve() == bundle.folder.resolve():
+        return None
+    check_replaceable(Path(output), force)
+    return Path(output)
+
+
+def store_parts(
+    bundle: Bundle, packed: list[tuple[Part, bytes]], output: Path | None, force: bool
+) -> Bundle:
+    """Add parts in one swap. Each replaces any of its kind that was fitted to the same thing."""
+    new = tuple(part for part, _ in packed)
+    replaced = [(part.kind, part.fitted_to) for part in new]
+
+    def change(manifest: Manifest) -> Manifest:
+        kept = [part for part in manifest.parts if (part.kind, part.fitted_to) not in replaced]
+        return dataclasses.replace(manifest, parts=(*kept, *new))
+
+    files = {part.file: content for part, content in packed}
+    return update_bundle(bundle, files, change, output=output, force=force)
+
+
+def read_part(bundle: Bundle, part: Part, fit_class: type[T]) -> T:
+    """The class checks its arrays, and raises ValueError where they do not fit together."""
+    arrays = read_arrays(bundle, part)
+    arrays.pop(ROW_HASHES, None)
+    try:
+        return cast(T, _rebuild(fit_class, arrays))
+    except (ValueError, TypeError, KeyError, AttributeError) as error:
+        raise damaged(bundle, part, first_line(error)) from error
+
+
+def read_arrays(bundle: Bundle, part: Part) -> dict[str, Array]:
+    try:
+        content = bundle.path(part.file).read_bytes()
+        if hashlib.sha256(content).hexdigest() != bundle.manifest.files[part.file].sha256:
+            raise ValueError("it does not match its checksum")
+        with np.lib.npyio.NpzFile(io.BytesIO(content), allow_pickle=False) as stored:
+            arrays = {name: np.asarray(stored[name]) for name in stored.files}
+        if not all(np.isfinite(a).all() for a in arrays.values() if a.dtype.kind == "f"):
+            raise ValueError("it holds a number that is not finite")
+    except DAMAGED_FILE as error:
+        raise damaged(bundle, part, first_line(error)) from error
+    return arrays
+
+
+def damaged(bundle: Bundle, part: Part, reason: str) -> EdgeuqError:
+    return BundleError(
+        f"Cannot use {bundle.folder / part.file}: {reason}. "
+        f"Copy the bundle again, or fit its {part.kind} again."
+    )
+
+
+def _flatten(value: Any, *path: str) -> Iterator[tuple[str, Any]]:
+    """What dataclasses and dicts hold is named by its path, such as `views/last/mean`."""
+    if dataclasses.is_dataclass(value):
+        value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    if isinstance(value, dict):
+        for name, item in value.items():
+            yield from _flatten(item, *path, name)
+    else:
+        yield "/".join(path), value
+
+
+def _rebuild(kind: Any, arrays: dict[str, Array]) -> Any:
+    if "" in arrays:
+        if kind in (str, bool):
+            return arrays[""].item()
+        if arrays[""].dtype.kind not in "biuf":
+            raise ValueError("it holds an array that is not of numbers")
+        return arrays[""]
+    members: dict[str, dict[str, Array]] = {}
+    for path, array in arrays.items():
+        name, _, rest = path.partition("/")
+        members.setdefault(name, {})[rest] = array
+    if get_origin(kind) is dict:
+        return {name: _rebuild(get_args(kind)[1], item) for name, item in members.items()}
+    kinds = {field.name: field.type for field in dataclasses.fields(kind)}
+    return kind(**{name: _rebuild(kinds[name], item) for name, item in members.items()})

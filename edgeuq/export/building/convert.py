@@ -1,0 +1,124 @@
+"""From a source model to a checked fp32 bundle, and from there to a reduced precision."""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import onnx_ir as ir
+
+from edgeuq.bundle import Precision
+from edgeuq.errors import EdgeuqError, first_line
+from edgeuq.export.building import selection
+from edgeuq.export.building.assemble import Blueprint
+from edgeuq.export.checking.parity import MaskedReference
+from edgeuq.export.planning.inputs import InputPlan
+from edgeuq.export.planning.outputs import OutputPlan
+from edgeuq.export.tracing.onnx_model import run_with_masks
+from edgeuq.export.tracing.source_model import SourceModel
+from edgeuq.export.tracing.torch_model import TorchModel
+from edgeuq.graph.edit import prune
+from edgeuq.graph.passes.attention import fuse_attention
+from edgeuq.graph.passes.fp16 import to_half
+from edgeuq.graph.passes.gelu import reorder_gelu
+from edgeuq.graph.passes.int8 import quantise
+from edgeuq.graph.passes.reshapes import drop_idle_reshapes
+from edgeuq.graph.passes.shorten import shorten
+from edgeuq.graph.passes.views import add_views
+from edgeuq.graph.shapes import Shapes, probe_shapes
+from edgeuq.graph.sites import marked
+from edgeuq.graph.splitting.cut import names
+from edgeuq.graph.structure import find_blocks
+from edgeuq.spelling import option
+
+_TRACED_ROWS, _TRACED_TOKENS, _ROOMY_TOKENS = 5, 17, 99
+
+
+@dataclass(frozen=True)
+class Converted:
+    """The whole model as one shortened fp32 graph, with its sites still marked."""
+
+    model: ir.Model
+    shapes: Shapes
+    blueprint: Blueprint
+    choices: Sequence[selection.SamplingChoice]
+    masked_reference: MaskedReference
+
+    @property
+    def batch_axes(self) -> dict[str, int]:
+        sites = marked(self.model.graph).items()
+        return {mark.name: self.shapes.batch_axis(node.outputs[0]) or 0 for node, mark in sites}
+
+
+def convert(
+    source: SourceModel,
+    described: dict[str, str],
+    inputs: InputPlan,
+    plan_output: Callable[[ir.Graph, Shapes], OutputPlan],
+    sample: str,
+    add_dropout: float | None,
+    scratch: Path,
+) -> Converted:
+    # A trace at a model's longest length would take that length for its only one.
+    has_room = inputs.within_limits(_ROOMY_TOKENS) >= _ROOMY_TOKENS
+    traced_tokens = _TRACED_TOKENS if has_room else inputs.probes()[0].tokens - 1
+    captured = source.capture(inputs.inputs, inputs.generate(_TRACED_ROWS, traced_tokens, 0).feed)
+    model, graph = captured.model, captured.model.graph
+    by_name = {value.name: value for value in graph.inputs}
+    for item in inputs.inputs:
+        by_name[item.name].shape = ir.Shape(item.shape)
+    shapes = _probe(model, inputs, scratch)
+    blocks = find_blocks(graph)
+    if add_dropout is not None:
+        selection.add_dropout(graph, blocks, shapes, sample, add_dropout)
+    dial = selection.read_dial(graph, blocks, shapes)
+    sampled = dial.select(sample)
+    masked_reference: MaskedReference
+    if isinstance(source, TorchModel) and selection.ADDED_SITE not in sampled:
+        masked_reference = source.run
+    else:
+        masked_reference = functools.partial(run_with_masks, model.clone(), scratch=scratch)
+
+    outputs = plan_output(graph, shapes)
+    mask = next((by_name[i.name] for i in inputs.inputs if i.role == "attention_mask"), None)
+    views = add_views(graph, shapes, blocks, mask)
+    prune(model)
+    shorten(model, shapes)
+    reorder_gelu(graph)
+    shapes = _probe(model, inputs, scratch)
+    choices = selection.choices(graph, dial, sample, shapes)
+    drop_idle_reshapes(model, shapes)
+    if fuse_attention(model, shapes, sampled):
+        shapes = _probe(model, inputs, scratch)
+        drop_idle_reshapes(model, shapes)
+    blueprint = Blueprint(
+        source=described,
+        inputs=inputs,
+        outputs=outputs,
+        sites=(*selection.list_sites(dial, sampled), *captured.unreached),
+        views=views,
+        block_outputs=names(block.output for block in blocks),
+    )
+    return Converted(model, shapes, blueprint, choices, masked_reference)
+
+
+def reduce_precision(converted: Converted, precision: Precision, scratch: Path) -> Shapes:
+    """Rewrites the converted graph in place."""
+    rewrite = quantise if precision == "int8" else to_half
+    model, inputs = converted.model, converted.blueprint.inputs
+    if not rewrite(model, _probe(model, inputs, scratch)):
+        raise EdgeuqError(
+            f"The model has no layer that {precision} would make smaller or faster. Leave out "
+            f"{option('--precision')}."
+        )
+    return _probe(model, inputs, scratch)
+
+
+def _probe(model: ir.Model, inputs: InputPlan, scratch: Path) -> Shapes:
+    try:
+        return probe_shapes(model, inputs.probes(), scratch)
+    except EdgeuqError as error:
+        raise EdgeuqError(
+            f"The model's graph does not run at other sizes than it was traced with: "
+            f"{first_line(error.__cause__ or error)}. Export it with a free batch size and length."
+        ) from error

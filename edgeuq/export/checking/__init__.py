@@ -1,0 +1,1 @@
+"""Checking a written bundle against its source."""

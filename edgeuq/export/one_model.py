@@ -1,0 +1,121 @@
+"""One model's export, step by step: load, trace, split, check, and reduce the precision."""
+
+import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from edgeuq.bundle import Bundle, Precision
+from edgeuq.export.building.assemble import finish_bundle, write_bundle
+from edgeuq.export.building.convert import Converted, convert, reduce_precision
+from edgeuq.export.building.selection import SamplingChoice
+from edgeuq.export.checking.parity import mask_parity_error, parity_error
+from edgeuq.export.checking.precision import judge_precision
+from edgeuq.export.planning.inputs import InputEvidence, plan_inputs
+from edgeuq.export.planning.outputs import OutputEvidence, output_width, plan_output
+from edgeuq.export.planning.preprocess_file import Declared
+from edgeuq.export.sources import Model, Source, load_source
+from edgeuq.export.tracing.onnx_model import OnnxModel
+from edgeuq.export.tracing.source_model import SourceModel, WantedOutput
+from edgeuq.export.tracing.torch_model import TorchModel
+from edgeuq.runtime.engine.running import Engine
+from edgeuq.runtime.given_rows import ShowStep
+from edgeuq.tables import ReadOptions
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExportOptions:
+    """The arguments of `export`, once checked. Every member of an ensemble has the same."""
+
+    sample: str
+    add_dropout: float | None
+    precision: Precision
+    code: Path | None
+    model: str | None
+    trust_pickle: bool
+    example: Any
+    tokenizer: str | None
+    declared: Declared
+    labels: Sequence[str] | None
+    output_kind: str | None
+    wanted: WantedOutput
+    reading: ReadOptions
+
+
+@dataclass(frozen=True)
+class ExportedModel:
+    bundle: Bundle
+    choices: Sequence[SamplingChoice]
+    notes: Sequence[str]  # what the user should hear of
+
+
+def export_model(
+    given: Model, options: ExportOptions, folder: Path, scratch: Path, show: ShowStep
+) -> ExportedModel:
+    show("Loading the model", None)
+    source = load_source(
+        given, code=options.code, model=options.model, trust_pickle=options.trust_pickle
+    )
+    model = _runnable(source, options.wanted, scratch)
+    inputs, rows = plan_inputs(
+        InputEvidence(
+            model, source, options.declared, options.tokenizer, options.example, options.reading
+        )
+    )
+    sample = inputs.generate(4, 12, 0)
+    seen = model.run(sample.feed)
+    seen = seen.reshape(sample.rows, output_width(seen, sample.rows))
+
+    show("Tracing", None)
+    converted = convert(
+        model,
+        {"name": source.description, "form": source.form},
+        inputs,
+        lambda graph, shapes: plan_output(
+            OutputEvidence(
+                graph=graph,
+                shapes=shapes,
+                seen=seen,
+                kind=options.output_kind,
+                labels=options.labels,
+                config=source.config,
+                target=options.declared.target,
+            )
+        ),
+        options.sample,
+        options.add_dropout,
+        scratch,
+    )
+
+    show("Checking against the source", None)
+    precision, blueprint = options.precision, converted.blueprint
+    full_folder = folder if precision == "fp32" else Path(tempfile.mkdtemp(dir=scratch))
+    engine = full = write_bundle(full_folder, converted.model, converted.shapes, blueprint, "fp32")
+    checks = _verify(full, model, converted)
+    if precision != "fp32":
+        step = f"Comparing {precision} with fp32"
+        show(step, None)
+        shapes = reduce_precision(converted, precision, scratch)
+        engine = write_bundle(folder, converted.model, shapes, blueprint, precision)
+        checks |= judge_precision(full, engine, inputs, rows, lambda done: show(step, done))
+    return ExportedModel(
+        finish_bundle(engine, inputs, checks), converted.choices, (*model.notes, *inputs.notes)
+    )
+
+
+def _runnable(source: Source, wanted: WantedOutput, scratch: Path) -> SourceModel:
+    if source.onnx_path is not None:
+        return OnnxModel(source.onnx_path, wanted, scratch)
+    assert source.module is not None
+    return TorchModel(source.module, wanted, source.original)
+
+
+def _verify(engine: Engine, model: SourceModel, converted: Converted) -> dict[str, float]:
+    inputs, outputs = converted.blueprint.inputs, converted.blueprint.outputs
+    checks = {"parity_error": parity_error(engine, model.run, inputs, outputs)}
+    if converted.blueprint.sampled:
+        checks["mask_parity_error"] = mask_parity_error(
+            engine, converted.masked_reference, inputs, outputs, converted.batch_axes
+        )
+    return checks

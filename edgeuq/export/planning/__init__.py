@@ -1,0 +1,1 @@
+"""Working out what a model takes and what its outputs mean."""

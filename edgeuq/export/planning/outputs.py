@@ -1,0 +1,127 @@
+"""Working out what a model's outputs mean, and refusing the tasks that edgeuq does not score."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import onnx_ir as ir
+
+from edgeuq.arrays import Array
+from edgeuq.errors import EdgeuqError, OptionError
+from edgeuq.export.planning.preprocess_file import TargetKeys
+from edgeuq.folders import module_for
+from edgeuq.graph.shapes import Shapes
+from edgeuq.spelling import option
+from edgeuq.tasks import TASKS, Task
+from edgeuq.uncertainty.summary import Output
+
+ONE_ANSWER_ONLY = "edgeuq scores models that give one class or one value a row."
+
+
+@dataclass(frozen=True)
+class OutputPlan:
+    output: Output
+    labels: tuple[str, ...]
+    as_source: Callable[[Array], Array]  # the bundle's outputs in the source's own terms
+
+
+@dataclass(frozen=True, kw_only=True)
+class OutputEvidence:
+    """All that tells what a model's outputs mean."""
+
+    graph: ir.Graph
+    shapes: Shapes
+    seen: Array  # [rows, outputs]: the source's, on some rows
+    kind: str | None  # as --output-kind takes it
+    labels: Sequence[str] | None
+    config: Any
+    target: TargetKeys
+
+    def label_names(self, count: int) -> tuple[str, ...]:
+        if self.target != TargetKeys():
+            raise OptionError(
+                f"{option('--preprocess')} scales a target, but this is a classifier. Leave that "
+                "out."
+            )
+        return _labels(self.labels, self.config, count)
+
+
+class OutputChange(NamedTuple):
+    """Between the outputs of two precisions, for each row."""
+
+    size: Array  # in probability, or as a share of the values' spread
+    same: Array | None = None  # whether the answer stays, where answers are labels
+    is_clear: Array | None = None  # whether it led by so much that it should have
+
+
+@dataclass(frozen=True, kw_only=True)
+class OutputExport:
+    """What a task's `export.py` offers, as `EXPORT`."""
+
+    kinds: Mapping[str, Sequence[str]]  # for --output-kind, with what may follow a colon
+    claims: Callable[[OutputEvidence], bool]  # a model for which no kind was given
+    plan: Callable[[OutputEvidence], OutputPlan]  # also rewrites the graph's output to match
+    change: Callable[[Array, Array], OutputChange]
+    # How many numbers a kind has, where each may come as an output of its own.
+    columns: Callable[[str], int] = lambda kind: 0
+
+
+def output_export(task: Task) -> OutputExport:
+    export: OutputExport = module_for("export", task).EXPORT
+    return export
+
+
+def export_of_kind(kind: str) -> OutputExport:
+    """Refuses a kind that no task knows. A task checks the forms that end in `...` itself."""
+    exports = [output_export(task) for task in reversed(TASKS.values())]
+    name, _, form = kind.partition(":")
+    for export in exports:
+        if (forms := export.kinds.get(name)) is not None:
+            if not form or form in forms or any(each.endswith("...") for each in forms):
+                return export
+            known = ", ".join(f"{name}:{each}" for each in forms) or name
+            break
+    else:
+        known = ", ".join(name for export in exports for name in export.kinds)
+    raise OptionError(f"Unknown {option('--output-kind')} {kind!r}. Use one of: {known}.")
+
+
+def plan_output(given: OutputEvidence) -> OutputPlan:
+    if "tokens" in given.shapes.axes(given.graph.outputs[0]):
+        raise EdgeuqError(f"The model scores each token, as in token tagging. {ONE_ANSWER_ONLY}")
+    if given.kind is not None:
+        return export_of_kind(given.kind).plan(given)
+    exports = map(output_export, TASKS.values())
+    return next(each for each in exports if each.claims(given)).plan(given)
+
+
+def output_width(seen: Array, rows: int) -> int:
+    if seen.shape[:1] != (rows,):
+        raise EdgeuqError(
+            f"For {rows} rows, the model gives an output of shape {list(seen.shape)}. "
+            "It must take and give the batch as its first axis."
+        )
+    if sum(size > 1 for size in seen.shape[1:]) > 1:
+        raise EdgeuqError(
+            f"The model gives scores of shape {list(seen.shape[1:])} for each row, as in token "
+            f"tagging, generation or segmentation. {ONE_ANSWER_ONLY}"
+        )
+    return math.prod(seen.shape[1:])
+
+
+def _labels(given: Sequence[str] | None, config: Any, count: int) -> tuple[str, ...]:
+    if given is not None:
+        names = tuple(map(str, given))
+        if len(names) != count or len(set(names)) != count or "" in names:
+            raise EdgeuqError(
+                f"The model has {count} classes, so {option('--labels')} needs {count} different "
+                f"names, in the order of its outputs; it has {len(set(names) - {''})}."
+            )
+        return names
+    stored = getattr(config, "id2label", None) or {}
+    if stored.keys() != set(range(count)):
+        return tuple(map(str, range(count)))
+    # ImageNet has two classes called "crane", and a result needs a name for each.
+    names = tuple(str(stored[index]) for index in range(count))
+    return tuple(f"{n} ({i})" if names.count(n) > 1 else n for i, n in enumerate(names))

@@ -1,0 +1,1 @@
+"""Fitting early exits: teaching their heads, and choosing the threshold."""

@@ -1,0 +1,1 @@
+"""Cutting an encoder into stages, with an exit after each."""

@@ -1,0 +1,1 @@
+"""Rewrites of one graph in place."""

@@ -1,0 +1,1 @@
+"""Cutting a model into an encoder and a head that takes masks."""

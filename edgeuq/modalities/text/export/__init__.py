@@ -1,0 +1,199 @@
+"""Working out how to feed a text model: its tokenizer, its inputs' roles and its lengths."""
+
+import dataclasses
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, cast
+
+import numpy as np
+from tokenizers import Tokenizer
+
+from edgeuq.errors import EdgeuqError, first_line
+from edgeuq.export.planning.inputs import InputEvidence, InputExport, InputPlan
+from edgeuq.export.tracing.source_model import Argument, SourceModel
+from edgeuq.graph.shapes import Probe
+from edgeuq.modalities.modality import ModelInput, Role
+from edgeuq.modalities.text.export.tokenizer_files import (
+    LoadedTokenizer,
+    TextKeys,
+    load_tokenizer,
+    token_limit,
+    word_tokenizer,
+)
+from edgeuq.modalities.text.tokens import TextSettings, token_feed
+from edgeuq.spelling import option
+
+_ROLE_HINTS: tuple[tuple[str, Role], ...] = (
+    ("mask", "attention_mask"),
+    ("type", "segment_ids"),
+    ("segment", "segment_ids"),
+    ("position", "position_ids"),
+    ("len", "lengths"),
+)
+_OPTIONAL_ROLES = {"attention_mask": "attention_mask", "mask": "attention_mask"}
+_UNLIMITED_TOKENS = 100_000  # for a model with no limit of its own; it bounds memory
+_LONGEST_MINIMUM = 64
+
+
+@dataclass(frozen=True)
+class TextPlan(InputPlan):
+    settings: TextSettings
+    tokenizer: Tokenizer = field(kw_only=True)
+
+    def generate(self, rows: int, tokens: int, seed: int, *, ragged: bool = False) -> Probe:
+        rng, tokens = np.random.default_rng(seed), self.within_limits(tokens)
+        shorter = rng.integers(
+            self.within_limits(tokens // 3), max(tokens, 2), rows - 1, endpoint=True
+        )
+        lengths = [tokens, *(np.minimum(shorter, tokens) if ragged else [tokens] * (rows - 1))]
+        return self.texts_of(lengths, tokens, rng)
+
+    def texts_of(self, lengths: Sequence[int], width: int, rng: np.random.Generator) -> Probe:
+        """Random words between the tokenizer's own special tokens, padded to `width`."""
+        special = {*self.tokenizer.get_added_tokens_decoder(), self.settings.pad_id}
+        words = sorted(set(self.tokenizer.get_vocab().values()) - special) or [self.settings.pad_id]
+        frame = self.tokenizer.encode("a")
+        marks = frame.special_tokens_mask
+        start, end = (marks.index(0), len(marks) - marks[::-1].index(0)) if 0 in marks else (0, 0)
+        ids = [
+            [*frame.ids[:start], *rng.choice(words, length).tolist()][: length - len(marks) + end]
+            + frame.ids[end:]
+            for length in lengths
+        ]
+        ids = [row[:length] for row, length in zip(ids, lengths, strict=True)]
+        second = int(
+            self.settings.pairs and max(self.tokenizer.encode("a", "b").type_ids, default=0)
+        )
+        segments = [[second * (i > len(row) // 2) for i in range(len(row))] for row in ids]
+        feed = token_feed(ids, segments, width, self.settings.pad_id, self.inputs)
+        return Probe(len(lengths), width, feed)
+
+
+def _claims(given: InputEvidence) -> bool:
+    is_transformer = "input_ids" in given.argument_names and given.source.config is not None
+    return bool(given.tokenizer or given.declared.values.get("vocabulary") or is_transformer)
+
+
+def _plan(given: InputEvidence) -> tuple[InputPlan, Any]:
+    source, named, declared = given.source, given.tokenizer, given.declared.read(TextKeys, "text")
+    if named and declared.vocabulary:
+        raise EdgeuqError(
+            f"Give either {option('--tokenizer')} or a vocabulary in {option('--preprocess')}, "
+            "not both."
+        )
+    if declared.vocabulary:
+        loaded = word_tokenizer(declared)
+    elif location := named or source.assets:
+        loaded = load_tokenizer(location)
+    else:
+        raise EdgeuqError(
+            f"{source.description} takes text, and its tokenizer is missing. Add "
+            f"{option('--tokenizer')} with a hub id, a folder, a tokenizer.json or a vocab.txt."
+        )
+    if (segments := getattr(source.config, "type_vocab_size", None)) is not None:
+        loaded = dataclasses.replace(loaded, has_segments=segments > 1)
+    elif source.config is not None:
+        loaded = dataclasses.replace(loaded, has_segments=False)
+    plan = _plan_with(given.model, loaded, declared, token_limit(source.module, source.config))
+    return plan, given.example_rows(plan)
+
+
+def _plan_with(
+    model: SourceModel, loaded: LoadedTokenizer, declared: TextKeys, model_limit: int | None
+) -> InputPlan:
+    limits = [n for n in (model_limit, loaded.max_tokens, declared.max_tokens) if n is not None]
+    longest = declared.pad_to or min(limits, default=_UNLIMITED_TOKENS)
+    arguments = model.arguments()
+    fixed = arguments[0].row_shape[0] if arguments[0].row_shape else None
+    settings = TextSettings(
+        max_tokens=fixed or longest,
+        min_tokens=fixed or declared.pad_to or 1,
+        pad_id=loaded.pad_id or 0,
+        # Without a separator, the model could not tell where the second text starts.
+        pairs=any(loaded.tokenizer.encode("a", "b").special_tokens_mask),
+    )
+    plan = TextPlan(
+        _inputs(arguments, loaded.has_segments),
+        settings,
+        files={settings.tokenizer: loaded.tokenizer.to_str().encode()},
+        tokenizer=loaded.tokenizer,
+    )
+    _check_vocabulary(model, plan)
+    if settings.min_tokens == 1 and not settings.pairs:
+        settings = dataclasses.replace(settings, min_tokens=_shortest(model, plan))
+    plan = dataclasses.replace(plan, settings=settings)
+    ignores_padding = _ignores_padding(model, plan)
+    return dataclasses.replace(
+        plan, settings=dataclasses.replace(settings, ignores_padding=ignores_padding)
+    )
+
+
+def _inputs(arguments: Sequence[Argument], has_segments: bool) -> tuple[ModelInput, ...]:
+    optional = _OPTIONAL_ROLES | ({"token_type_ids": "segment_ids"} if has_segments else {})
+    ids = next((each for each in arguments if each.name == "input_ids"), arguments[0])
+    inputs = []
+    for argument in arguments:
+        hinted = (role for hint, role in _ROLE_HINTS if hint in argument.name.lower())
+        role: str | None = next(hinted, None) if argument.required else optional.get(argument.name)
+        role = "ids" if argument is ids else role
+        if role is None and argument.required:
+            raise EdgeuqError(
+                f"The model needs {argument.name!r}, which cannot be made from a text. Give it a "
+                "default, or wrap the model so that it takes token ids and, if it needs them, "
+                "attention_mask, token_type_ids or lengths."
+            )
+        if role is not None:
+            inputs.append(
+                ModelInput(
+                    name=argument.name,
+                    role=cast(Role, role),
+                    dtype=cast(Any, argument.dtype or "int64"),
+                    shape=("batch",) if role == "lengths" else ("batch", "tokens"),
+                )
+            )
+    return tuple(inputs)
+
+
+def _check_vocabulary(model: SourceModel, plan: TextPlan) -> None:
+    """Run the highest id, which the wrong tokenizer would otherwise reach only on the device."""
+    feed = dict(plan.generate(2, _LONGEST_MINIMUM, 0).feed)
+    ids = feed[next(item.name for item in plan.inputs if item.role == "ids")]
+    ids[0, ids.shape[1] // 2] = max(plan.tokenizer.get_vocab(with_added_tokens=False).values())
+    try:
+        model.run(feed)
+    except Exception as error:
+        if isinstance(error, EdgeuqError) and error.__cause__ is None:
+            raise
+        raise EdgeuqError(
+            f"The model does not run on {ids.shape[1]} token ids up to {ids.max():,}: "
+            f"{first_line(error.__cause__ or error)}. Check that the tokenizer or vocabulary is "
+            'the model\'s own; for a model of one length, give "pad_to" in '
+            f"{option('--preprocess')}."
+        ) from error
+
+
+def _shortest(model: SourceModel, plan: TextPlan) -> int:
+    """A convolution needs as many tokens as its kernel is wide."""
+    for tokens in range(1, _LONGEST_MINIMUM):
+        try:
+            model.run(plan.generate(2, tokens, 0).feed)
+        except Exception:
+            continue
+        return tokens
+    return _LONGEST_MINIMUM
+
+
+def _ignores_padding(model: SourceModel, plan: TextPlan) -> bool:
+    short, long = plan.within_limits(6), plan.within_limits(40)
+    if short == long or all(item.role != "attention_mask" for item in plan.inputs):
+        return False
+    alone, padded = (
+        model.run(plan.texts_of([short] * 4, width, np.random.default_rng(0)).feed)
+        for width in (short, long)
+    )
+    if alone.shape != padded.shape:
+        return False
+    return bool(np.abs(alone - padded).max() <= 1e-5 * np.abs(alone).max())
+
+
+EXPORT = InputExport(TextKeys, _claims, _plan)

@@ -1,0 +1,182 @@
+"""A model's tokenizer, in a form that runs without Transformers, and its limit on tokens."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers
+
+from edgeuq.errors import EdgeuqError, first_line
+from edgeuq.export.planning.preprocess_file import preprocess_fault, require_positive
+from edgeuq.export.sources.formats import is_hub_id
+from edgeuq.export.sources.libraries import explained, quiet_transformers
+from edgeuq.export.sources.pretrained import has_config
+from edgeuq.spelling import option
+
+_NO_LIMIT = 10**9  # Transformers writes 1e30 for none
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoadedTokenizer:
+    tokenizer: Tokenizer  # with truncation and padding off
+    pad_id: int | None
+    max_tokens: int | None  # the tokenizer's own limit, where it states one
+    # Whether its models are given segment ids. GPT-2 accepts them, but is not trained with them.
+    has_segments: bool
+
+
+def load_tokenizer(name: str) -> LoadedTokenizer:
+    """`name` is a hub id, a folder, a tokenizer.json or a BERT-style vocab.txt."""
+    path = Path(name).expanduser()
+    if not path.exists() and not is_hub_id(name):
+        raise EdgeuqError(f"The tokenizer {name} does not exist. {_tokenizer_remedy()}")
+    with (
+        quiet_transformers(),
+        explained(f"Cannot load a tokenizer from {name}", _tokenizer_remedy()),
+    ):
+        found = _read_tokenizer(path) if path.exists() else _pretrained_tokenizer(name)
+        tokenizer = Tokenizer.from_str(found.backend_tokenizer.to_str())
+    # Given only a model's config, Transformers makes a tokenizer that knows no words.
+    if len(tokenizer.get_vocab().keys() - found.get_added_vocab().keys()) <= 1:
+        raise _no_tokenizer(name)
+    saved_padding = tokenizer.padding or {}
+    tokenizer.no_padding()
+    tokenizer.no_truncation()
+    return LoadedTokenizer(
+        tokenizer=tokenizer,
+        pad_id=saved_padding.get("pad_id") if found.pad_token_id is None else found.pad_token_id,
+        max_tokens=int(found.model_max_length) if found.model_max_length < _NO_LIMIT else None,
+        has_segments="token_type_ids" in found.model_input_names,
+    )
+
+
+def _read_tokenizer(path: Path) -> Any:
+    """The configs beside a file have a say, as they do in Transformers: on letter case, for one."""
+    folder = path if path.is_dir() else path.parent
+    files = [file for name in ("tokenizer.json", "vocab.txt") if (file := folder / name).is_file()]
+    has_settings = (folder / "tokenizer_config.json").is_file()
+    if path.is_dir() and (has_settings or has_config(folder)):
+        return _pretrained_tokenizer(str(folder))
+    if has_settings and files[:1] == [path]:
+        return _pretrained_tokenizer(str(folder))
+    if path.is_dir() and not files:
+        raise _no_tokenizer(str(path))
+    file = files[0] if path.is_dir() else path
+    return _wordpiece_tokenizer(file) if file.suffix == ".txt" else _whole_tokenizer(file)
+
+
+def _pretrained_tokenizer(location: str) -> Any:
+    from transformers import AutoTokenizer
+
+    return AutoTokenizer.from_pretrained(location, trust_remote_code=False)
+
+
+def _whole_tokenizer(file: Path) -> Any:
+    from transformers import PreTrainedTokenizerFast
+
+    tokenizer = Tokenizer.from_file(str(file))
+    special = [token.content for token in tokenizer.get_added_tokens_decoder().values()]
+    found = PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer,
+        pad_token=next((token for token in special if token in ("[PAD]", "<pad>")), None),
+    )
+    tokenizer.no_padding()
+    pair = tokenizer.encode("a", "b")
+    if any(pair.type_ids) and any(pair.special_tokens_mask):
+        found.model_input_names = [*found.model_input_names, "token_type_ids"]
+    return found
+
+
+def _wordpiece_tokenizer(file: Path) -> Any:
+    from transformers import BertTokenizer
+
+    words = file.read_text(encoding="utf-8").removesuffix("\n").split("\n")
+    if not {"[UNK]", "[CLS]", "[SEP]"} <= set(words):
+        raise EdgeuqError(
+            f"{file} is not a BERT vocabulary: it lacks [UNK], [CLS] or [SEP]. Give a word "
+            f"vocabulary of your own with {option('--preprocess', 'FILE.json')}."
+        )
+    is_cased = any(word != word.lower() for word in words if not word.startswith(("[", "<")))
+    vocabulary = {word: index for index, word in enumerate(words)}
+    return BertTokenizer(vocab=vocabulary, do_lower_case=not is_cased)
+
+
+def _no_tokenizer(name: str) -> EdgeuqError:
+    return EdgeuqError(f"{name} has no tokenizer files. {_tokenizer_remedy()}")
+
+
+def token_limit(module: torch.nn.Module | None, config: Any) -> int | None:
+    """The most tokens that a model takes. Either argument will do without the other."""
+    layers = list(module.modules()) if module is not None else _outline(config)
+    configs = [config, *(getattr(layer, "config", None) for layer in layers)]
+    limits = [getattr(each, "max_position_embeddings", None) for each in configs]
+    for layer in layers:
+        table = getattr(layer, "position_embeddings", None)
+        # RoBERTa and its kin number their positions from just after the padding index.
+        if isinstance(table, torch.nn.Embedding) and table.padding_idx is not None:
+            limits.append(table.num_embeddings - table.padding_idx - 1)
+    return min((limit for limit in limits if isinstance(limit, int) and limit > 0), default=None)
+
+
+def _outline(config: Any) -> list[torch.nn.Module]:
+    """The layers that a config describes, without their weights."""
+    if config is None:
+        return []
+    with quiet_transformers(), torch.device("meta"):
+        from transformers import MODEL_MAPPING, AutoModel
+
+        return [*AutoModel.from_config(config).modules()] if type(config) in MODEL_MAPPING else []
+
+
+@dataclass(frozen=True, kw_only=True)
+class TextKeys:
+    """Of --preprocess."""
+
+    vocabulary: tuple[str, ...] | dict[str, int] | None = None
+    unknown: str | None = None
+    padding: str | None = None
+    lowercase: bool | None = None
+    pattern: str | None = None
+    max_tokens: int | None = None
+    pad_to: int | None = None
+
+    def __post_init__(self) -> None:
+        require_positive(self.max_tokens, self.pad_to)
+
+
+def word_tokenizer(declared: TextKeys) -> LoadedTokenizer:
+    words = declared.vocabulary or {}
+    ids = dict(words) if isinstance(words, dict) else {word: i for i, word in enumerate(words)}
+    if not all(0 <= each < 2**31 for each in ids.values()):
+        raise preprocess_fault(
+            "gives a word an id that is negative or too large", "Give its embedding's row"
+        )
+    unknown = _special(declared.unknown, ("<unk>", "[UNK]", "<UNK>", "<oov>", "<OOV>"), ids)
+    if unknown is None:
+        raise preprocess_fault(
+            "has no entry for unknown words", 'Name it, as in "unknown": "<unk>"'
+        )
+    padding = _special(declared.padding, ("<pad>", "[PAD]", "<PAD>"), ids)
+    tokenizer = Tokenizer(models.WordLevel(ids, unk_token=unknown))
+    if declared.lowercase:
+        tokenizer.normalizer = normalizers.Lowercase()
+    try:
+        word = Regex(declared.pattern or r"\S+")
+    except Exception as error:
+        raise preprocess_fault(f"has a bad pattern ({first_line(error)})", "Correct it") from error
+    tokenizer.pre_tokenizer = pre_tokenizers.Split(word, "removed", invert=True)
+    pad_id = None if padding is None else ids[padding]
+    return LoadedTokenizer(tokenizer=tokenizer, pad_id=pad_id, max_tokens=None, has_segments=False)
+
+
+def _special(named: str | None, usual: tuple[str, ...], ids: dict[str, int]) -> str | None:
+    if named is not None and named not in ids:
+        raise preprocess_fault(
+            f"names the entry {named!r}, which is not in its vocabulary", "Correct it"
+        )
+    return named if named is not None else next((word for word in usual if word in ids), None)
+
+
+def _tokenizer_remedy() -> str:
+    return f"Add {option('--tokenizer')} with a hub id, a folder, a tokenizer.json or a vocab.txt."

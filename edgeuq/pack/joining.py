@@ -1,0 +1,125 @@
+"""The encoders and heads of one method, joined in one graph as the engine runs them."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import onnx_ir as ir
+from onnx_ir.passes import common as passes
+
+from edgeuq.bundle import HeadGraph
+from edgeuq.graph.edit import Builder, name_of
+from edgeuq.pack.nodes.noise import noise_value
+from edgeuq.pack.nodes.summary import DrawNodes
+from edgeuq.pack.nodes.terms import Term
+from edgeuq.runtime.engine.running import Engine, Method
+from edgeuq.uncertainty.samplers import SAMPLERS, Sampling
+
+_SHARED_SIZES = ("batch", "tokens")
+
+
+_END = 2**31 - 1
+
+
+class JoinedGraph:
+    def __init__(self, model: ir.Model, engine: Engine) -> None:
+        self._model = model
+        self._build = Builder(model.graph)
+        self._bundle = engine.bundle
+        self._plain = engine.method(Sampling())
+        self._inputs = {name_of(value): value for value in model.graph.inputs}
+        self._encoded: dict[int, dict[str, ir.Value]] = {}
+        self._max_tokens = engine.modality.lengths.most
+        growing = [item.name for item in engine.bundle.manifest.inputs if "tokens" in item.shape]
+        self._tokens = None
+        if growing:
+            self._tokens = Term(self._build, self._inputs[growing[0]]).op("Shape", start=1, end=2)
+
+    def draws(self, method: Method, views: Sequence[str]) -> DrawNodes:
+        members = [Term(self._build, self._head(graph, method)) for graph in method.head.graphs]
+        if SAMPLERS[method.head.sampler].random:
+            samples = _joined([each.part(1, 1, _END) for each in members])
+            noise_free = _joined([each.part(1, 0, 1) for each in members])
+        else:
+            samples = noise_free = _joined(members)
+        names = self._bundle.manifest.encoders[0].views
+        seen = {view: Term(self._build, self._feature(0, names[view])) for view in views}
+        return DrawNodes(samples, noise_free.mean(1), seen)
+
+    def _head(self, graph: HeadGraph, method: Method) -> ir.Value:
+        feed = {name: self._feature(graph.encoder, name) for name in graph.inputs}
+        for noise in graph.noise:
+            feed[noise.input] = noise_value(
+                self._build, noise, method, self._tokens, self._max_tokens
+            )
+        outputs = _splice(self._model, self._bundle.path(graph.file), feed)
+        if graph.file == self._plain.head.graphs[0].file:
+            # Its views are of the noise-free draw, whichever method it runs for.
+            offered = graph.outputs if method is self._plain else graph.outputs[1:]
+            self._encoder(0).update({name: outputs[name] for name in offered})
+        return outputs[graph.outputs[0]]
+
+    def _feature(self, encoder: int, name: str) -> ir.Value:
+        known = self._encoder(encoder)
+        if name not in known:
+            self._head(self._plain.head.graphs[0], self._plain)
+        return known[name]
+
+    def _encoder(self, encoder: int) -> dict[str, ir.Value]:
+        if encoder not in self._encoded:
+            known = self._encoded[encoder] = dict(self._inputs)
+            for stage in self._bundle.manifest.encoders[encoder].stages:
+                known |= _splice(self._model, self._bundle.path(stage.file), known)
+        return self._encoded[encoder]
+
+
+def _joined(members: Sequence[Term]) -> Term:
+    first, *others = members
+    return first.op("Concat", *others, axis=1) if others else first
+
+
+def _splice(model: ir.Model, path: Path, inputs: Mapping[str, ir.Value]) -> dict[str, ir.Value]:
+    """Append the graph at `path`, fed by `inputs`. Returns its outputs, by their stored names."""
+    part = ir.load(path)
+    passes.InlinePass()(part)
+    graph, prefix = part.graph, f"{path.stem}/"
+    output_names = [name_of(value) for value in graph.outputs]
+    for value in graph.inputs:
+        value.replace_all_uses_with(inputs[name_of(value)], replace_graph_outputs=True)
+    outputs = dict(zip(output_names, graph.outputs, strict=True))
+    graph.inputs.clear()
+    graph.outputs.clear()
+    _rename(graph, prefix)
+
+    for weight in list(graph.initializers.values()):
+        del graph.initializers[name_of(weight)]
+        model.graph.register_initializer(weight)
+    nodes = list(graph)
+    graph.remove(nodes)
+    model.graph.extend(nodes)
+    for domain, version in graph.opset_imports.items():
+        model.opset_imports[domain] = max(version, model.opset_imports.get(domain, 0))
+    model.ir_version = max(model.ir_version, part.ir_version)
+    return outputs
+
+
+def _rename(graph: ir.Graph, prefix: str) -> None:
+    """Free sizes too: ONNX Runtime takes sizes of one name to be equal, and shares their memory."""
+    nodes = list(graph.all_nodes())
+    values = [value for node in nodes for value in node.outputs]
+    for each in (graph, *graph.subgraphs()):
+        values += [*each.inputs, *each.initializers.values()]
+    for node in nodes:
+        node.name = prefix + node.name if node.name else None
+    for value in dict.fromkeys(values):
+        if value.name:
+            value.name = prefix + value.name
+        if value.shape is not None:
+            value.shape = ir.Shape([_renamed_size(size, prefix) for size in value.shape])
+
+
+def _renamed_size(size: int | ir.SymbolicDim, prefix: str) -> int | str | None:
+    if isinstance(size, int):
+        return size
+    if size.value is None or size.value in _SHARED_SIZES:
+        return size.value
+    return prefix + size.value

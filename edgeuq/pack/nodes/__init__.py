@@ -1,0 +1,1 @@
+"""The sums that `score` does in NumPy, as ONNX nodes."""

@@ -1,0 +1,57 @@
+"""The `novelty` and `hybrid` measures, as nodes. They mirror `uncertainty/novelty.py`."""
+
+import functools
+import operator
+
+import numpy as np
+import onnx_ir as ir
+
+from edgeuq.arrays import Array
+from edgeuq.pack.nodes.lifted import LEAST_LOG
+from edgeuq.pack.nodes.summary import SummaryNodes
+from edgeuq.pack.nodes.terms import Term
+from edgeuq.uncertainty.novelty import Clusters, Novelty
+
+
+def novelty_fields(
+    fit: Novelty, method: str, raw: SummaryNodes, measures: tuple[str, ...]
+) -> dict[str, Term]:
+    """`raw` has no calibrator, and the first of `measures` is the method's default."""
+    distances = (
+        _log_distance(raw.draws.views[name], clusters) / float(spread)
+        for (name, clusters), spread in zip(fit.views.items(), fit.spreads, strict=True)
+    )
+    combined = functools.reduce(operator.add, distances).op("Unsqueeze", [1])
+    novelty = rank_of_log(combined.log(), fit.ranks)
+    if method not in fit.measure_ranks:
+        return {"novelty": novelty}
+    doubt = rank_of_log(raw.log_of(measures[0]), fit.measure_ranks[method])
+    return {"novelty": novelty, "hybrid": (doubt + novelty) * 0.5}
+
+
+def _log_distance(features: Term, clusters: Clusters) -> Term:
+    white = (features - clusters.mean).op("MatMul", clusters.whitening.T)
+    centres = white.constant(clusters.centres)
+    half_squares = np.vecdot(clusters.centres, clusters.centres) / 2
+    closeness = white.op("Gemm", centres, -half_squares, transB=1)
+    offset = white - centres.op("Gather", closeness.op("ArgMax", axis=1, keepdims=0))
+    return (offset * offset).sum(1).log1p()
+
+
+def rank_of_log(log: Term, table: Array) -> Term:
+    """`ranks.rank`, from a value's log, since the table's values may be too small for float32."""
+    knots = np.log(np.maximum(table[0], np.exp(LEAST_LOG))).astype(np.float32)
+    knots, first = np.unique(knots, return_index=True)
+    shares = table[1][first]
+    if len(knots) == 1:
+        return log.at_least(0.0).at_most(0.0) + float(shares[0])
+    log = log.at_least(knots[:1]).at_most(knots[-1:])
+    piece = (log > knots[1:]).cast().sum(2).cast(ir.DataType.INT64)
+    # Linear in the value itself, which is taken as a share of the value that ends its piece.
+    slopes = np.diff(shares) / -np.expm1(-np.diff(knots.astype(np.float64)))
+    end, end_share, slope = (
+        log.constant(column).op("Gather", piece) for column in (knots[1:], shares[1:], slopes)
+    )
+    half_step = ((log - end) * 0.5).op("Tanh")  # 2 t / (1 - t) is exp(x) - 1, without cancellation
+    inside = end_share + slope * (half_step * 2.0 / (1.0 - half_step))
+    return (log > knots[:1]).choose(inside, float(shares[0]))

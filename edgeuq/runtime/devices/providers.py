@@ -1,0 +1,162 @@
+"""Devices: from a name such as `cuda:1` to the ONNX Runtime provider that serves it."""
+
+import functools
+import importlib
+import importlib.util
+import re
+from dataclasses import dataclass, field
+from typing import Any
+
+from edgeuq.errors import DeviceError, EdgeuqError, OptionError, first_line
+from edgeuq.runtime.devices.installation import onnxruntime, wheel_conflict
+from edgeuq.spelling import option
+
+_CUDA_INSTALL = 'pip uninstall -y onnxruntime && pip install ".[cuda]" in your edgeuq checkout'
+_CUDA_CHECK = "Check that `nvidia-smi` lists the GPU and that CUDA and cuDNN are installed"
+
+
+@dataclass(frozen=True)
+class Provider:
+    name: str
+    install: str
+    check: str = "Check the device's driver"
+    memory: str = "cpu"  # where tensors stay between the graphs
+    options: dict[str, str] = field(default_factory=dict)
+    backed_by: str | None = None  # the device that takes the nodes which this one cannot
+
+
+PROVIDERS = {
+    "cpu": Provider("CPUExecutionProvider", 'pip install ".[cpu]" in your edgeuq checkout'),
+    # TF32 keeps 10 bits of each product, which breaks agreement with the CPU.
+    "cuda": Provider(
+        "CUDAExecutionProvider", _CUDA_INSTALL, _CUDA_CHECK, "cuda", {"use_tf32": "0"}
+    ),
+    "tensorrt": Provider(
+        "TensorrtExecutionProvider",
+        f"{_CUDA_INSTALL}, and install TensorRT",
+        f"{_CUDA_CHECK}, and TensorRT too",
+        "cuda",
+        backed_by="cuda",
+    ),
+    "openvino": Provider(
+        "OpenVINOExecutionProvider",
+        "pip install onnxruntime-ep-openvino",
+        "It serves Intel processors",
+        # Left alone, OpenVINO computes in 16 bits wherever the hardware can.
+        options={"load_config": '{"CPU": {"INFERENCE_PRECISION_HINT": "f32"}}'},
+    ),
+    "webgpu": Provider(
+        "WebGpuExecutionProvider",
+        "pip install onnxruntime-ep-webgpu",
+        "It needs a GPU with a Vulkan, Metal or Direct3D 12 driver",
+    ),
+    "coreml": Provider(
+        "CoreMLExecutionProvider",
+        'pip install ".[cpu]" in your edgeuq checkout, on macOS',
+        options={"ModelFormat": "MLProgram"},
+    ),
+}
+
+
+@dataclass(frozen=True)
+class Device:
+    kind: str
+    index: int
+    provider: Provider
+
+    def __str__(self) -> str:
+        return f"{self.kind}:{self.index}" if self.index else self.kind
+
+    def failure(self, cause: str) -> EdgeuqError:
+        return DeviceError(
+            f"The device {self} did not load: {cause}. {self.provider.check}, or use "
+            f"{option('--device', 'cpu')}."
+        )
+
+    def attach(self, session_options: Any) -> list[tuple[str, dict[str, str]]] | None:
+        """The `providers` argument of a session; None for a plugin, which joins its options."""
+        if plugin_devices := _plugin_devices(self.kind, self.provider.name):
+            if self.index >= len(plugin_devices):
+                raise self.failure(f"the provider offers only {len(plugin_devices)}")
+            session_options.add_provider_for_devices(
+                [plugin_devices[self.index]], self.provider.options
+            )
+            return None
+        on_cuda = self.provider.memory == "cuda"
+        if self.index and not on_cuda:
+            raise self.failure(f"{self.kind} takes no number")
+        if on_cuda:
+            _preload_cuda_libraries()
+        backing = [PROVIDERS[self.provider.backed_by]] if self.provider.backed_by else []
+        index = {"device_id": str(self.index)} if on_cuda else {}
+        return [(each.name, each.options | index) for each in (self.provider, *backing)]
+
+
+def find_device(name: str) -> Device:
+    """A device whose provider is installed. Only opening a session shows that it works."""
+    match = re.fullmatch(r"([a-z0-9_]+)(?::([0-9]{1,3}))?", name.lower())
+    providers = known_providers()
+    if match is None or match[1] not in providers:
+        raise OptionError(
+            f"Unknown device {name!r}. Use auto, {', '.join(providers)}, or a numbered one "
+            "such as cuda:1. `edgeuq devices` shows which work here."
+        )
+    device = Device(match[1], int(match[2] or 0), providers[match[1]])
+    if device.kind != "cpu" and (conflict := wheel_conflict()):
+        raise DeviceError(conflict)
+    if is_built_in(device.provider) or _plugin_devices(device.kind, device.provider.name):
+        return device
+    if _has_plugin(device.kind):
+        raise device.failure("its plugin is installed, but finds no hardware that it supports")
+    raise DeviceError(
+        f"The device {device} needs {device.provider.name}, which is not installed. Run "
+        f"{device.provider.install}, or use {option('--device', 'cpu')}."
+    )
+
+
+def is_built_in(provider: Provider) -> bool:
+    return provider.name in _built_in_names()
+
+
+def known_providers() -> dict[str, Provider]:
+    """The providers above, and any other that this build of ONNX Runtime has."""
+    others = {
+        name.removesuffix("ExecutionProvider").lower(): Provider(name, "")
+        for name in _built_in_names()
+        if name != "AzureExecutionProvider"  # it calls a web service
+    }
+    return PROVIDERS | {kind: others[kind] for kind in others if kind not in PROVIDERS}
+
+
+@functools.cache
+def _built_in_names() -> tuple[str, ...]:
+    return tuple(onnxruntime().get_available_providers())
+
+
+def _has_plugin(kind: str) -> bool:
+    return importlib.util.find_spec(f"onnxruntime_ep_{kind}") is not None
+
+
+@functools.cache
+def _plugin_devices(kind: str, provider_name: str) -> tuple[Any, ...]:
+    if provider_name in _built_in_names() or not _has_plugin(kind):
+        return ()
+    try:
+        plugin = importlib.import_module(f"onnxruntime_ep_{kind}")
+        onnxruntime().register_execution_provider_library(kind, plugin.get_library_path())
+    except Exception as error:
+        raise DeviceError(
+            f"The {kind} plugin does not load: {first_line(error)}. "
+            f"Run pip install --upgrade onnxruntime onnxruntime-ep-{kind}, or use --device cpu."
+        ) from error
+    return tuple(each for each in onnxruntime().get_ep_devices() if each.ep_name == provider_name)
+
+
+@functools.cache
+def _preload_cuda_libraries() -> None:
+    """The `cuda` extra puts CUDA and cuDNN in site-packages, where the loader does not look."""
+    import contextlib
+    import io
+
+    with contextlib.redirect_stdout(io.StringIO()):  # it prints, and results go there
+        onnxruntime().preload_dlls()

@@ -1,0 +1,92 @@
+"""Putting a bundle on a device, and checking that it computes there what it did at export."""
+
+import warnings
+from typing import NamedTuple
+
+import numpy as np
+
+from edgeuq.arrays import DAMAGED_FILE
+from edgeuq.bundle import Bundle
+from edgeuq.errors import (
+    BundleError,
+    DeviceError,
+    EdgeuqError,
+    EdgeuqWarning,
+    OptionError,
+    first_line,
+)
+from edgeuq.runtime.devices.installation import wheel_conflict
+from edgeuq.runtime.devices.providers import PROVIDERS, find_device, is_built_in
+from edgeuq.runtime.engine.running import Engine
+from edgeuq.runtime.engine.staged import StagedEngine
+from edgeuq.spelling import option
+
+EXPECTED = "@outputs"  # the key of the stored outputs, beside the inputs' names
+# As a share of the largest output. Rounding stays well inside; saturation lands far outside.
+_TOLERANCE = {"fp32": 1e-3, "fp16": 0.05, "int8": 0.1}
+
+
+class LoadOptions(NamedTuple):
+    """Each field is the argument of `edgeuq.load` with the same name."""
+
+    device: str = "auto"
+    threads: int | None = None
+    max_batch_tokens: int | None = None
+    early_exit: bool = False
+
+
+def open_engine(bundle: Bundle, options: LoadOptions) -> Engine:
+    counts = {"--threads": options.threads, "--max-batch-tokens": options.max_batch_tokens}
+    for flag, count in counts.items():
+        if count is not None and count < 1:
+            raise OptionError(f"{option(flag)} must be at least 1, not {count}.")
+    if options.early_exit and bundle.manifest.early_exit is None:
+        raise OptionError(
+            f"{bundle.name} has no exits, which {option('--early-exit')} needs. Add them with: "
+            "edgeuq fit exits DATA --holdout NEW_ROWS"
+        )
+    device = options.device
+    if device == "auto":
+        device = "cpu"
+        if is_built_in(PROVIDERS["cuda"]) and bundle.manifest.precision != "int8":
+            try:
+                return open_engine(bundle, options._replace(device="cuda"))
+            except EdgeuqError as error:
+                warnings.warn(f"Using the CPU. {error}", EdgeuqWarning, stacklevel=4)
+        elif conflict := wheel_conflict():
+            warnings.warn(f"Using the CPU. {conflict}", EdgeuqWarning, stacklevel=4)
+    on_cuda = device.lower().partition(":")[0] in ("cuda", "tensorrt")
+    if on_cuda and bundle.manifest.precision == "int8":
+        raise DeviceError(
+            f"{bundle.name} is int8, and CUDA has no kernel for its dynamic quantisation, so it "
+            f"would run on the CPU. Export with {option('--precision', 'fp16')} for a GPU, or use "
+            f"{option('--device', 'cpu')}."
+        )
+    engine_class = StagedEngine if options.early_exit else Engine
+    engine = engine_class(bundle, find_device(device), options.threads, options.max_batch_tokens)
+    if bundle.manifest.precision == "int8" or engine.device.kind != "cpu":
+        self_check(engine)
+    return engine
+
+
+def self_check(engine: Engine) -> None:
+    manifest = engine.bundle.manifest
+    if manifest.self_check is None:
+        return
+    path = engine.bundle.path(manifest.self_check)
+    try:
+        with np.load(path, allow_pickle=False) as stored:
+            feed = {item.name: stored[item.name] for item in manifest.inputs}
+            expected = stored[EXPECTED]
+    except DAMAGED_FILE as error:
+        raise BundleError(
+            f"Cannot read {path}: {first_line(error)}. Check it with `edgeuq info --verify`."
+        ) from error
+    tokens = max(feed[i.name].shape[1] if "tokens" in i.shape else 0 for i in manifest.inputs)
+    difference = float(np.abs(engine.full_pass(feed, tokens) - expected).max())
+    if not difference <= _TOLERANCE[manifest.precision] * max(float(np.abs(expected).max()), 1):
+        raise DeviceError(
+            f"On {engine.device}, {engine.bundle.name} does not give the outputs stored at its "
+            f"export: they differ by {difference:.3g}. Check it with `edgeuq info --verify`; if "
+            f"it is intact, use an fp32 bundle with {option('--device', 'cpu')} on this machine."
+        )

@@ -1,0 +1,249 @@
+"""From rows to draws: each batch goes through the encoder once, and then through the heads."""
+
+import functools
+import math
+import shlex
+import threading
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from edgeuq.arrays import Array
+from edgeuq.bundle import Bundle, Graph, Head
+from edgeuq.errors import BadRowError, EdgeuqWarning, OptionError, RowError
+from edgeuq.modalities.modality import Positions, Prepared
+from edgeuq.runtime.devices.providers import Device
+from edgeuq.runtime.devices.session import Session, Tensor, download
+from edgeuq.runtime.engine.batching import plan_batches, row_size
+from edgeuq.runtime.engine.heads import HeadRun
+from edgeuq.spelling import option
+from edgeuq.uncertainty.samplers import SAMPLERS, Sampling
+from edgeuq.uncertainty.summary import Draws
+
+# A CPU is fastest on batches that stay in its cache; a GPU needs large ones, and minds a call
+# more than it minds padding.
+_CPU_BATCH_TOKENS, _CPU_PADDING = 512, 16
+_GPU_BATCH_TOKENS, _GPU_PADDING = 16384, 4096
+# A graph with less of the work than this gets no thread pool, whose idle spinning would slow
+# the graph that has the rest.
+_LIGHT_WORK = 0.02
+
+Values = list[dict[str, Tensor]]  # for each encoder that has run, its inputs and outputs by name
+
+
+@dataclass(frozen=True, eq=False)
+class Method:
+    """A head with one choice of sampling, ready to run."""
+
+    sampling: Sampling
+    head: Head
+    runs: tuple[HeadRun, ...]
+
+    @property
+    def draws(self) -> int:
+        return sum(run.draws * run.graph.members for run in self.runs)
+
+
+class Engine:
+    early_exit = False  # see staged.py
+
+    def __init__(
+        self,
+        bundle: Bundle,
+        device: Device,
+        threads: int | None = None,
+        max_batch_tokens: int | None = None,
+    ) -> None:
+        manifest = bundle.manifest
+        on_cpu = device.kind in ("cpu", "openvino")
+        self.bundle = bundle
+        self.device = device
+        self.threads = threads
+        self.budget = max_batch_tokens or (_CPU_BATCH_TOKENS if on_cpu else _GPU_BATCH_TOKENS)
+        self.modality = manifest.modality
+        self.prepare = self.modality.preprocessor(bundle.path)
+        pads = self.modality.lengths.pads
+        self._padding = (_CPU_PADDING if on_cpu else _GPU_PADDING) if pads else 0
+        self._sessions: dict[str, Session] = {}
+        self._opening = threading.Lock()
+        # An ensemble's other encoders are loaded only for a method that reads them.
+        self._stages = functools.cache(self._open_encoder)
+        self.method: Callable[[Sampling], Method] = functools.lru_cache(8)(self._method)
+        self.capacity = functools.lru_cache(1024)(self._rows_that_fit)
+        self._plain = self.method(Sampling())
+
+    @property
+    def methods(self) -> tuple[str, ...]:
+        return tuple(self.bundle.manifest.heads)
+
+    def session(self, graph: Graph) -> Session:
+        with self._opening:
+            if graph.file not in self._sessions:
+                threads = 1 if graph.work < _LIGHT_WORK else self.threads
+                path = self.bundle.path(graph.file)
+                spins = self.bundle.manifest.early_exit is None  # stages take turns on the cores
+                self._sessions[graph.file] = Session(path, self.device, threads, spins=spins)
+            return self._sessions[graph.file]
+
+    def draw(
+        self,
+        prepared: Prepared,
+        methods: tuple[Method, ...],
+        views: Sequence[str] = (),
+        on_progress: Callable[[int], None] | None = None,
+    ) -> list[Draws]:
+        """Each method's draws, in input order, from one pass through the encoder."""
+        count = prepared.count
+        outputs: list[Array] = []
+        for rows, tokens in self.batches(prepared, methods):
+            values = self.encode(prepared.feed(rows))
+            size = len(rows) if isinstance(rows, np.ndarray) else min(rows.stop, count) - rows.start
+            batch = [self.sample(values, method, tokens, size) for method in methods]
+            batch += [self.view(values, name, tokens) for name in views]
+            if size == count and (count == 1 or prepared.lengths is None):
+                outputs = batch  # the only batch, and already in order
+            else:
+                outputs = outputs or [np.empty((count, *a.shape[1:]), a.dtype) for a in batch]
+                for whole, part in zip(outputs, batch, strict=True):
+                    whole[rows] = part
+            if on_progress is not None:
+                on_progress(size)
+        if not outputs:
+            raise RowError("There are no rows to score. Pass at least one.")
+        seen = dict(zip(views, outputs[len(methods) :], strict=True)) if views else {}
+        return [as_draws(drawn, seen, prepared.truncated) for drawn in outputs[: len(methods)]]
+
+    def batches(
+        self, prepared: Prepared, methods: tuple[Method, ...]
+    ) -> list[tuple[Positions, int]]:
+        if prepared.count == 1:
+            return [(slice(0, 1), 0 if prepared.lengths is None else int(prepared.lengths[0]))]
+        capacity = functools.partial(self.capacity, methods)
+        return list(plan_batches(prepared, capacity, self._padding))
+
+    def encode(self, feed: Mapping[str, Array]) -> Values:
+        """Runs the first encoder. `sample` adds any others, when a head first reads them."""
+        return [self.run_encoder(0, feed)]
+
+    def sample(self, values: Values, method: Method, tokens: int, rows: int) -> Array:
+        """[rows, draws, outputs], with the noise-free draw first."""
+        budget, sampler = self.budget / rows, method.head.sampler
+        if len(method.runs) == 1 and sampler != "members":
+            return self._run_head(method.runs[0], values, tokens, budget)
+        members = [self._run_head(run, values, tokens, budget) for run in method.runs]
+        return _join_members(members, noisy=SAMPLERS[sampler].random)
+
+    def full_pass(self, feed: Mapping[str, Array], tokens: int) -> Array:
+        """[rows, outputs]: the model's own, through every block and with dropout off."""
+        return self._run_head(self._plain.runs[0], [self.run_encoder(0, feed)], tokens, 1)[:, 0]
+
+    def run_encoder(self, encoder: int, feed: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        values = dict(feed)
+        for stage, session in self._stages(encoder):
+            inputs = {name: values[name] for name in stage.inputs}
+            results = session.run(inputs, stage.outputs, stay=True)
+            values.update(zip(stage.outputs, results, strict=True))
+        return values
+
+    def _run_head(self, run: HeadRun, values: Values, tokens: int, budget: float) -> Array:
+        graph = run.graph
+        while len(values) <= graph.encoder:
+            feed = {item.name: values[0][item.name] for item in self.bundle.manifest.inputs}
+            values.append(self.run_encoder(len(values), feed))
+        known = values[graph.encoder]
+        for name in graph.inputs:
+            if name not in known:
+                self._add_plain_outputs(known, tokens)
+        return run(known, tokens, budget, graph.outputs[:1])[0]
+
+    def view(self, values: Values, view: str, tokens: int) -> Array:
+        name = self.bundle.manifest.encoders[0].views[view]
+        if name not in values[0]:
+            self._add_plain_outputs(values[0], tokens)
+        return download(values[0][name])
+
+    def _add_plain_outputs(self, known: dict[str, Tensor], tokens: int) -> None:
+        """The model's own outputs, and the views that lie after its first sampled site."""
+        run = self._plain.runs[0]
+        results = run(known, tokens, math.ulp(0), run.graph.outputs)
+        known.update(zip(run.graph.outputs, results, strict=True))
+
+    def _open_encoder(self, encoder: int) -> list[tuple[Graph, Session]]:
+        stages = self.bundle.manifest.encoders[encoder].stages
+        return [(stage, self.session(stage)) for stage in stages]
+
+    def _rows_that_fit(self, methods: tuple[Method, ...], tokens: int) -> int:
+        encoders = self.bundle.manifest.encoders
+        sizes = [row_size(stage, tokens) for encoder in encoders for stage in encoder.stages]
+        sizes += [run.size(tokens) for method in (self._plain, *methods) for run in method.runs]
+        return max(1, int(self.budget / max(*sizes, tokens)))
+
+    def _method(self, sampling: Sampling) -> Method:
+        heads = self.bundle.manifest.heads
+        name = "softmax" if sampling.method == "plain" else sampling.method
+        if name not in heads:
+            raise OptionError(_missing_method(name, self.bundle))
+        head = heads[name]
+        if sampling.masks != "stratified" and head.sampler != "dropout":
+            raise OptionError(f"The method {name} draws no masks. Leave out `masks`, or use mc.")
+        if sampling.dropout_rate is not None and head.sampler != "dropout":
+            raise OptionError(
+                f"The method {name} runs with dropout off, so a dropout rate would do nothing. "
+                f"Add {option('--method', 'mc')}, or leave out {option('--dropout-rate')}."
+            )
+        sampler = SAMPLERS[head.sampler]
+        for graph in head.graphs:
+            self._stages(graph.encoder)
+        runs = tuple(HeadRun(g, self.session(g), sampler, sampling) for g in head.graphs)
+        return Method(replace(sampling, method=name, early_exit=False), head, runs)
+
+
+def _join_members(members: list[Array], noisy: bool) -> Array:
+    """All of their samples, after the mean of their noise-free draws."""
+    noise_free = np.concatenate([each[:, :1] for each in members] if noisy else members, axis=1)
+    samples = [each[:, 1:] for each in members] if noisy else [noise_free]
+    return np.concatenate([noise_free.mean(axis=1, keepdims=True), *samples], axis=1)
+
+
+def as_draws(outputs: Array, views: dict[str, Array], truncated: int) -> Draws:
+    if not np.vdot(outputs, outputs) < np.inf and not np.isfinite(outputs).all():
+        row = int(np.isfinite(outputs).all(axis=(1, 2)).argmin())
+        reason = "the model's output is not finite. Check that the row's values are in range."
+        raise BadRowError(row, reason)
+    samples = outputs[:, 1:] if outputs.shape[1] > 1 else outputs
+    return Draws(samples, outputs[:, 0], views, truncated)
+
+
+def _missing_method(name: str, bundle: Bundle) -> str:
+    manifest = bundle.manifest
+    if name == "mc" and "members" in manifest.source:
+        return (
+            f"Not every member of {bundle.name} has dropout to sample. Use "
+            f"{option('--method', 'ensemble')}, or export again with "
+            f"{option('--add-dropout', 'RATE')} (such as 0.1)."
+        )
+    if name == "mc":
+        return (
+            f"{bundle.name} has no dropout to sample, so every MC sample would be the same. Use "
+            f"{option('--method', 'softmax')}, export again with "
+            f"{option('--add-dropout', 'RATE')} (such as 0.1), or export a model that was trained "
+            "with dropout."
+        )
+    if name in manifest.task.fittable:
+        ood = " --ood FILE" if name == "prior" else ""
+        command = f"edgeuq fit {name} TRAIN{ood} -b {shlex.quote(str(bundle.folder))}"
+        return f"The method {name} is not fitted in {bundle.name}. Fit it with: {command}"
+    methods = ", ".join(manifest.heads)
+    return f"{bundle.name} has no method {name!r}. Choose one of: {methods}."
+
+
+def warn_of_truncation(engine: Engine, truncated: int, rows: int) -> None:
+    if truncated:
+        noun, limit = engine.modality.reader.noun, engine.modality.lengths.limit
+        warnings.warn(
+            f"{truncated:,} of {rows:,} {noun}s were cut to the model's limit of {limit}.",
+            EdgeuqWarning,
+            stacklevel=3,
+        )

@@ -1,0 +1,122 @@
+"""Finding the stored fits that apply to a plan."""
+
+import dataclasses
+import hashlib
+import shlex
+from typing import Any
+
+import numpy as np
+
+from edgeuq.bundle import Bundle, EarlyExit, Part
+from edgeuq.bundle.parts import ROW_HASHES, damaged, read_arrays, read_part
+from edgeuq.runtime.encoded import hashes_of
+from edgeuq.tables import Inputs
+from edgeuq.uncertainty.calibration import Calibration
+from edgeuq.uncertainty.novelty import Novelty
+from edgeuq.uncertainty.samplers import SAMPLERS, Sampling
+
+CALIBRATION = "calibration"
+NOVELTY = "novelty"
+HEAD = "head"  # the record of a fitted head: which rows it saw
+EXITS = "exits"  # likewise for early exit
+
+
+def parts_of(bundle: Bundle, kind: str) -> list[Part]:
+    return [part for part in bundle.manifest.parts if part.kind == kind]
+
+
+def calibration_key(bundle: Bundle, sampling: Sampling) -> dict[str, Any]:
+    """All that decides a method's draws. A calibration applies only where all of it is the same."""
+    method = _method_name(sampling)
+    head = bundle.manifest.heads[method]
+    graphs = [bundle.manifest.files[graph.file].sha256[:16] for graph in head.graphs]
+    key: dict[str, Any] = {"weights": bundle.weights_id, "head": graphs, "method": method}
+    if SAMPLERS[head.sampler].random:
+        key |= {"k": int(sampling.k), "seed": int(sampling.seed)}
+    trained_rates = {noise.rate for graph in head.graphs for noise in graph.noise}
+    if sampling.dropout_rate is not None and trained_rates != {sampling.dropout_rate}:
+        key["dropout_rate"] = float(sampling.dropout_rate)
+    if sampling.early_exit and bundle.manifest.early_exit:
+        key |= exits_key(bundle.manifest.early_exit)
+    return key
+
+
+def exits_key(plan: EarlyExit) -> dict[str, Any]:
+    """The files are named by their content, so their names stand for it."""
+    files = [graph.file for graph in (*plan.stages, *(each.head for each in plan.exits))]
+    return {EXITS: hashlib.sha256(repr((files, plan.threshold)).encode()).hexdigest()[:16]}
+
+
+def novelty_key(bundle: Bundle) -> dict[str, Any]:
+    return {"weights": bundle.weights_id}
+
+
+def sampling_flags(key: dict[str, Any]) -> str:
+    """The options that select the calibration with this key."""
+    names = [name for name in ("method", "k", "seed", "dropout_rate") if name in key]
+    flags = [f"--{name.replace('_', '-')} {key[name]}" for name in names]
+    return " ".join([*flags, "--early-exit"] if EXITS in key else flags)
+
+
+def calibrate_command(bundle: Bundle, sampling: Sampling) -> str:
+    flags = sampling_flags(calibration_key(bundle, sampling))
+    return f"edgeuq calibrate DATA -b {shlex.quote(str(bundle.folder))} {flags}"
+
+
+def is_calibrated(bundle: Bundle, sampling: Sampling) -> bool:
+    return _calibration_part(bundle, sampling) is not None
+
+
+def read_calibration(bundle: Bundle, sampling: Sampling) -> Calibration | None:
+    if (part := _calibration_part(bundle, sampling)) is None:
+        return None
+    fit = read_part(bundle, part, Calibration)
+    for fault in bundle.manifest.task.calibration_faults(fit, bundle.manifest.labels):
+        raise damaged(bundle, part, fault)
+    return fit
+
+
+def novelty_part(bundle: Bundle) -> Part | None:
+    return _find(bundle, NOVELTY, novelty_key(bundle))
+
+
+def novelty_file(bundle: Bundle) -> str:
+    return part.file if (part := novelty_part(bundle)) else ""
+
+
+def read_novelty(bundle: Bundle) -> Novelty | None:
+    if (part := novelty_part(bundle)) is None:
+        return None
+    fit = read_part(bundle, part, Novelty)
+    if not fit.views.keys() <= bundle.manifest.encoders[0].views.keys():
+        raise damaged(bundle, part, "it reads a view that the encoder does not offer")
+    # Parts are listed in the order of their fitting, so these ranks are of heads since replaced.
+    later = bundle.manifest.parts[bundle.manifest.parts.index(part) :]
+    refitted = [each.fitted_to.get("method") for each in later if each.kind == HEAD]
+    ranks = {name: table for name, table in fit.measure_ranks.items() if name not in refitted}
+    return dataclasses.replace(fit, measure_ranks=ranks)
+
+
+def rows_seen_in_fitting(
+    bundle: Bundle, inputs: Inputs, kind: str | None = None, method: str | None = None
+) -> int:
+    """How many of these rows were used for a stored fit: any, or one of that kind and method."""
+    parts = parts_of(bundle, kind) if kind else bundle.manifest.parts
+    parts = [part for part in parts if method in (None, part.fitted_to.get("method"))]
+    stored = [read_arrays(bundle, part) for part in parts if part.file.endswith(".npz")]
+    seen = [arrays[ROW_HASHES] for arrays in stored if ROW_HASHES in arrays]
+    return int(np.isin(hashes_of(inputs), np.concatenate(seen)).sum()) if seen else 0
+
+
+def _method_name(sampling: Sampling) -> str:
+    return "softmax" if sampling.method == "plain" else sampling.method
+
+
+def _calibration_part(bundle: Bundle, sampling: Sampling) -> Part | None:
+    if _method_name(sampling) not in bundle.manifest.heads:
+        return None
+    return _find(bundle, CALIBRATION, calibration_key(bundle, sampling))
+
+
+def _find(bundle: Bundle, kind: str, key: dict[str, Any]) -> Part | None:
+    return next((part for part in parts_of(bundle, kind) if part.fitted_to == key), None)

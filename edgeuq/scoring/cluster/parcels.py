@@ -1,0 +1,123 @@
+"""What travels to workers, which share no disk with the driver: the bundle, and rows."""
+
+import dataclasses
+import tempfile
+import warnings
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import ray
+
+from edgeuq.bundle import Bundle, Manifest, open_bundle
+from edgeuq.bundle.reading import MANIFEST_FILE
+from edgeuq.errors import BadRowError, BundleError, EdgeuqError, first_line
+from edgeuq.runtime.plan import ScorePlan, rows_at_once
+from edgeuq.runtime.stream import Scored, score_part
+from edgeuq.scoring.job import Job
+from edgeuq.spelling import spelling_flags
+from edgeuq.tables import Rows
+
+_PIECE_BYTES = 2**25  # of a bundle's file, or of the rows' files, in one object
+
+
+@dataclass(frozen=True)
+class JobParcel:
+    job: Job
+    name: str
+    manifest: Manifest
+    files: dict[str, list[Any]]  # each one's pieces, in Ray's object store
+
+    @classmethod
+    def pack(cls, job: Job, bundle: Bundle) -> "JobParcel":
+        paths = [bundle.folder / MANIFEST_FILE, *map(bundle.path, bundle.manifest.files)]
+        files = {path.name: [ray.put(piece) for piece in _pieces(path)] for path in paths}
+        return cls(job, bundle.name, bundle.manifest, files)
+
+    def open(self) -> ScorePlan:
+        """The copy is needed only while it loads, so a worker that is killed leaves nothing."""
+        with tempfile.TemporaryDirectory(prefix="edgeuq-", ignore_cleanup_errors=True) as scratch:
+            folder = Path(scratch, self.name)
+            folder.mkdir()
+            for name, pieces in self.files.items():
+                with (folder / name).open("wb") as file:
+                    file.writelines(ray.get(piece) for piece in pieces)
+            bundle = open_bundle(folder)
+            if bundle.manifest != self.manifest:
+                raise BundleError(f"{self.name} was changed as the job began. Run it again.")
+            # The driver has given the warnings.
+            with warnings.catch_warnings(action="ignore"), spelling_flags(self.job.as_flags):
+                return self.job.open(bundle)
+
+
+@dataclass(frozen=True)
+class RowParcel:
+    chunk: Rows
+    files: list[bytes]  # the contents of the files that the chunk names
+
+    def score(self, plan: ScorePlan, skip_bad_rows: bool) -> Scored:
+        if not self.files:
+            return score_part(plan, self.chunk, skip_bad_rows)
+        with tempfile.TemporaryDirectory(prefix="edgeuq-") as scratch:
+            copies = [Path(scratch, f"{at}.row") for at in range(len(self.files))]
+            for copy, content in zip(copies, self.files, strict=True):
+                copy.write_bytes(content)
+            originals: dict[Any, Any] = dict(zip(copies, self.chunk.inputs, strict=True))
+
+            def renamed(message: str) -> str:
+                for copy, original in originals.items():
+                    message = message.replace(str(copy), str(original))
+                return message
+
+            try:
+                scored = score_part(
+                    plan, dataclasses.replace(self.chunk, inputs=copies), skip_bad_rows
+                )
+            except EdgeuqError as error:
+                error.args = (renamed(str(error)),)
+                raise
+        chunk = dataclasses.replace(
+            scored.chunk,
+            inputs=[originals[copy] for copy in scored.chunk.inputs],
+            errors={row: renamed(why) for row, why in scored.chunk.errors.items()},
+        )
+        return dataclasses.replace(scored, chunk=chunk)
+
+
+def pack_rows(plan: ScorePlan, chunk: Rows, skip_bad_rows: bool) -> Iterator[RowParcel]:
+    size = min(rows_at_once(plan), plan.engine.modality.rows_per_parcel)
+    names_files = any(isinstance(row, Path) for row in chunk.inputs[:1])
+    if names_files:
+        size = min(size, max(1, _PIECE_BYTES // _largest_file(chunk.inputs)))
+    for part in chunk.pieces(size):
+        yield _with_files(part, skip_bad_rows) if names_files else RowParcel(part, [])
+
+
+def _with_files(chunk: Rows, skip_bad_rows: bool) -> RowParcel:
+    files: list[bytes] = []
+    paths: list[Any] = list(chunk.inputs)
+    for path in paths:
+        try:
+            files.append(path.read_bytes())
+        except OSError as error:
+            bad = BadRowError(len(files), f"Cannot read {path}: {first_line(error)}. Replace it.")
+            if not skip_bad_rows:
+                raise chunk.named(bad) from error
+            chunk = chunk.without(bad)
+    return RowParcel(chunk, files)
+
+
+def _largest_file(paths: Any) -> int:
+    largest = 1
+    for path in paths:
+        with suppress(OSError):  # reading it will say so
+            largest = max(largest, path.stat().st_size)
+    return largest
+
+
+def _pieces(path: Path) -> Iterator[bytes]:
+    with path.open("rb") as file:
+        while piece := file.read(_PIECE_BYTES):
+            yield piece

@@ -1,0 +1,77 @@
+"""From a table's cells to a model's inputs, with each bad cell named by row and column."""
+
+from collections.abc import Iterator
+from itertools import compress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from edgeuq.errors import RowError
+from edgeuq.spelling import option
+from edgeuq.tables.columns import Columns
+from edgeuq.tables.numbers import Problems
+from edgeuq.tables.reader import Converter, RowReader
+from edgeuq.tables.rows import ReadOptions, Rows
+from edgeuq.tables.table import Block, Table, show
+
+
+def table_chunks(
+    table: Table, reader: RowReader, options: ReadOptions, labelled: bool, folder: Path
+) -> Iterator[Rows]:
+    columns = reader.columns(table, options, labelled)
+    convert: Converter | None = None
+    first_row = 1
+    for block in table.blocks:
+        count = block.row_count
+        if not count:
+            continue
+        convert = convert or reader.converter(block, table, columns, folder)
+        inputs, problems = convert(block)
+        labels = None
+        if columns.label is not None:
+            labels = [_label_text(cell) for cell in block.columns[columns.label]]
+        reasons = _reasons(table, block, columns, problems, labels)
+        errors = {first_row + at: f"Row {first_row + at}{reasons[at]}" for at in sorted(reasons)}
+
+        rows = np.arange(first_row, first_row + count)
+        if errors and options.on_error == "stop":
+            row = min(errors)
+            raise RowError(f"{errors[row]}, or score with {option('--on-error', 'skip')}.", row)
+        if errors:
+            good = ~np.isin(rows, list(errors))
+            rows = rows[good]
+            inputs = list(compress(inputs, good)) if isinstance(inputs, list) else inputs[good]
+            labels = None if labels is None else list(compress(labels, good))
+        yield Rows(
+            rows,
+            inputs,
+            labels,
+            {name: list(block.columns[at]) for name, at in columns.kept.items()},
+            {row: f"{message}." for row, message in errors.items()},
+            block.fraction_read,
+        )
+        first_row += count
+
+
+def _reasons(
+    table: Table, block: Block, columns: Columns, problems: Problems, labels: list[str] | None
+) -> dict[int, str]:
+    """For each bad row's position, what follows "Row N" in its message."""
+
+    def reason(column: int, problem: str) -> str:
+        has_columns = table.names or table.width > 1
+        return (
+            f", column {show(columns.names[column])}: {problem}" if has_columns else f": {problem}"
+        )
+
+    reasons: dict[int, str] = {}
+    if columns.label is not None and labels:
+        missing = reason(columns.label, "the label is missing. Fill it in")
+        reasons = {at: missing for at, label in enumerate(labels) if not label}
+    reasons |= {at: reason(columns.inputs[nth], why) for at, (nth, why) in problems.items()}
+    return reasons | {at: f": {why}" for at, why in block.broken.items()}
+
+
+def _label_text(cell: Any) -> str:
+    return "" if cell is None else str(cell).strip()

@@ -1,0 +1,173 @@
+"""CSV and TSV. A stray quote or a ragged row never costs a row silently."""
+
+import csv
+import warnings
+from collections.abc import Iterator
+from itertools import repeat
+
+from edgeuq import limits
+from edgeuq.errors import EdgeuqError, EdgeuqWarning, RowError
+from edgeuq.tables.formats.header import Layout
+from edgeuq.tables.formats.lines import Lines, row_too_long
+from edgeuq.tables.table import BLOCK_BYTES, BLOCK_ROWS, Block, PlainLines, Table
+
+_QUOTING_REMEDY = 'Put the whole cell in quotes, and double each quote inside it ("")'
+
+
+class _BrokenRow(Exception):
+    """A row that cannot be split, though the next one can still be found."""
+
+
+def read_delimited(lines: Lines, layout: Layout) -> Table:
+    lines.take(layout.lines_above_data)
+    return Table(layout.names, layout.width, _blocks(lines, layout), layout.separator)
+
+
+def allow_long_cells() -> None:
+    """Lift the csv module's limit, which is shared by the process, to ours."""
+    csv.field_size_limit(max(csv.field_size_limit(), 2 * limits.MAX_ROW_CHARACTERS))
+
+
+def _blocks(lines: Lines, layout: Layout) -> Iterator[Block]:
+    while ahead := lines.peek():
+        if plain := _as_plain(ahead, layout):
+            lines.take(len(ahead))
+            yield Block(plain, {}, lines.fraction_read)
+        else:
+            yield _split_row_by_row(lines, layout)
+
+
+def _as_plain(batch: list[str], layout: Layout) -> PlainLines | None:
+    """The fast, common case: every line is a whole row, and none has a quote."""
+    separator = layout.separator
+    if separator == " ":
+        batch = [" ".join(line.split()) for line in batch]
+    if (
+        '"' in "".join(batch)
+        or layout.spaced
+        or set(map(str.count, batch, repeat(separator))) != {layout.width - 1}
+        or not all(map(str.strip, batch, repeat(separator + " \t")))
+    ):
+        return None
+    return PlainLines(batch, separator, layout.width)
+
+
+def _split_row_by_row(lines: Lines, layout: Layout) -> Block:
+    rows: list[list[str] | list[None]] = []
+    broken: dict[int, str] = {}
+    size = 0
+    while lines.waiting and len(rows) < BLOCK_ROWS and size < BLOCK_BYTES:
+        line = lines.pop() or ""
+        try:
+            cells = _cells(line, lines, layout)
+            text = "".join(cells)
+            size += len(text)
+            if text.strip() or line == '""':  # how a lone column spells a missing value
+                rows.append(_fit(cells, layout, lines.number))
+        except _BrokenRow as problem:
+            broken[len(rows)] = str(problem)
+            rows.append([None] * layout.width)
+    return Block(list(zip(*rows, strict=True)), broken, lines.fraction_read)
+
+
+def _is_ragged(cells: list[str], layout: Layout) -> bool:
+    return len(cells) < layout.width or bool("".join(cells[layout.width :]).strip())
+
+
+def _fit(cells: list[str], layout: Layout, line: int) -> list[str]:
+    if _is_ragged(cells, layout):
+        raise _BrokenRow(
+            f"line {line} has {len(cells)} {'cell' if len(cells) == 1 else 'cells'}, not "
+            f"{layout.width}. Add what is missing, or quote any cell that holds "
+            f"{layout.separator!r} or a line break"
+        )
+    return cells[: layout.width]
+
+
+def _cells(line: str, lines: Lines, layout: Layout) -> list[str]:
+    """The cells of the row that starts with `line`, taking more lines if its quotes ask."""
+    if layout.separator == " ":
+        return line.split()
+    plain = line.split(layout.separator)
+    if '"' not in line:
+        return [cell.lstrip(" ") for cell in plain] if layout.spaced else plain
+    if layout.separator == "\t":
+        # Some programs quote TSV cells and others never do, so a quote may be just a character.
+        try:
+            cells = _unquote(iter([line.rstrip(" ")]), layout)
+            if len(cells) == layout.width or len(plain) != layout.width:
+                return cells
+            return plain
+        except csv.Error:
+            if len(plain) == layout.width and not _runs_on(line, lines, layout):
+                return plain
+    return _quoted_row(line, lines, layout)
+
+
+def _runs_on(line: str, lines: Lines, layout: Layout) -> bool:
+    """Whether a TSV line's last cell opens a quote that a next line, itself no row, continues."""
+    last = line.rpartition("\t")[2]
+    if not last.startswith('"') or '"' in last[1:].replace('""', ""):
+        return False
+    following = lines.peek_without_waiting()
+    return bool(following) and (layout.width == 1 or following[0].count("\t") != layout.width - 1)
+
+
+def _quoted_row(line: str, lines: Lines, layout: Layout) -> list[str]:
+    start = lines.number
+    taken: list[str] = []
+
+    def row_lines(line: str | None) -> Iterator[str]:
+        size = quotes = 0
+        while line is not None:
+            taken.append(line)
+            size += len(line) + 1
+            if size > limits.MAX_ROW_CHARACTERS + 1:
+                raise row_too_long(start)
+            quotes += line.count('"')
+            closed = quotes % 2 == 0 and line.rstrip(" ").endswith('"')
+            yield (line.rstrip(" ") if closed else line) + "\n"
+            line = lines.pop()
+
+    try:
+        cells = _unquote(row_lines(line), layout)
+    except csv.Error as error:
+        if len(taken) == 1:
+            raise _BrokenRow(f"line {start} has a stray quote. {_QUOTING_REMEDY}") from error
+        raise _unclosed_quote(start, lines.number) from error
+    if len(taken) > 1:
+        if _is_ragged(cells, layout):
+            raise _unclosed_quote(start, lines.number)
+        if _look_like_rows(taken, cells, layout):
+            warnings.warn(
+                f"Lines {start} to {lines.number} are read as one row, as their quotes say, but "
+                "each looks like a row of its own. If so, fix the stray quotes.",
+                EdgeuqWarning,
+                stacklevel=2,
+            )
+    return cells
+
+
+def _unquote(source: Iterator[str], layout: Layout) -> list[str]:
+    reader = csv.reader(
+        source, delimiter=layout.separator, skipinitialspace=layout.spaced, strict=True
+    )
+    return next(reader)
+
+
+def _look_like_rows(taken: list[str], cells: list[str], layout: Layout) -> bool:
+    """Whether two stray quotes may have paired up: valid CSV, but not what was meant."""
+    for line in taken:
+        parts = line.split(layout.separator)
+        if len(parts) != len(cells) or not line:
+            return False
+        if any(" " in part and " " not in cell for part, cell in zip(parts, cells, strict=True)):
+            return False  # a comma in prose, not one before a label or an id
+    return True
+
+
+def _unclosed_quote(start: int, end: int) -> EdgeuqError:
+    return RowError(
+        f"A quote on line {start} runs on to line {end}, so the rows between cannot be told "
+        f"apart. {_QUOTING_REMEDY}."
+    )

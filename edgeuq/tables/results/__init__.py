@@ -1,0 +1,1 @@
+"""Results as JSON Lines, as CSV, or as a table for people."""
