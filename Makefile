@@ -6,7 +6,7 @@ GPU_BIN := .venv-gpu/bin
 # Compiling every module would double the install's time. Those in use are cached on first import.
 PINNED := --quiet --no-compile --constraint constraints.txt
 unexport PYTHONDONTWRITEBYTECODE
-EXTRAS := export,images,parquet,report,dev
+EXTRAS := audio,export,images,parquet,report,xlsx,dev
 ifeq ($(shell uname -sm),Linux x86_64)
 GPU_WHEEL := build/gpu-wheel/installed
 endif

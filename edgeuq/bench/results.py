@@ -6,7 +6,7 @@ Metrics, measures and curves are keyed by name, so a new method or task needs no
 from dataclasses import dataclass, field
 
 FORMAT = "edgeuq-results"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # the newest; results are stored in the oldest that knows their tasks
 
 
 @dataclass(frozen=True)
@@ -157,7 +157,7 @@ class Results:
     """The outcome of one `edgeuq bench`."""
 
     format: str = FORMAT
-    format_version: int = FORMAT_VERSION
+    format_version: int = 1
     created: str
     machine: Machine
     settings: Settings

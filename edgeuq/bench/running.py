@@ -82,6 +82,7 @@ def bench(
             candidates += found
     on_progress("", None)
     results = Results(
+        format_version=max(each.manifest.task.first_format for each in opened.values()),
         created=datetime.now(UTC).isoformat(timespec="seconds"),
         machine=describe_machine(),
         settings=settings,

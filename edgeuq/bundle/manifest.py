@@ -15,7 +15,7 @@ from edgeuq.uncertainty.samplers import Noise
 from edgeuq.uncertainty.summary import Output
 
 FORMAT = "edgeuq-bundle"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # the newest; a bundle is stored in the oldest that can hold it
 
 Precision = Literal["fp32", "fp16", "int8"]
 SamplerName = Literal["none", "dropout", "normal", "members"]
@@ -114,7 +114,7 @@ class StoredFile:
 @dataclass(frozen=True, kw_only=True)
 class Manifest:
     format: str = FORMAT
-    format_version: int = FORMAT_VERSION
+    format_version: int = 1
     precision: Precision = "fp32"
     labels: tuple[str, ...]  # empty for regression
     inputs: tuple[ModelInput, ...]
@@ -136,6 +136,11 @@ class Manifest:
     @property
     def task(self) -> Task:
         return TASK_OF_KIND[self.heads["softmax"].output.kind]
+
+    @property
+    def listed_labels(self) -> tuple[str, ...]:
+        """The labels of which a row may have any number; none where it has exactly one."""
+        return self.labels if self.task.lists_labels else ()
 
     def graphs(self) -> list[Graph]:
         graphs = [stage for encoder in self.encoders for stage in encoder.stages]

@@ -12,6 +12,7 @@ from edgeuq.atomic import atomic_file, atomic_folder, partial_files, sole_writer
 from edgeuq.bundle.manifest import FORMAT, Manifest
 from edgeuq.bundle.reading import MANIFEST_FILE, Bundle, describe_file, open_bundle, parse_manifest
 from edgeuq.errors import BundleError, EdgeuqError, OptionError
+from edgeuq.formats import as_stored, version_needed
 from edgeuq.spelling import option
 
 _HASH_DIGITS = 12
@@ -107,7 +108,8 @@ def _apply(folder: Path, old: Manifest, files: Mapping[str, bytes], change: Chan
 
 
 def _write_manifest(folder: Path, manifest: Manifest) -> None:
-    content = json.dumps(dataclasses.asdict(manifest), indent=1).encode()
+    version = max(version_needed(manifest), manifest.task.first_format)
+    content = json.dumps(as_stored(manifest) | {"format_version": version}, indent=1).encode()
     try:
         parse_manifest(content)
     except ValueError as error:

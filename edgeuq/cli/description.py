@@ -20,6 +20,8 @@ def _facts(manifest: Manifest) -> Iterator[tuple[str, str]]:
     yield "source", manifest.source.get("name", "unknown")
     yield "input", manifest.modality.describe()
     yield "output", manifest.task.describe(manifest.heads["softmax"].output, manifest.labels)
+    for line in manifest.source.get("assumed", "").splitlines():
+        yield "assumed", line
     if "members" in manifest.source:
         encoders = len(manifest.encoders)
         yield (
@@ -43,6 +45,8 @@ def _facts(manifest: Manifest) -> Iterator[tuple[str, str]]:
         sizes = [manifest.files[n].size for n in (file, f"{file}.data") if n in manifest.files]
         yield file, size_text(sum(sizes))
     yield "precision", _precision(manifest)
+    if manifest.format_version > 1:
+        yield "format", f"{manifest.format_version}, so devices need edgeuq 0.2 or later"
     if "parity_error" in manifest.checks:
         yield "parity error", _parity(manifest.checks)
 

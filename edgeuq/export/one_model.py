@@ -12,6 +12,7 @@ from edgeuq.export.building.convert import Converted, convert, reduce_precision
 from edgeuq.export.building.selection import SamplingChoice
 from edgeuq.export.checking.parity import mask_parity_error, parity_error
 from edgeuq.export.checking.precision import judge_precision
+from edgeuq.export.planning.assumptions import Assumption
 from edgeuq.export.planning.inputs import InputEvidence, plan_inputs
 from edgeuq.export.planning.outputs import OutputEvidence, output_width, plan_output
 from edgeuq.export.planning.preprocess_file import Declared
@@ -48,6 +49,7 @@ class ExportedModel:
     bundle: Bundle
     choices: Sequence[SamplingChoice]
     notes: Sequence[str]  # what the user should hear of
+    assumed: Sequence[Assumption]
 
 
 def export_model(
@@ -100,7 +102,10 @@ def export_model(
         engine = write_bundle(folder, converted.model, shapes, blueprint, precision)
         checks |= judge_precision(full, engine, inputs, rows, lambda done: show(step, done))
     return ExportedModel(
-        finish_bundle(engine, inputs, checks), converted.choices, (*model.notes, *inputs.notes)
+        finish_bundle(engine, inputs, checks),
+        converted.choices,
+        (*model.notes, *inputs.notes),
+        blueprint.assumed,
     )
 
 

@@ -38,6 +38,7 @@ class ExportResult:
     sampled: tuple[str, ...]  # the dropout sites that `mc` samples
     frozen: dict[str, str]  # every other site, with the reason
     choices: tuple[SamplingChoice, ...]
+    assumed: tuple[str, ...] = ()  # what nothing said, each with the argument that changes it
 
 
 def export(
@@ -113,6 +114,7 @@ def export(
         sampled=tuple(site.name for site in sites if site.frozen is None),
         frozen={site.name: site.frozen for site in sites if site.frozen is not None},
         choices=tuple(members[0].choices),
+        assumed=tuple(dict.fromkeys(str(a) for member in members for a in member.assumed)),
     )
 
 

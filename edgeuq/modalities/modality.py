@@ -1,6 +1,6 @@
 """What every modality provides. docs/architecture.md says how to add one."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, Literal, Protocol
@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Literal, Protocol
 import numpy as np
 
 from edgeuq.arrays import Array
-from edgeuq.tables import Inputs
+from edgeuq.tables import Inputs, ReadOptions
 from edgeuq.tables.reader import RowReader
 
 # Far above any real model's. They keep a damaged number from filling the memory.
@@ -71,6 +71,7 @@ class Modality(Protocol):
     """What a row is for one model. It is made from the manifest's `preprocess` and `inputs`."""
 
     suffixes: ClassVar[Mapping[str, str]]  # of its own files, with what they are read as
+    own_options: ClassVar[Collection[str]]  # which of `sample_rate` and `frames` it reads
     rows_at_once: ClassVar[int]  # the most that a stream scores together
     rows_per_parcel: ClassVar[int]  # the most that travel to a worker together
 
@@ -91,7 +92,7 @@ class Modality(Protocol):
 
     def describe(self) -> str: ...
 
-    def rows(self, values: Any) -> Inputs:
+    def rows(self, values: Any, options: ReadOptions) -> Inputs:
         """Whatever `Predictor.score` takes, in the form that a file's rows have."""
 
     def made_up_rows(self, rng: np.random.Generator) -> Inputs:

@@ -1,6 +1,6 @@
 """Any supported data source, as rows of a model's inputs."""
 
-from collections.abc import Generator
+from collections.abc import Generator, Sequence
 from contextlib import closing
 from itertools import chain
 from pathlib import Path
@@ -8,9 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from edgeuq.errors import RowError
+from edgeuq.errors import OptionError, RowError
 from edgeuq.modalities import MODALITIES
-from edgeuq.tables import ReadOptions, Rows
+from edgeuq.modalities.modality import Modality
+from edgeuq.tables import Inputs, ReadOptions, Rows
 from edgeuq.tables.converting import table_chunks
 from edgeuq.tables.opening import open_table, stated_format
 from edgeuq.tables.reader import RowReader
@@ -25,10 +26,12 @@ def read_chunks(
     options: ReadOptions = _DEFAULTS,
     *,
     labelled: bool = False,
+    several: Sequence[str] = (),
 ) -> Generator[Rows, None, None]:
     """Stream the rows of a file, a folder of images or, for None, standard input.
 
-    Rows that come through a pipe are yielded as soon as no more are waiting.
+    Rows that come through a pipe are yielded as soon as no more are waiting. `several` names
+    the model's labels, where a row may have any number of them.
     """
     name = "standard input" if source is None else str(source)
     folder = Path() if source is None else source if source.is_dir() else source.parent
@@ -36,7 +39,9 @@ def read_chunks(
     try:
         form = stated_format(source, options, _SUFFIXES)
         with open_table(source, form, reader, options) as table:
-            for chunk in table_chunks(table, reader, options, labelled, folder) if table else ():
+            for chunk in (
+                table_chunks(table, reader, options, labelled, folder, several) if table else ()
+            ):
                 is_empty = False
                 yield chunk
     except OSError as error:
@@ -54,12 +59,15 @@ def read_all(
     options: ReadOptions = _DEFAULTS,
     *,
     labelled: bool = True,
+    several: Sequence[str] = (),
     limit: int | None = None,
 ) -> Rows:
     """Every row in one chunk, or the rows up to the `limit`-th good one."""
     parts: list[Rows] = []
     count = 0
-    with closing(read_chunks(source, reader, options, labelled=labelled)) as chunks:
+    with closing(
+        read_chunks(source, reader, options, labelled=labelled, several=several)
+    ) as chunks:
         for chunk in chunks:
             parts.append(chunk)
             count += len(chunk)
@@ -85,3 +93,11 @@ def read_all(
         },
         {row: why for row, why in errors.items() if row <= last_row},
     )
+
+
+def read_values(values: Any, modality: Modality, options: ReadOptions = _DEFAULTS) -> Inputs:
+    """Whatever `Predictor.score` takes, in the form that a file's rows have."""
+    for name in {name for each in MODALITIES.values() for name in each.own_options}:
+        if name not in modality.own_options and getattr(options, name) != getattr(_DEFAULTS, name):
+            raise OptionError(f"This model takes {modality.reader.noun}. Leave out `{name}`.")
+    return modality.rows(values, options)

@@ -4,7 +4,7 @@ import json
 import os
 from collections.abc import Mapping
 from contextlib import ExitStack
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -15,12 +15,13 @@ from google.protobuf.message import DecodeError
 from edgeuq.atomic import atomic_file, partial_files, sole_writer
 from edgeuq.bundle import Bundle
 from edgeuq.errors import OptionError
+from edgeuq.formats import as_stored
 from edgeuq.limits import MAX_MANIFEST_BYTES
 from edgeuq.runtime.plan import ScorePlan
 from edgeuq.spelling import option
 from edgeuq.uncertainty.samplers import SAMPLERS
 
-FORMAT, FORMAT_VERSION = "edgeuq-pack", 1
+FORMAT = "edgeuq-pack"
 SETTINGS_KEY = "edgeuq"  # of the model's metadata
 
 
@@ -98,16 +99,16 @@ def _are_our_settings(path: Path) -> bool:
 def describe(model: ir.Model, plan: ScorePlan, targets: Targets) -> dict[str, Any]:
     """What a reader without Python must know to feed the file. docs/pack.md describes it."""
     manifest, options = plan.bundle.manifest, plan.options
-    preprocess = asdict(manifest.preprocess)
+    preprocess = as_stored(manifest.preprocess)
     preprocess |= {setting: path.name for setting, path in targets.companions.items()}
     sampling, is_random = plan.method.sampling, SAMPLERS[plan.method.head.sampler].random
     return {
         "format": FORMAT,
-        "format_version": FORMAT_VERSION,
+        "format_version": manifest.format_version,
         "model": targets.model.name,
         "precision": manifest.precision,
         "labels": manifest.labels,
-        "inputs": [asdict(item) for item in manifest.inputs],
+        "inputs": [as_stored(item) for item in manifest.inputs],
         "outputs": [_described(value) for value in model.graph.outputs],
         "preprocess": preprocess,
         "scoring": {

@@ -9,6 +9,8 @@ import numpy as np
 from edgeuq.arrays import Array
 from edgeuq.bundle import Bundle
 from edgeuq.errors import OptionError, RowError
+from edgeuq.formats import later_values
+from edgeuq.modalities.reading import read_values
 from edgeuq.runtime.devices.session import download
 from edgeuq.runtime.engine.running import Engine, Method, as_draws
 from edgeuq.spelling import option
@@ -55,7 +57,7 @@ def encode_rows(engine: Engine, inputs: Any) -> tuple[EncodedRows, int]:
     """The rows, and how many of them were truncated."""
     _refuse_early_exit(engine)
     manifest = engine.bundle.manifest
-    inputs = manifest.modality.rows(inputs)
+    inputs = read_values(inputs, engine.modality)
     prepared = engine.prepare(inputs)
     positions = np.arange(prepared.count)
     read = {
@@ -120,7 +122,8 @@ def draw(
 
 
 def _model_of(bundle: Bundle) -> str:
-    return f"{bundle.weights_id} {bundle.manifest.preprocess}"
+    settings = bundle.manifest.preprocess
+    return f"{bundle.weights_id} {settings}{later_values(settings) or ''}"
 
 
 def _refuse_early_exit(engine: Engine) -> None:

@@ -10,7 +10,7 @@ import numpy as np
 from edgeuq.arrays import Array
 from edgeuq.bundle import Manifest
 from edgeuq.errors import RowError
-from edgeuq.modalities.reading import read_all
+from edgeuq.modalities.reading import read_all, read_values
 from edgeuq.runtime.encoded import EncodedRows, draw
 from edgeuq.runtime.engine.running import Engine, Method, warn_of_truncation
 from edgeuq.spelling import option
@@ -40,12 +40,18 @@ def read_given(
     takes_encoded: bool = True,
 ) -> Rows:
     if path := file_of(given):
-        return read_all(path, manifest.modality.reader, reading or ReadOptions(), labelled=labelled)
+        return read_all(
+            path,
+            manifest.modality.reader,
+            reading or ReadOptions(),
+            labelled=labelled,
+            several=manifest.listed_labels,
+        )
     if isinstance(given, tuple) and (len(given) != 2 or isinstance(given[1], str)):
         raise RowError("A tuple is read as (inputs, labels). Give rows alone as a list.")
     inputs, labels = given if isinstance(given, tuple) else (given, None)
     if not isinstance(inputs, EncodedRows):
-        inputs = manifest.modality.rows(inputs)
+        inputs = read_values(inputs, manifest.modality, reading or ReadOptions())
     elif not takes_encoded:
         raise RowError("This needs to run the encoder itself. Pass rows that are not encoded.")
     if not len(inputs):

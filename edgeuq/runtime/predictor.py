@@ -6,10 +6,12 @@ from typing import Any
 
 from edgeuq.bundle import Bundle, BundlePath, Manifest, open_bundle
 from edgeuq.errors import BundleError
+from edgeuq.modalities.reading import read_values
 from edgeuq.runtime.encoded import EncodedRows, encode_rows
 from edgeuq.runtime.engine.opening import LoadOptions, open_engine
 from edgeuq.runtime.engine.running import warn_of_truncation
 from edgeuq.runtime.plan import ScorePlan, make_plan
+from edgeuq.tables import ReadOptions
 from edgeuq.uncertainty.options import ScoreOptions
 from edgeuq.uncertainty.samplers import Sampling
 from edgeuq.uncertainty.scores import Scores
@@ -40,9 +42,9 @@ class Predictor:
         """The device that runs the model; never `auto`."""
         return str(self._engine.device)
 
-    def encode(self, inputs: Any) -> EncodedRows:
+    def encode(self, inputs: Any, *, sample_rate: int | None = None) -> EncodedRows:
         """Run the encoder once, for any number of calls of `score`, `calibrate` and the fits."""
-        encoded, truncated = encode_rows(self._engine, inputs)
+        encoded, truncated = encode_rows(self._engine, self._read(inputs, sample_rate))
         warn_of_truncation(self._engine, truncated, len(encoded))
         return encoded
 
@@ -60,6 +62,7 @@ class Predictor:
         coverage: float | None = None,
         max_error: float | None = None,
         keep_top: bool = False,
+        sample_rate: int | None = None,
     ) -> Scores:
         """Score texts, pairs of texts, an array or data frame of numbers, images or encoded rows.
 
@@ -67,13 +70,19 @@ class Predictor:
         holds the true class for that share of rows (and with `keep_top`, always the predicted
         one), and `max_error` adds `defer`, which leaves at most that error among the other rows.
         `masks="independent"` draws as a framework's dropout does, for comparison.
+        `sample_rate` is that of audio which is given as arrays.
         """
         scores = self._plan(
             method, k, seed, dropout_rate, masks, measure, raw, coverage, max_error, keep_top
-        ).score(inputs)
+        ).score(self._read(inputs, sample_rate))
         if scores.truncated and not isinstance(inputs, EncodedRows):
             warn_of_truncation(self._engine, scores.truncated, len(scores))
         return scores
+
+    def _read(self, inputs: Any, sample_rate: int | None) -> Any:
+        if sample_rate is None or isinstance(inputs, EncodedRows):
+            return inputs
+        return read_values(inputs, self._engine.modality, ReadOptions(sample_rate=sample_rate))
 
     def _make_plan(self, *values: Any) -> ScorePlan:
         return make_plan(self._engine, ScoreOptions(Sampling(*values[:5]), *values[5:]))

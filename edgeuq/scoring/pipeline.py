@@ -89,7 +89,9 @@ def score(
 
     chunks: Iterable[Rows]
     if not texts:
-        chunks = read_chunks(source, plan.engine.modality.reader, reading)
+        chunks = read_chunks(
+            source, plan.engine.modality.reader, reading, several=opened.manifest.listed_labels
+        )
     elif opened.manifest.preprocess.kind == "text":
         chunks = [Rows.numbered([texts] if isinstance(texts, str) else list(texts))]
     else:

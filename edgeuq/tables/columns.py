@@ -57,7 +57,7 @@ def sort_columns(table: Table, options: ReadOptions) -> SortedColumns:
     labels = usual_columns(names, LABEL_NAMES)
     if options.label_column:
         labels = [named_column(names, options.label_column, "--label-column")]
-    aside = {*kept.values(), *labels}
+    aside = {*kept.values(), *labels, *table.set_aside}
     free = [at for at, name in enumerate(names) if at not in aside and name not in _INDEX_NAMES]
     weak_labels = [] if labels else usual_columns(names, WEAK_LABEL_NAMES)
     return SortedColumns(names, free, labels, weak_labels, kept)

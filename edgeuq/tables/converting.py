@@ -1,6 +1,7 @@
 """From a table's cells to a model's inputs, with each bad cell named by row and column."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from itertools import compress
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,7 @@ import numpy as np
 from edgeuq.errors import RowError
 from edgeuq.spelling import option
 from edgeuq.tables.columns import Columns
+from edgeuq.tables.label_lists import label_columns, label_list_cells
 from edgeuq.tables.numbers import Problems
 from edgeuq.tables.reader import Converter, RowReader
 from edgeuq.tables.rows import ReadOptions, Rows
@@ -17,9 +19,16 @@ from edgeuq.tables.table import Block, Table, show
 
 
 def table_chunks(
-    table: Table, reader: RowReader, options: ReadOptions, labelled: bool, folder: Path
+    table: Table,
+    reader: RowReader,
+    options: ReadOptions,
+    labelled: bool,
+    folder: Path,
+    several: Sequence[str] = (),
 ) -> Iterator[Rows]:
-    columns = reader.columns(table, options, labelled)
+    """`several` names the model's labels, where a row may have any number of them."""
+    own = {} if options.label_column else label_columns(table.names or (), several)
+    columns = reader.columns(replace(table, set_aside=tuple(own.values())), options, labelled)
     convert: Converter | None = None
     first_row = 1
     for block in table.blocks:
@@ -29,9 +38,11 @@ def table_chunks(
         convert = convert or reader.converter(block, table, columns, folder)
         inputs, problems = convert(block)
         labels = None
-        if columns.label is not None:
+        if several and labelled and (own or columns.label is not None):
+            labels = label_list_cells(block, None if own else columns.label, own)
+        elif columns.label is not None:
             labels = [_label_text(cell) for cell in block.columns[columns.label]]
-        reasons = _reasons(table, block, columns, problems, labels)
+        reasons = _reasons(table, block, columns, problems, None if several else labels)
         errors = {first_row + at: f"Row {first_row + at}{reasons[at]}" for at in sorted(reasons)}
 
         rows = np.arange(first_row, first_row + count)

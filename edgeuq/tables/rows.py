@@ -12,12 +12,14 @@ import numpy as np
 from edgeuq.arrays import Array
 from edgeuq.errors import BadRowError, RowError
 
-Inputs = list[str] | list[tuple[str, str]] | list[Path] | Array
+Inputs = (
+    list[Any] | Array
+)  # a list of texts, pairs of them, paths or arrays; or an array of numbers
 
 
 @dataclass(frozen=True, kw_only=True)
 class ReadOptions:
-    """How to read a data file. Each field is the flag of the same name."""
+    """How to read rows. Each field is the flag of the same name, but for the last two."""
 
     text_column: str | None = None
     pair_column: str | None = None
@@ -27,6 +29,8 @@ class ReadOptions:
     input_format: str | None = None
     keep: tuple[str, ...] = ()
     on_error: Literal["stop", "skip"] = "stop"
+    sample_rate: int | None = None  # of audio that is given as arrays
+    frames: Literal["rgb", "bgr"] = "rgb"  # the order of the colours of images given as arrays
 
 
 @dataclass(frozen=True)
@@ -35,7 +39,7 @@ class Rows:
 
     numbers: Array  # each row's number in its file, from 1
     inputs: Any  # `Inputs`, or rows that are already encoded
-    labels: list[str] | None = None  # as written; None where the data has none
+    labels: list[str] | None = None  # as written, or as JSON; None where the data has none
     kept: dict[str, list[Any]] = field(default_factory=dict)  # all rows, skipped ones too
     errors: dict[int, str] = field(default_factory=dict)  # a skipped row's number, and why
     fraction_read: float | None = None  # of the whole input, where its size is known

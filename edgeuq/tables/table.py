@@ -50,6 +50,7 @@ class Table:
     width: int
     blocks: Iterator[Block]
     separator: str | None = None
+    set_aside: tuple[int, ...] = ()  # columns that are known not to be inputs
 
 
 def show(value: object, limit: int = 40) -> str:

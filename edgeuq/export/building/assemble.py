@@ -12,6 +12,7 @@ import onnx_ir as ir
 
 from edgeuq.bundle import Bundle, Encoder, Head, Manifest, Precision, Site, seal
 from edgeuq.export.checking.parity import run_bundle
+from edgeuq.export.planning.assumptions import Assumption, as_source_entry
 from edgeuq.export.planning.inputs import InputPlan
 from edgeuq.export.planning.outputs import OutputPlan
 from edgeuq.graph.shapes import Shapes
@@ -37,6 +38,10 @@ class Blueprint:
     sites: Sequence[Site]
     views: dict[str, str]
     block_outputs: tuple[str, ...]
+
+    @property
+    def assumed(self) -> tuple[Assumption, ...]:
+        return (*self.inputs.assumed, *self.outputs.assumed)
 
     @property
     def sampled(self) -> list[str]:
@@ -70,7 +75,7 @@ def write_bundle(
         preprocess=blueprint.inputs.settings,
         encoders=(encoder,),
         heads=heads,
-        source=blueprint.source,
+        source=blueprint.source | as_source_entry(blueprint.assumed),
         tools=_tool_versions(),
     )
     return Engine(seal(folder, manifest), find_device("cpu"))

@@ -8,6 +8,7 @@ import numpy as np
 
 from edgeuq.arrays import Array
 from edgeuq.errors import EdgeuqError, first_line
+from edgeuq.export.planning.assumptions import Assumption
 from edgeuq.export.planning.examples import example_arrays, example_rows
 from edgeuq.export.planning.preprocess_file import Declared
 from edgeuq.export.sources.source import Source
@@ -30,6 +31,7 @@ class InputPlan:
     example: dict[str, Array] | None = None  # where made-up numbers might not be valid input
     files: Mapping[str, bytes] = field(default_factory=dict)  # that go into the bundle
     notes: tuple[str, ...] = ()  # what the user should hear of
+    assumed: tuple[Assumption, ...] = ()
 
     @property
     def modality(self) -> Modality:

@@ -9,6 +9,7 @@ import onnx_ir as ir
 
 from edgeuq.arrays import Array
 from edgeuq.errors import EdgeuqError, OptionError
+from edgeuq.export.planning.assumptions import Assumption
 from edgeuq.export.planning.preprocess_file import TargetKeys
 from edgeuq.folders import module_for
 from edgeuq.graph.shapes import Shapes
@@ -24,6 +25,7 @@ class OutputPlan:
     output: Output
     labels: tuple[str, ...]
     as_source: Callable[[Array], Array]  # the bundle's outputs in the source's own terms
+    assumed: tuple[Assumption, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -17,7 +17,7 @@ def load_onnx(path: Path, description: str) -> Source:
     config = None
     if folder is not None:
         config = load_config(str(folder))
-        refuse_unsupported_task(str(path), config, config.architectures or ())
+        refuse_unsupported_task(str(path), config.architectures or ())
     _check_whole(path)
     return Source(
         description=description,

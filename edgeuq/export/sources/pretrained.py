@@ -10,6 +10,7 @@ from edgeuq.errors import EdgeuqError
 from edgeuq.export.sources.libraries import explained, quiet_transformers
 from edgeuq.export.sources.source import Source
 from edgeuq.export.sources.unsupported import (
+    SUPPORTED,
     refuse_unsupported_architecture,
     refuse_unsupported_task,
     untrained_classifier,
@@ -23,7 +24,7 @@ TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "vocab.txt", "voca
 def load_pretrained(location: str, description: str) -> Source:
     """`location` is a hub id or a folder written by `save_pretrained`."""
     config = load_config(location)
-    refuse_unsupported_task(location, config, config.architectures or ())
+    refuse_unsupported_task(location, config.architectures or ())
     with explained(
         f"Cannot load the weights of {location}",
         "If they are in a file of your own, give that file as the source.",
@@ -57,7 +58,7 @@ def build_classifier(architecture: str, weights: Weights, name: str) -> torch.nn
             config.num_labels = label_count
             module, report = _from_pretrained(None, config, weights)
     if report["missing_keys"]:
-        refuse_unsupported_task(name, config, _own_classes(config, architecture, name))
+        refuse_unsupported_task(name, _own_classes(config, architecture, name))
     refuse_mismatch(
         name,
         type(module).__name__,
@@ -100,7 +101,7 @@ def describe_module(
         return Source(description=description, form=form, module=module)
     config: Any = module.config
     # Only its own class counts: a user's subclass may well have added a classifier.
-    refuse_unsupported_task(description, config, {type(module).__name__}.intersection(classes))
+    refuse_unsupported_task(description, {type(module).__name__}.intersection(classes))
     asset_files = (*TOKENIZER_FILES, "preprocessor_config.json")
     is_beside = folder is not None and any((folder / name).is_file() for name in asset_files)
     assets = str(folder) if is_beside else config.name_or_path or None
@@ -115,17 +116,14 @@ def _own_classes(config: Any, architecture: str, name: str) -> list[str]:
 def _classifier_class(config: Any) -> Any:
     import transformers
 
-    for table in (
-        transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING,
-        transformers.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING,
-    ):
+    for table in (getattr(transformers, f"MODEL_FOR_{task}_MAPPING") for task in SUPPORTED):
         if type(config) in table:
             found = table[type(config)]
             classes = found if isinstance(found, tuple) else (found,)
             named = [c for c in classes if c.__name__ in (config.architectures or ())]
             return (named or classes)[0]
     raise EdgeuqError(
-        f"Transformers has no text or image classifier of the type '{config.model_type}'. Give "
+        f"Transformers has no classifier of the type '{config.model_type}'. Give "
         f"the weights file, with {option('--code', 'FILE.py')} {option('--model', 'CLASS')}."
     )
 

@@ -1,11 +1,11 @@
-"""Refusing, by name, the Transformers models that do not give one label or one value per row."""
+"""Refusing, by name, the Transformers models that give neither labels nor a value for a row."""
 
 from collections.abc import Iterable
 from typing import Any
 
 from edgeuq.errors import EdgeuqError
 
-_SUPPORTED = ("SEQUENCE_CLASSIFICATION", "IMAGE_CLASSIFICATION")
+SUPPORTED = ("SEQUENCE_CLASSIFICATION", "IMAGE_CLASSIFICATION", "AUDIO_CLASSIFICATION")
 _BARE = "MODEL_MAPPING_NAMES"
 # Keyed by Transformers' own tables of classes. A class in several gets the first one's name.
 _TASK_NAMES = {
@@ -22,10 +22,8 @@ _TASK_NAMES = {
 _STARTING_POINTS = {None, "masked language modelling", "text generation", "pretraining"}
 
 
-def refuse_unsupported_task(name: str, config: Any, classes: Iterable[str]) -> None:
+def refuse_unsupported_task(name: str, classes: Iterable[str]) -> None:
     """`classes` names the model's class. One that Transformers does not list is let through."""
-    if config.problem_type == "multi_label_classification":
-        raise _unsupported(name, "multi-label classification")
     for class_name, task in _unsupported_tasks(classes).items():
         if task is None:
             raise untrained_classifier(name, f"is a bare encoder ({class_name})")
@@ -38,7 +36,7 @@ def refuse_unsupported_architecture(name: str, config: Any) -> None:
     """The same for a config that only lends its architecture to weights kept elsewhere."""
     tasks = _unsupported_tasks(config.architectures or ())
     finished = [class_name for class_name, task in tasks.items() if task not in _STARTING_POINTS]
-    refuse_unsupported_task(name, config, finished)
+    refuse_unsupported_task(name, finished)
 
 
 def untrained_classifier(name: str, reason: str) -> EdgeuqError:
@@ -51,7 +49,7 @@ def untrained_classifier(name: str, reason: str) -> EdgeuqError:
 def _unsupported(name: str, task: str) -> EdgeuqError:
     return EdgeuqError(
         f"{name} is a model for {task}, which is not supported. "
-        "Give a single-label classifier or a regressor of texts, images or numbers."
+        "Give a classifier or a regressor of texts, images, sounds or numbers."
     )
 
 
@@ -67,7 +65,7 @@ def _unsupported_tasks(classes: Iterable[str]) -> dict[str, str | None]:
     tasks: dict[str, str | None] = {}
     for class_name in classes:
         keys = [key for key in (*_TASK_NAMES, *tables) if _lists(tables.get(key, {}), class_name)]
-        if any(key in _SUPPORTED for key in keys):
+        if any(key in SUPPORTED for key in keys):
             continue
         if _lists(getattr(modeling_auto, _BARE), class_name):
             tasks[class_name] = None

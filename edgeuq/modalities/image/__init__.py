@@ -1,17 +1,18 @@
 """A row is a picture."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import numpy as np
 
 from edgeuq.modalities.files import FileReader
-from edgeuq.modalities.image.pixels import FILTERS, ImagePreprocessor, ImageSettings, image_rows
+from edgeuq.modalities.image.pixels import FILTERS, ImagePreprocessor, ImageSettings
+from edgeuq.modalities.image.values import image_rows
 from edgeuq.modalities.modality import Lengths, Locate, ModelInput
 from edgeuq.modalities.tensors import made_up_shape, row_width, tensor_faults
-from edgeuq.tables import Inputs
+from edgeuq.tables import Inputs, ReadOptions
 
 __all__ = ["ImageSettings", "Images"]
 
@@ -24,6 +25,7 @@ class Images:
     inputs: Sequence[ModelInput]
 
     suffixes: ClassVar[Mapping[str, str]] = dict.fromkeys(_SUFFIXES, "images")
+    own_options: ClassVar[Collection[str]] = ("frames",)
     # A bad image is only found in its batch, which is then scored again without it.
     rows_at_once: ClassVar[int] = 32
     rows_per_parcel: ClassVar[int] = rows_at_once
@@ -57,7 +59,7 @@ class Images:
     def describe(self) -> str:
         return f"an image, brought to {self.settings.size[0]} x {self.settings.size[1]}"
 
-    def rows(self, values: Any) -> Inputs:
+    def rows(self, values: Any, options: ReadOptions) -> Inputs:
         return image_rows(values)
 
     def made_up_rows(self, rng: np.random.Generator) -> Inputs:

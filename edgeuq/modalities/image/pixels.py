@@ -1,6 +1,5 @@
 """From an image to a model's input, with Pillow alone."""
 
-import os
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,6 +11,7 @@ import numpy as np
 from edgeuq.arrays import Array
 from edgeuq.errors import BadRowError, EdgeuqError, RowError, first_line, needs_extra
 from edgeuq.limits import MAX_IMAGE_PIXELS
+from edgeuq.modalities.image.values import image_rows
 from edgeuq.modalities.modality import ModelInput, Positions, Prepared
 from edgeuq.modalities.tensors import TensorPreprocessor
 
@@ -59,14 +59,6 @@ class ImagePreprocessor(TensorPreprocessor):
             return {item.name: pixels.reshape(len(pixels), *map(int, item.shape[1:]))}
 
         return Prepared(len(images), feed)
-
-
-def image_rows(images: Any) -> list[Any]:
-    alone = isinstance(images, str | os.PathLike) or not hasattr(images, "__iter__")
-    if isinstance(images, np.ndarray) and images.ndim in (2, 3):
-        alone = images.ndim == 2 or images.shape[2] <= 4
-    rows = [images] if alone else images
-    return [Path(row) if isinstance(row, str | os.PathLike) else row for row in rows]
 
 
 def prepare_image(image: "Path | str | Image | Array", settings: ImageSettings) -> Array:

@@ -1,7 +1,7 @@
 """A row is numbers: a table's columns, a sensor's window, or any tensor of one shape."""
 
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -10,8 +10,9 @@ import numpy as np
 from edgeuq.modalities.modality import Lengths, Locate, ModelInput
 from edgeuq.modalities.tabular.reader import NumberReader
 from edgeuq.modalities.tabular.scaling import NumberPreprocessor, NumberSettings
+from edgeuq.modalities.tabular.values import number_rows
 from edgeuq.modalities.tensors import made_up_shape, row_width, tensor_faults
-from edgeuq.tables import Inputs
+from edgeuq.tables import Inputs, ReadOptions
 from edgeuq.tables.table import show_some
 
 __all__ = ["NumberSettings", "Tabular"]
@@ -23,6 +24,7 @@ class Tabular:
     inputs: Sequence[ModelInput]
 
     suffixes: ClassVar[Mapping[str, str]] = {".npy": "npy", ".npz": "npy"}
+    own_options: ClassVar[Collection[str]] = ()
     rows_at_once: ClassVar[int] = sys.maxsize
     rows_per_parcel: ClassVar[int] = sys.maxsize
 
@@ -52,8 +54,8 @@ class Tabular:
         scaling = "scaled as stored" if self.settings.mean else "no scaling is stored"
         return f"{row_width(self.inputs):,} numbers{names}; {scaling}"
 
-    def rows(self, values: Any) -> Inputs:
-        return self._scaler.table(values)
+    def rows(self, values: Any, options: ReadOptions) -> Inputs:
+        return number_rows(values, self._scaler.row_shape, self.settings.features)
 
     def made_up_rows(self, rng: np.random.Generator) -> Inputs:
         # Inputs that are whole numbers may index a table, where only 0 is sure to be in range.

@@ -8,8 +8,9 @@ from typing import Any, Literal
 import numpy as np
 
 from edgeuq.arrays import Array
-from edgeuq.errors import BadRowError, RowError, first_line
+from edgeuq.errors import BadRowError
 from edgeuq.modalities.modality import ModelInput, Positions, Prepared
+from edgeuq.modalities.tabular.values import number_rows
 from edgeuq.modalities.tensors import TensorPreprocessor
 
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
@@ -41,7 +42,7 @@ class NumberPreprocessor(TensorPreprocessor):
         self.row_shape = self._layout[0][2][1:] if len(inputs) == 1 else (self._width,)
 
     def __call__(self, rows: Any) -> Prepared:
-        table = self.table(rows)
+        table = number_rows(rows, self.row_shape, self._features)
         if self._scaling is not None:
             table = table - self._scaling[0]
             table /= self._scaling[1]
@@ -60,25 +61,6 @@ class NumberPreprocessor(TensorPreprocessor):
             }
 
         return Prepared(len(table), feed)
-
-    def table(self, rows: Any) -> Array:
-        try:
-            if self._features and hasattr(rows, "columns"):  # a data frame, in any column order
-                rows = rows[self._features]
-            table = np.asarray(rows, np.float64)
-        except (KeyError, TypeError, ValueError) as error:
-            raise RowError(
-                f"This model takes rows of {self._width} numbers, but: {first_line(error)}. "
-                "Pass an array with one row per input."
-            ) from error
-        if table.ndim == 2 and table.shape[1] == self._width:
-            return table
-        if self.row_shape not in (table.shape, table.shape[1:]) and table.shape != (0,):
-            raise RowError(
-                f"This model takes rows of shape {list(self.row_shape)}, but the input has shape "
-                f"{list(table.shape)}. Pass an array of shape {['rows', *self.row_shape]}."
-            )
-        return table.reshape(-1, self._width)
 
     def _refuse(self, bad: Array, fault: str) -> None:
         if bad.any():

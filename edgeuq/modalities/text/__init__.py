@@ -1,7 +1,7 @@
 """A row is a text, or a pair of texts."""
 
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -10,8 +10,9 @@ import numpy as np
 from edgeuq.modalities.modality import MOST_PADDING, Lengths, Locate, ModelInput
 from edgeuq.modalities.tensors import MADE_UP_ROWS
 from edgeuq.modalities.text.reader import TextReader
-from edgeuq.modalities.text.tokens import TextPreprocessor, TextSettings, text_rows
-from edgeuq.tables import Inputs
+from edgeuq.modalities.text.tokens import TextPreprocessor, TextSettings
+from edgeuq.modalities.text.values import text_rows
+from edgeuq.tables import Inputs, ReadOptions
 
 __all__ = ["Text", "TextSettings"]
 
@@ -24,6 +25,7 @@ class Text:
     inputs: Sequence[ModelInput]
 
     suffixes: ClassVar[Mapping[str, str]] = {}
+    own_options: ClassVar[Collection[str]] = ()
     rows_at_once: ClassVar[int] = sys.maxsize
     rows_per_parcel: ClassVar[int] = 512  # seconds of work, so a few thousand keep several busy
 
@@ -53,8 +55,8 @@ class Text:
         texts = "a text or a pair of texts" if self.settings.pairs else "a text"
         return f"{texts}, up to {self.lengths.limit}"
 
-    def rows(self, values: Any) -> Inputs:
-        return text_rows(values, self.settings)
+    def rows(self, values: Any, options: ReadOptions) -> Inputs:
+        return text_rows(values, self.settings.pairs)
 
     def made_up_rows(self, rng: np.random.Generator) -> Inputs:
         lengths = rng.integers(8, 33, MADE_UP_ROWS).clip(max=max(self.settings.max_tokens // 2, 1))

@@ -8,9 +8,9 @@ from typing import Any, Literal
 import numpy as np
 
 from edgeuq.arrays import Array
-from edgeuq.errors import BadRowError, BundleError, first_line
-from edgeuq.limits import MAX_ROW_CHARACTERS
+from edgeuq.errors import BundleError, first_line
 from edgeuq.modalities.modality import ModelInput, Positions, Prepared
+from edgeuq.modalities.text.values import text_rows
 
 _TEXTS_PER_CALL = 256  # bounds the tokenizer's memory, which also holds what it cut off
 
@@ -43,7 +43,7 @@ class TextPreprocessor:
         self._inputs = inputs
 
     def __call__(self, texts: Any) -> Prepared:
-        rows = text_rows(texts, self._settings)
+        rows = text_rows(texts, self._settings.pairs)
         ids: list[list[int]] = []
         segments, truncated = [], []
         for start in range(0, len(rows), _TEXTS_PER_CALL):
@@ -104,31 +104,6 @@ class TextPreprocessor:
             return [self.tokenizer.encode(*([text] if isinstance(text, str) else text))]
         encodings: list[Any] = self.tokenizer.encode_batch_fast(rows)
         return encodings
-
-
-def text_rows(texts: Any, settings: TextSettings) -> list[Any]:
-    rows = [texts] if isinstance(texts, str) else texts
-    return [_checked(position, row, settings) for position, row in enumerate(rows)]
-
-
-def _checked(position: int, row: Any, settings: TextSettings) -> str | tuple[str, ...]:
-    is_pair = isinstance(row, tuple | list | np.ndarray) and len(row) == 2
-    texts = tuple(row) if is_pair else (row,)
-    for text in texts:
-        if not isinstance(text, str):
-            found = type(text).__name__
-            raise BadRowError(position, f"this model takes text, not {found}. Pass a string.")
-        if len(text) > MAX_ROW_CHARACTERS:
-            reason = f"the text is over {MAX_ROW_CHARACTERS:,} characters long. Shorten it."
-            raise BadRowError(position, reason)
-        try:
-            text.encode()
-        except UnicodeEncodeError:
-            reason = "the text is not valid Unicode. Check the encoding that it was read with."
-            raise BadRowError(position, reason) from None
-    if is_pair and not settings.pairs:
-        raise BadRowError(position, "this model takes one text a row, not a pair.")
-    return texts if is_pair else texts[0]
 
 
 def token_feed(

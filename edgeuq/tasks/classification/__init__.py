@@ -29,8 +29,10 @@ from edgeuq.uncertainty.summary import Output, Summary
 
 class Classification:
     name = "classification"
+    first_format = 1
     does = "classifies"
     kinds: Mapping[str, type[Summary]] = {"logits": Logits, "dirichlet": Dirichlet}
+    lists_labels = False
     fittable: tuple[str, ...] = ("ensemble", "laplace", "bbb", "prior")
     why_not_defer: str | None = None
 

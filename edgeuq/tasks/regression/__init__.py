@@ -27,12 +27,14 @@ _WIDTHS = {"value": 1, "gaussian": 2}
 
 class Regression:
     name = "regression"
+    first_format = 1
     does = "predicts a number"
     kinds: Mapping[str, type[Summary]] = {
         "value": Value,
         "gaussian": Gaussian,
         "quantiles": Quantiles,
     }
+    lists_labels = False
     fittable: tuple[str, ...] = ("ensemble", "laplace", "bbb", "gaussian", "quantile")
 
     @property
