@@ -49,6 +49,8 @@ def _facts(manifest: Manifest) -> Iterator[tuple[str, str]]:
         yield "format", f"{manifest.format_version}, so devices need edgeuq 0.2 or later"
     if "parity_error" in manifest.checks:
         yield "parity error", _parity(manifest.checks)
+    if rows := manifest.checks.get("raw_rows"):
+        yield "preprocessing", f"equal to the source's own on {rows:,.0f} raw inputs"
 
 
 def _precision(manifest: Manifest) -> str:

@@ -35,8 +35,11 @@ from edgeuq.errors import needs_extra
 )
 @click.option("--code", type=options.PATH, metavar="FILE.py", help="Defines the model's classes.")
 @click.option(
-    "--model", metavar="NAME", help="For bare weights: a class, a factory or a hub architecture."
+    "--model",
+    metavar="NAME",
+    help="For bare weights: a class, a factory or a hub architecture. For an adapter: its base.",
 )
+@click.option("--weights", metavar="KEY", help="Which set in a checkpoint, such as model_ema.")
 @click.option("--trust-pickle", is_flag=True, help="Let a pickled model run any code as it loads.")
 @click.option(
     "--example",
@@ -68,8 +71,8 @@ from edgeuq.errors import needs_extra
 def export(sources: tuple[str, ...], output: Path | None, sample: str, **arguments: Any) -> None:
     """Turn a trained model into a bundle: an ONNX encoder and a dropout head.
 
-    SOURCE is a Hugging Face id or folder, a PyTorch checkpoint, or an ONNX file. Several make
-    an ensemble.
+    SOURCE is a hub id or folder (Transformers, timm, PEFT or SetFit), a PyTorch checkpoint, an
+    ONNX file, or torchvision:NAME. Several make an ensemble.
     """
     try:
         with progress() as show:

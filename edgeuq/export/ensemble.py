@@ -21,7 +21,7 @@ _HIGHER_IS_BETTER = ("precision_agreement",)
 
 def check_newest_member(members: Sequence[Bundle]) -> None:
     *earlier, newest = members
-    name = f"ExportedModel {len(members)} ({newest.manifest.source['name']})"
+    name = f"Member {len(members)} ({newest.manifest.source['name']})"
     for trait, value in _traits(newest).items():
         if value != (first := _traits(members[0]).get(trait)):
             raise EdgeuqError(
@@ -60,11 +60,13 @@ def join_members(members: Sequence[Bundle], folder: Path) -> Bundle:
         heads["mc"] = Head(sampler="dropout", output=output, graphs=tuple(graphs))
     heads["ensemble"] = Head(sampler="members", output=output, graphs=tuple(graphs))
     names = ", ".join(dict.fromkeys(each.source["name"] for each in manifests))
+    lines = (line for each in manifests for line in each.source.get("assumed", "").splitlines())
+    assumed = {"assumed": text} if (text := "\n".join(dict.fromkeys(lines))) else {}
     joined = replace(
         first,
         encoders=tuple(encoders),
         heads=heads,
-        source=first.source | {"name": names, "members": str(len(members))},
+        source=first.source | assumed | {"name": names, "members": str(len(members))},
         checks=_worst([each.checks for each in manifests]),
     )
     return seal(folder, joined)

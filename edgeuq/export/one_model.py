@@ -34,6 +34,7 @@ class ExportOptions:
     precision: Precision
     code: Path | None
     model: str | None
+    weights: str | None
     trust_pickle: bool
     example: Any
     tokenizer: str | None
@@ -57,7 +58,11 @@ def export_model(
 ) -> ExportedModel:
     show("Loading the model", None)
     source = load_source(
-        given, code=options.code, model=options.model, trust_pickle=options.trust_pickle
+        given,
+        code=options.code,
+        model=options.model,
+        weights=options.weights,
+        trust_pickle=options.trust_pickle,
     )
     model = _runnable(source, options.wanted, scratch)
     inputs, rows = plan_inputs(
@@ -73,6 +78,7 @@ def export_model(
     converted = convert(
         model,
         {"name": source.description, "form": source.form},
+        source.assumed,
         inputs,
         lambda graph, shapes: plan_output(
             OutputEvidence(
@@ -82,6 +88,7 @@ def export_model(
                 kind=options.output_kind,
                 labels=options.labels,
                 config=source.config,
+                stored_labels=source.labels or model.labels,
                 target=options.declared.target,
             )
         ),
@@ -104,7 +111,7 @@ def export_model(
     return ExportedModel(
         finish_bundle(engine, inputs, checks),
         converted.choices,
-        (*model.notes, *inputs.notes),
+        (*model.notes, *(f"Assumed: {each}." for each in model.assumed), *inputs.notes),
         blueprint.assumed,
     )
 
@@ -119,6 +126,8 @@ def _runnable(source: Source, wanted: WantedOutput, scratch: Path) -> SourceMode
 def _verify(engine: Engine, model: SourceModel, converted: Converted) -> dict[str, float]:
     inputs, outputs = converted.blueprint.inputs, converted.blueprint.outputs
     checks = {"parity_error": parity_error(engine, model.run, inputs, outputs)}
+    if inputs.check_raw is not None:
+        checks["raw_rows"] = float(inputs.check_raw(engine.prepare))
     if converted.blueprint.sampled:
         checks["mask_parity_error"] = mask_parity_error(
             engine, converted.masked_reference, inputs, outputs, converted.batch_axes

@@ -22,6 +22,7 @@ from edgeuq.export.planning.preprocess_file import PreprocessArgument, read_decl
 from edgeuq.export.sources import Model
 from edgeuq.export.sources.formats import model_name
 from edgeuq.export.sources.libraries import quiet
+from edgeuq.export.sources.vision import TORCHVISION
 from edgeuq.export.tracing.source_model import WantedOutput
 from edgeuq.runtime.given_rows import ShowStep
 from edgeuq.spelling import option
@@ -51,6 +52,7 @@ def export(
     precision: Precision = "fp32",
     code: PathArgument | None = None,
     model: str | None = None,
+    weights: str | None = None,
     trust_pickle: bool = False,
     example: Any = None,
     tokenizer: PathArgument | None = None,
@@ -78,6 +80,7 @@ def export(
         precision=precision,
         code=None if code is None else Path(code),
         model=model,
+        weights=weights,
         trust_pickle=trust_pickle,
         example=example,
         tokenizer=None if tokenizer is None else os.fspath(tokenizer),
@@ -144,7 +147,7 @@ def _export_members(
     members: list[ExportedModel] = []
     for number, source in enumerate(sources, 1):
         folder, own_scratch = (Path(tempfile.mkdtemp(dir=scratch)) for _ in range(2))
-        show = partial(_show_member, on_progress, f"ExportedModel {number} of {len(sources)}")
+        show = partial(_show_member, on_progress, f"Member {number} of {len(sources)}")
         members.append(export_model(source, options, folder, own_scratch, show))
         check_newest_member([member.bundle for member in members])
     return members
@@ -161,7 +164,7 @@ def _default_name(sources: Sequence[Model]) -> str:
     if isinstance(source, torch.nn.Module):
         return type(source).__name__.lower() + SUFFIX
     path = Path(os.path.abspath(source))  # noqa: PTH100 (a link keeps its own name)
-    return model_name(path) + SUFFIX
+    return model_name(path).removeprefix(TORCHVISION) + SUFFIX
 
 
 def _notes(manifest: Manifest, add_dropout: float | None) -> Iterator[str]:

@@ -33,6 +33,7 @@ class Blueprint:
     """All that a bundle says of its model, apart from the graphs themselves."""
 
     source: dict[str, str]
+    source_assumed: tuple[Assumption, ...]
     inputs: InputPlan
     outputs: OutputPlan
     sites: Sequence[Site]
@@ -41,7 +42,7 @@ class Blueprint:
 
     @property
     def assumed(self) -> tuple[Assumption, ...]:
-        return (*self.inputs.assumed, *self.outputs.assumed)
+        return (*self.source_assumed, *self.inputs.assumed, *self.outputs.assumed)
 
     @property
     def sampled(self) -> list[str]:

@@ -1,6 +1,7 @@
 """From a source model to a checked fp32 bundle, and from there to a reduced precision."""
 
 import functools
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,10 +9,11 @@ from pathlib import Path
 import onnx_ir as ir
 
 from edgeuq.bundle import Precision
-from edgeuq.errors import EdgeuqError, first_line
+from edgeuq.errors import EdgeuqError, EdgeuqWarning, first_line
 from edgeuq.export.building import selection
 from edgeuq.export.building.assemble import Blueprint
 from edgeuq.export.checking.parity import MaskedReference
+from edgeuq.export.planning.assumptions import Assumption
 from edgeuq.export.planning.inputs import InputPlan
 from edgeuq.export.planning.outputs import OutputPlan
 from edgeuq.export.tracing.onnx_model import run_with_masks
@@ -22,13 +24,14 @@ from edgeuq.graph.passes.attention import fuse_attention
 from edgeuq.graph.passes.fp16 import to_half
 from edgeuq.graph.passes.gelu import reorder_gelu
 from edgeuq.graph.passes.int8 import quantise
+from edgeuq.graph.passes.mask_fills import limit_mask_fills
 from edgeuq.graph.passes.reshapes import drop_idle_reshapes
 from edgeuq.graph.passes.shorten import shorten
 from edgeuq.graph.passes.views import add_views
 from edgeuq.graph.shapes import Shapes, probe_shapes
 from edgeuq.graph.sites import marked
 from edgeuq.graph.splitting.cut import names
-from edgeuq.graph.structure import find_blocks
+from edgeuq.graph.structure import find_blocks, weighted_layers
 from edgeuq.spelling import option
 
 _TRACED_ROWS, _TRACED_TOKENS, _ROOMY_TOKENS = 5, 17, 99
@@ -53,6 +56,7 @@ class Converted:
 def convert(
     source: SourceModel,
     described: dict[str, str],
+    assumed: Sequence[Assumption],
     inputs: InputPlan,
     plan_output: Callable[[ir.Graph, Shapes], OutputPlan],
     sample: str,
@@ -83,6 +87,7 @@ def convert(
     mask = next((by_name[i.name] for i in inputs.inputs if i.role == "attention_mask"), None)
     views = add_views(graph, shapes, blocks, mask)
     prune(model)
+    limit_mask_fills(model)
     shorten(model, shapes)
     reorder_gelu(graph)
     shapes = _probe(model, inputs, scratch)
@@ -93,6 +98,7 @@ def convert(
         drop_idle_reshapes(model, shapes)
     blueprint = Blueprint(
         source=described,
+        source_assumed=(*assumed, *source.assumed),
         inputs=inputs,
         outputs=outputs,
         sites=(*selection.list_sites(dial, sampled), *captured.unreached),
@@ -104,9 +110,21 @@ def convert(
 
 def reduce_precision(converted: Converted, precision: Precision, scratch: Path) -> Shapes:
     """Rewrites the converted graph in place."""
-    rewrite = quantise if precision == "int8" else to_half
     model, inputs = converted.model, converted.blueprint.inputs
-    if not rewrite(model, _probe(model, inputs, scratch)):
+    shapes = _probe(model, inputs, scratch)
+    if precision == "int8":
+        layers = quantise(model, shapes)
+    else:
+        layers = to_half(model, shapes, unbounded=inputs.unbounded)
+        if not layers and inputs.unbounded and len(weighted_layers(model.graph)) > 1:
+            warnings.warn(
+                "Every layer stays fp32, since each is the last or reads numbers that may not fit "
+                f"fp16. Leave out {option('--precision')}.",
+                EdgeuqWarning,
+                stacklevel=2,
+            )
+            return _probe(model, inputs, scratch)
+    if not layers:
         raise EdgeuqError(
             f"The model has no layer that {precision} would make smaller or faster. Leave out "
             f"{option('--precision')}."

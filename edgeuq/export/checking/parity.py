@@ -111,6 +111,10 @@ def _largest_difference(results: list[tuple[str, Array, Array]], remedy: str) ->
     return max(differences)
 
 
+def preprocessing_differs(step: str, origin: str, case: str, remedy: str) -> EdgeuqError:
+    return _refusal(f"its {step} differs from that of {origin}, on {case}", remedy)
+
+
 def _refusal(cause: str, remedy: str) -> EdgeuqError:
     return EdgeuqError(f"The export failed its check, so no bundle was written: {cause}. {remedy}")
 

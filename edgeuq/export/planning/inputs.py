@@ -16,7 +16,7 @@ from edgeuq.export.tracing.source_model import Argument, SourceModel
 from edgeuq.folders import module_for
 from edgeuq.graph.shapes import Probe
 from edgeuq.modalities import MODALITIES, Modality, Preprocess
-from edgeuq.modalities.modality import ModelInput
+from edgeuq.modalities.modality import ModelInput, Preprocessor
 from edgeuq.tables import ReadOptions
 
 _DTYPES = ("float32", "float64", "int64", "int32", "uint8", "bool")
@@ -32,6 +32,9 @@ class InputPlan:
     files: Mapping[str, bytes] = field(default_factory=dict)  # that go into the bundle
     notes: tuple[str, ...] = ()  # what the user should hear of
     assumed: tuple[Assumption, ...] = ()
+    unbounded: bool = False  # whether a row's numbers may be of any size, even past fp16's
+    # Compares the bundle's preprocessor with the source's own, and gives the number of inputs.
+    check_raw: Callable[[Preprocessor], int] | None = None
 
     @property
     def modality(self) -> Modality:
@@ -123,6 +126,11 @@ def why_it_fails(model: SourceModel, plan: InputPlan) -> str | None:
 
 def tensor_input(argument: Argument, row_shape: Sequence[int], dtype: str) -> ModelInput:
     dtype = argument.dtype or (dtype if dtype in _DTYPES else "int64")
+    if dtype == "object":
+        raise EdgeuqError(
+            f"The input {argument.name!r} takes strings, which a bundle's graph cannot. Convert "
+            "only the steps after the one that encodes them."
+        )
     if dtype not in _DTYPES:
         raise EdgeuqError(
             f"The input {argument.name!r} is {dtype}. Give a model that takes float32."

@@ -1,19 +1,23 @@
 """Working out what a model's outputs mean, and refusing the tasks that edgeuq does not score."""
 
 import math
+import warnings
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import onnx_ir as ir
 
 from edgeuq.arrays import Array
-from edgeuq.errors import EdgeuqError, OptionError
+from edgeuq.errors import EdgeuqError, EdgeuqWarning, OptionError
 from edgeuq.export.planning.assumptions import Assumption
 from edgeuq.export.planning.preprocess_file import TargetKeys
+from edgeuq.export.sources.source import StoredLabels
 from edgeuq.folders import module_for
 from edgeuq.graph.shapes import Shapes
 from edgeuq.spelling import option
+from edgeuq.tables.table import show_some
 from edgeuq.tasks import TASKS, Task
 from edgeuq.uncertainty.summary import Output
 
@@ -39,6 +43,7 @@ class OutputEvidence:
     labels: Sequence[str] | None
     config: Any
     target: TargetKeys
+    stored_labels: StoredLabels | None = None
 
     def label_names(self, count: int) -> tuple[str, ...]:
         if self.target != TargetKeys():
@@ -46,7 +51,20 @@ class OutputEvidence:
                 f"{option('--preprocess')} scales a target, but this is a classifier. Leave that "
                 "out."
             )
-        return _labels(self.labels, self.config, count)
+        return _labels(self.labels, self.own_labels(count).names, count)
+
+    def own_labels(self, count: int) -> StoredLabels:
+        """The source's names for `count` classes, or else their numbers."""
+        by_index = getattr(self.config, "id2label", None) or {}
+        if self.stored_labels is not None and len(self.stored_labels.names) == count:
+            return self.stored_labels
+        names = tuple(str(by_index.get(index)) for index in range(count))
+        if by_index.keys() != set(range(count)):
+            names = tuple(map(str, range(count)))
+        elif names != tuple(f"LABEL_{index}" for index in range(count)):
+            return StoredLabels(names)
+        what = "the classes have no names, and are numbered in the order of the outputs"
+        return StoredLabels(names, (Assumption(what, "--labels", "A,B"),))
 
 
 class OutputChange(NamedTuple):
@@ -93,9 +111,13 @@ def plan_output(given: OutputEvidence) -> OutputPlan:
     if "tokens" in given.shapes.axes(given.graph.outputs[0]):
         raise EdgeuqError(f"The model scores each token, as in token tagging. {ONE_ANSWER_ONLY}")
     if given.kind is not None:
-        return export_of_kind(given.kind).plan(given)
-    exports = map(output_export, TASKS.values())
-    return next(each for each in exports if each.claims(given)).plan(given)
+        export = export_of_kind(given.kind)
+    else:
+        export = next(each for each in map(output_export, TASKS.values()) if each.claims(given))
+    plan = export.plan(given)
+    if given.labels is not None or not plan.labels:
+        return plan
+    return replace(plan, assumed=(*plan.assumed, *given.own_labels(len(plan.labels)).assumed))
 
 
 def output_width(seen: Array, rows: int) -> int:
@@ -112,7 +134,7 @@ def output_width(seen: Array, rows: int) -> int:
     return math.prod(seen.shape[1:])
 
 
-def _labels(given: Sequence[str] | None, config: Any, count: int) -> tuple[str, ...]:
+def _labels(given: Sequence[str] | None, own: tuple[str, ...], count: int) -> tuple[str, ...]:
     if given is not None:
         names = tuple(map(str, given))
         if len(names) != count or len(set(names)) != count or "" in names:
@@ -120,10 +142,14 @@ def _labels(given: Sequence[str] | None, config: Any, count: int) -> tuple[str, 
                 f"The model has {count} classes, so {option('--labels')} needs {count} different "
                 f"names, in the order of its outputs; it has {len(set(names) - {''})}."
             )
+        if names != own and set(names) == set(own) and own != tuple(map(str, range(count))):
+            warnings.warn(
+                f"{option('--labels')} has the source's own names in another order, which renames "
+                f"the outputs. Leave it out, unless the source's order ({show_some(own)}) is wrong.",
+                EdgeuqWarning,
+                stacklevel=2,
+            )
         return names
-    stored = getattr(config, "id2label", None) or {}
-    if stored.keys() != set(range(count)):
-        return tuple(map(str, range(count)))
     # ImageNet has two classes called "crane", and a result needs a name for each.
-    names = tuple(str(stored[index]) for index in range(count))
-    return tuple(f"{n} ({i})" if names.count(n) > 1 else n for i, n in enumerate(names))
+    uses = Counter(own)
+    return tuple(f"{name} ({i})" if uses[name] > 1 else name for i, name in enumerate(own))

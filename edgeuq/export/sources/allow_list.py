@@ -14,7 +14,11 @@ import numpy as np
 import torch
 
 _LAYER_PACKAGES = (
+    "timm.layers.",
+    "timm.models.",
     "torch.nn.",
+    "torchvision.models.",
+    "torchvision.ops.",
     "transformers.activations.",
     "transformers.configuration_utils.",
     "transformers.modeling_",

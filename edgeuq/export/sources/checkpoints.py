@@ -1,14 +1,18 @@
 """From a checkpoint's contents to a module: a whole model, or weights and an architecture."""
 
 from argparse import Namespace
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
 import torch
 
-from edgeuq.errors import EdgeuqError
+from edgeuq.errors import EdgeuqError, OptionError
+from edgeuq.export.planning.assumptions import Assumption
 from edgeuq.export.sources.formats import is_hub_id
 from edgeuq.export.sources.pretrained import (
     build_classifier,
@@ -17,24 +21,52 @@ from edgeuq.export.sources.pretrained import (
     load_config,
 )
 from edgeuq.export.sources.source import Source
+from edgeuq.export.sources.stored_labels import stored_labels
 from edgeuq.export.sources.user_code import build_module, find_factory, model_classes
-from edgeuq.export.sources.weights import Weights, listed, load_weights
+from edgeuq.export.sources.weights import (
+    Weights,
+    are_alike,
+    listed,
+    load_weights,
+    other_class_count,
+)
 from edgeuq.spelling import option
 
 # Where trainers keep the model, when a checkpoint holds other tensors as well.
 _USUAL_KEYS = ("state_dict", "model_state_dict", "model_state", "model", "module", "net")
 _SETTINGS_KEYS = ("hyper_parameters", "hparams", "args")
+_AVERAGED_COUNT = "n_averaged"  # what torch's AveragedModel adds to the weights that it averages
+
+Saved = torch.nn.Module | Weights
 
 
 def load_checkpoint(
-    contents: object, path: Path, code: ModuleType | None, model: str | None
+    contents: object, path: Path, code: ModuleType | None, model: str | None, key: str | None
 ) -> Source:
-    found = _model_in(contents, path)
+    """`key` chooses among several sets of weights."""
+    candidates = _candidates(contents)
+    candidates |= _copies_within(candidates)
+    chosen = _choose(candidates, key, contents, path)
+    found, skeleton = candidates[chosen], candidates.get("model")
+    fitting = [k for k in candidates if are_alike(_weights_of(found), _weights_of(candidates[k]))]
+    if isinstance(found, Mapping) and isinstance(skeleton, torch.nn.Module):
+        # A model saved beside a state_dict is there for its architecture.
+        load_weights(skeleton, found, str(path))
+        found = skeleton
+    settings = _settings_in(contents)
     if isinstance(found, torch.nn.Module) and model is None:
-        return describe_module(_for_cpu(found), path.name, "pickle", path.parent)
-    weights = found.state_dict() if isinstance(found, torch.nn.Module) else found
-    module = _module_with(weights, _settings_in(contents), path, code, model)
-    return describe_module(_for_cpu(module), path.name, "state-dict", path.parent)
+        module, form = found, "pickle"
+    else:
+        with _suggesting_copies(candidates, chosen):
+            module = _module_with(_weights_of(found), settings, path, code, model)
+        form = "state-dict"
+    source = describe_module(_for_cpu(module), path.name, form, path.parent)
+    places = [vars(unwrapped(module)), settings, contents if isinstance(contents, Mapping) else {}]
+    source = replace(source, labels=stored_labels(places) or source.labels)
+    if key is not None or len(fitting) < 2:
+        return source
+    what = f"the weights under {chosen!r}, of those that fit: {', '.join(fitting)}"
+    return replace(source, assumed=(Assumption(what, "--weights", "KEY"), *source.assumed))
 
 
 def unwrapped(module: torch.nn.Module) -> torch.nn.Module:
@@ -45,35 +77,67 @@ def unwrapped(module: torch.nn.Module) -> torch.nn.Module:
     return module if compiled is None else unwrapped(compiled)
 
 
-def _model_in(contents: object, path: Path) -> torch.nn.Module | Weights:
-    found = _candidates(contents)
-    usual = [key for key in _USUAL_KEYS if key in found]
-    if len(found) > 1 and not usual:
-        raise EdgeuqError(
-            f"{path} holds several models, under {listed(found)}. "
-            "Save the one that you want in a file of its own."
-        )
+def _choose(found: Mapping[str, Saved], key: str | None, contents: object, path: Path) -> str:
     if not found:
         raise EdgeuqError(
             f"{path} holds a {type(contents).__name__} with no model or weights in it. "
             "Save the model with torch.save(model.state_dict(), FILE)."
         )
-    chosen, skeleton = found[(usual or list(found))[0]], found.get("model")
-    if isinstance(chosen, Mapping) and isinstance(skeleton, torch.nn.Module):
-        # A model saved beside a state_dict is there for its architecture.
-        load_weights(skeleton, chosen, str(path))
-        return skeleton
-    return chosen
+    if key is not None:
+        if key not in found:
+            keys = listed(filter(None, found), 20)
+            remedy = f"Give one of: {keys}" if keys else "It holds one set, so leave that out"
+            raise OptionError(f"{path} has nothing under {option('--weights', key)}. {remedy}.")
+        return key
+    whole = list(_candidates(contents))
+    usual = [each for each in _USUAL_KEYS if each in whole]
+    if len(whole) > 1 and not usual:
+        raise EdgeuqError(
+            f"{path} holds several models, under {listed(whole, 20)}. "
+            f"Choose one with {option('--weights', 'KEY')}."
+        )
+    return (usual or whole)[0]
 
 
-def _candidates(contents: object, key: str = "") -> dict[str, torch.nn.Module | Weights]:
+def _weights_of(saved: Saved) -> Weights:
+    return saved.state_dict() if isinstance(saved, torch.nn.Module) else saved
+
+
+def _copies_within(found: Mapping[str, Saved]) -> dict[str, Weights]:
+    """Lightning keeps a model and its average in one state_dict, as `model.*` and `ema.*`."""
+    copies = {}
+    for key, saved in found.items():
+        groups: dict[str, dict[str, torch.Tensor]] = defaultdict(dict)
+        for name, tensor in saved.items() if isinstance(saved, Mapping) else ():
+            prefix, _, rest = name.partition(".")
+            if rest not in ("", _AVERAGED_COUNT):
+                groups[f"{key}/{prefix}" if key else prefix][rest] = tensor
+        if len(groups) == 2 and are_alike(*groups.values()):
+            copies.update(groups)
+    return dict(copies)
+
+
+@contextmanager
+def _suggesting_copies(found: Mapping[str, Saved], chosen: str) -> Iterator[None]:
+    try:
+        yield
+    except EdgeuqError as error:
+        if not (copies := _copies_within({chosen: found[chosen]})):
+            raise
+        raise EdgeuqError(
+            f"{error} The file holds two sets of like weights, {' and '.join(copies)}; "
+            f"{option('--weights', 'KEY')} chooses one."
+        ) from error
+
+
+def _candidates(contents: object, key: str = "") -> dict[str, Saved]:
     """Every model or set of weights in the checkpoint, by its key."""
     if isinstance(contents, torch.nn.Module):
         return {key: contents}
     if not isinstance(contents, Mapping) or not all(isinstance(k, str) for k in contents):
         return {}
     if contents and all(isinstance(value, torch.Tensor) for value in contents.values()):
-        return {key: contents}
+        return {key: {name: value for name, value in contents.items() if name != _AVERAGED_COUNT}}
     return {
         inner_key: found
         for name, value in contents.items()
@@ -110,6 +174,9 @@ def _module_with(
         if has_config(path.parent):
             settings = {"config": load_config(str(path.parent))} | settings
         module = build_module(factory, model, settings)
+        if count := other_class_count(module, weights):
+            with suppress(EdgeuqError):  # a factory without this argument: the mismatch is told
+                module = build_module(factory, model, settings, num_classes=count)
         load_weights(module, weights, str(path))
         return module
     # Hub ids are not written like class names, and a mistyped class should not be sent there.

@@ -17,6 +17,10 @@ _ARCHIVE_MARKERS: dict[str, Format] = {
     "constants.pkl": "torchscript",
     "data.pkl": "pickle",
 }
+_CONVERTERS = {
+    **dict.fromkeys((".joblib", ".pkl"), "scikit-learn, convert it with skl2onnx"),
+    **dict.fromkeys((".h5", ".keras", ".pb", ".tflite"), "TensorFlow, convert it with tf2onnx"),
+}
 # torch.save's format before version 1.6 opens with this number, pickled.
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C.to_bytes(10, "little")
 
@@ -65,6 +69,11 @@ def _archive_format(path: Path) -> Format:
 
 
 def _foreign(path: Path) -> EdgeuqError:
+    if converter := _CONVERTERS.get(path.suffix.lower()):
+        return EdgeuqError(
+            f"{path} is not a PyTorch or ONNX file. If it is a model of {converter}, and give the "
+            ".onnx file."
+        )
     return EdgeuqError(
         f"{path} is {'not a model file' if path.stat().st_size else 'empty'}. Give a file from "
         "torch.save, torch.jit.save or torch.export.save, or a .safetensors or .onnx file."

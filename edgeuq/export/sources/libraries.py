@@ -1,11 +1,15 @@
 """Calling other libraries' loaders: without their chatter, and with their failures as ours."""
 
+import importlib.util
 import logging
+import re
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from edgeuq.errors import EdgeuqError, EdgeuqWarning, first_line, needs_extra
+
+_MODEL_LIBRARIES = ("timm", "torchvision")
 
 
 @contextmanager
@@ -20,6 +24,29 @@ def explained(failure: str, remedy: str) -> Iterator[None]:
         if isinstance(error, ImportError):
             reason, remedy = reason.partition(". ")[0], "Install the missing package."
         raise EdgeuqError(f"{failure}: {reason}. {remedy}") from error
+
+
+@contextmanager
+def needs_package(package: str, purpose: str) -> Iterator[None]:
+    """For a library that only one kind of source needs, and that no extra therefore installs."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise missing_package(package, purpose) from error
+
+
+def missing_package(package: str, purpose: str) -> EdgeuqError:
+    return EdgeuqError(
+        f"{purpose} needs the package '{package}', which is not installed. "
+        f"Run: pip install {package}"
+    )
+
+
+def require_library_of(name: str, purpose: str) -> None:
+    """Where `name` is a class or function of a library of models, that library must be here."""
+    package = re.split(r"[.:]", name)[0]
+    if package in _MODEL_LIBRARIES and package != name and not importlib.util.find_spec(package):
+        raise missing_package(package, purpose)
 
 
 @contextmanager

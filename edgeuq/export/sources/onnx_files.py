@@ -9,6 +9,8 @@ from edgeuq.export.sources.source import Source
 from edgeuq.export.sources.unsupported import refuse_unsupported_task
 from edgeuq.export.sources.weights import listed
 
+SCIKIT_LEARN = "scikit-learn"  # a form of source
+
 
 def load_onnx(path: Path, description: str) -> Source:
     # Repositories on the hub keep their graphs in onnx/, and the config one level up.
@@ -18,10 +20,10 @@ def load_onnx(path: Path, description: str) -> Source:
     if folder is not None:
         config = load_config(str(folder))
         refuse_unsupported_task(str(path), config.architectures or ())
-    _check_whole(path)
+    form = SCIKIT_LEARN if _producer(path) == "skl2onnx" else "onnx"
     return Source(
         description=description,
-        form="onnx" if folder is None else "optimum",
+        form=form if folder is None else "optimum",
         onnx_path=path,
         config=config,
         assets=None if folder is None else str(folder),
@@ -37,15 +39,18 @@ def find_graph(folder: Path) -> Path | None:
     return graphs[0] if graphs else None
 
 
-def _check_whole(path: Path) -> None:
+def _producer(path: Path) -> str:
+    """Also checks that the file is whole."""
     with needs_extra("export", "Reading an ONNX file"):
         import onnx
 
     with explained(f"{path} is not a whole ONNX model", "Copy or export it again."):
-        graph = onnx.load(path, load_external_data=False).graph
+        model = onnx.load(path, load_external_data=False)
+        graph = model.graph
         if not graph.output:
             raise ValueError("it has no graph")
     for tensor in graph.initializer:
         for entry in tensor.external_data:
             if entry.key == "location" and not (path.parent / entry.value).is_file():
                 raise EdgeuqError(f"{path} keeps its weights in {entry.value}. Put that beside it.")
+    return str(model.producer_name)

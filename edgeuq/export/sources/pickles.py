@@ -11,7 +11,7 @@ from torch import _weights_only_unpickler as restricted
 
 from edgeuq.errors import EdgeuqError, first_line
 from edgeuq.export.sources.allow_list import UNNAMED, allowed_object, users_class
-from edgeuq.export.sources.libraries import explained
+from edgeuq.export.sources.libraries import explained, require_library_of
 from edgeuq.export.sources.weights import listed
 from edgeuq.spelling import option
 
@@ -55,6 +55,8 @@ def _load_restricted(file: IO[bytes], name: str, code: ModuleType | None) -> Any
 
 
 def _refusal(name: str, refused: list[str], code: ModuleType | None) -> EdgeuqError:
+    for named in refused:
+        require_library_of(named, name)
     if all(named.startswith(("torch.nn.", "transformers.models.")) for named in refused):
         return EdgeuqError(
             f"{name} needs {listed(refused)}, which is not a layer of the installed libraries. "
@@ -77,6 +79,7 @@ def _load_trusted(file: IO[bytes], name: str, code: ModuleType | None) -> Any:
             try:
                 return super().find_class(module, attribute)
             except (ImportError, AttributeError) as error:
+                require_library_of(module, name)
                 if code and (found := users_class(f"{module}.{attribute}", code)):
                     return found
                 raise EdgeuqError(

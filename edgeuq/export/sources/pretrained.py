@@ -2,7 +2,7 @@
 
 import json
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import torch
 
@@ -15,10 +15,12 @@ from edgeuq.export.sources.unsupported import (
     refuse_unsupported_task,
     untrained_classifier,
 )
+from edgeuq.export.sources.vision import with_library_defaults
 from edgeuq.export.sources.weights import Weights, listed, refuse_mismatch, strip_prefixes
 from edgeuq.spelling import option
 
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "vocab.txt", "vocab.json")
+ASSET_FILES = (*TOKENIZER_FILES, "preprocessor_config.json")
 
 
 def load_pretrained(location: str, description: str) -> Source:
@@ -29,7 +31,7 @@ def load_pretrained(location: str, description: str) -> Source:
         f"Cannot load the weights of {location}",
         "If they are in a file of your own, give that file as the source.",
     ):
-        module, report = _from_pretrained(location, config)
+        module, report = load_classifier(location, config)
     if report["missing_keys"]:
         raise untrained_classifier(location, f"has no {listed(report['missing_keys'])}")
     # Spare weights are usual here: many published classifiers keep a pre-training head.
@@ -50,13 +52,11 @@ def build_classifier(architecture: str, weights: Weights, name: str) -> torch.nn
     with explained(
         f"Cannot load {name} as {architecture}", f"Name its class with {option('--model')}."
     ):
-        with quiet_transformers(), torch.device("meta"):
-            outline = _classifier_class(config)(config)
-        weights = strip_prefixes(weights, outline.state_dict())
-        module, report = _from_pretrained(None, config, weights)
-        if label_count := _other_label_count(report["mismatched_keys"], config.num_labels):
+        weights = strip_prefixes(weights, outline_of(config).state_dict())
+        module, report = load_classifier(None, config, weights)
+        if label_count := saved_label_count(report["mismatched_keys"], config.num_labels):
             config.num_labels = label_count
-            module, report = _from_pretrained(None, config, weights)
+            module, report = load_classifier(None, config, weights)
     if report["missing_keys"]:
         refuse_unsupported_task(name, _own_classes(config, architecture, name))
     refuse_mismatch(
@@ -66,8 +66,15 @@ def build_classifier(architecture: str, weights: Weights, name: str) -> torch.nn
         unexpected=report["unexpected_keys"],
         misshapen=report["mismatched_keys"],
     )
-    module.config.name_or_path = architecture
-    return cast(torch.nn.Module, module)
+    config = module.config
+    config.name_or_path = architecture
+    return module
+
+
+def outline_of(config: Any) -> Any:
+    """The config's classifier, without weights."""
+    with quiet_transformers(), torch.device("meta"):
+        return _classifier_class(config)(config)
 
 
 def load_config(location: str) -> Any:
@@ -98,12 +105,11 @@ def describe_module(
     # Matched by name, so that a plain torch model does not wait for Transformers to import.
     classes = [c.__name__ for c in type(module).__mro__ if c.__module__.startswith("transformers.")]
     if "PreTrainedModel" not in classes:
-        return Source(description=description, form=form, module=module)
+        return with_library_defaults(Source(description=description, form=form, module=module))
     config: Any = module.config
     # Only its own class counts: a user's subclass may well have added a classifier.
     refuse_unsupported_task(description, {type(module).__name__}.intersection(classes))
-    asset_files = (*TOKENIZER_FILES, "preprocessor_config.json")
-    is_beside = folder is not None and any((folder / name).is_file() for name in asset_files)
+    is_beside = folder is not None and any((folder / name).is_file() for name in ASSET_FILES)
     assets = str(folder) if is_beside else config.name_or_path or None
     return Source(description=description, form=form, module=module, config=config, assets=assets)
 
@@ -128,9 +134,9 @@ def _classifier_class(config: Any) -> Any:
     )
 
 
-def _from_pretrained(
+def load_classifier(
     location: str | None, config: Any, weights: Weights | None = None
-) -> tuple[Any, dict[str, Any]]:
+) -> tuple[torch.nn.Module, dict[str, Any]]:
     # Unlike load_state_dict, this renames the keys that earlier versions of Transformers wrote.
     with quiet_transformers():
         module, report = _classifier_class(config).from_pretrained(
@@ -144,7 +150,7 @@ def _from_pretrained(
     return module, report
 
 
-def _other_label_count(misshapen: Any, label_count: int) -> int | None:
+def saved_label_count(misshapen: Any, label_count: int) -> int | None:
     """The weights' number of labels, if that is all that sets them apart from the config."""
     counts = {
         saved[0] if wanted[0] == label_count and saved[1:] == wanted[1:] else None

@@ -4,11 +4,35 @@ import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
+from edgeuq.export.planning.assumptions import Assumption
+
 Model = str | os.PathLike[str] | torch.nn.Module  # as a user gives it
+
+
+class StoredLabels(NamedTuple):
+    """The classes' names as the source gives them, in the order of its outputs."""
+
+    names: tuple[str, ...]
+    assumed: tuple[Assumption, ...] = ()  # in taking them for that
+
+
+class TextRules(NamedTuple):
+    """What the source's library does to a text, beyond what its tokenizer's files say."""
+
+    max_tokens: int | None = None
+    lowercase: bool = False
+    pairs: bool = True
+
+
+class OwnTransform(NamedTuple):
+    """timm's or torchvision's steps from a Pillow image to a tensor."""
+
+    steps: Any
+    guess: Assumption | None = None  # where they are the architecture's, not these weights' own
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,3 +50,7 @@ class Source:
     config: Any = None  # a Transformers config, where there is one
     assets: str | None = None  # the hub id or folder that may hold a tokenizer or image processor
     example: tuple[torch.Tensor, ...] | None = None  # inputs that the source itself carries
+    labels: StoredLabels | None = None  # they go before those of `config`
+    texts: TextRules = TextRules()  # noqa: RUF009
+    transform: OwnTransform | None = None
+    assumed: tuple[Assumption, ...] = ()

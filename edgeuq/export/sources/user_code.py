@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from edgeuq.errors import EdgeuqError
-from edgeuq.export.sources.libraries import explained
+from edgeuq.export.sources.libraries import explained, require_library_of
 from edgeuq.spelling import option
 
 _GUARD_REMEDY = 'Keep its training code under `if __name__ == "__main__":`.'
@@ -59,6 +59,7 @@ def find_factory(model: str, code: ModuleType | None) -> Callable[..., Any] | No
     name = model.partition("(")[0].strip()
     found = getattr(code, name, None)
     if found is None and not Path(model).exists() and ("." in name or ":" in name):
+        require_library_of(name, option("--model", model))
         with suppress(ImportError, AttributeError, ValueError):
             found = pkgutil.resolve_name(name)
     if isinstance(found, torch.nn.Module):
@@ -67,7 +68,7 @@ def find_factory(model: str, code: ModuleType | None) -> Callable[..., Any] | No
 
 
 def build_module(
-    factory: Callable[..., Any], model: str, saved_settings: Mapping[str, Any]
+    factory: Callable[..., Any], model: str, saved_settings: Mapping[str, Any], **more: Any
 ) -> torch.nn.Module:
     """Call `factory` with the arguments written in `model`, then those saved with the weights."""
     name, bracket, rest = model.partition("(")
@@ -81,7 +82,7 @@ def build_module(
         given = signature.bind_partial(*args, **kwargs).arguments
         unset = signature.parameters.keys() - given.keys()
         saved = {key: value for key, value in saved_settings.items() if key in unset}
-        module = factory(*args, **kwargs, **saved)
+        module = factory(*args, **kwargs, **saved | more)
     if not isinstance(module, torch.nn.Module):
         raise EdgeuqError(
             f"{option('--model', model)} gave a {type(module).__name__}, not a torch.nn.Module."

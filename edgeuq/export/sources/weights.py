@@ -34,6 +34,27 @@ def load_weights(module: torch.nn.Module, weights: Weights, name: str) -> None:
     module.load_state_dict(weights, strict=False)
 
 
+def are_alike(first: Weights, second: Weights) -> bool:
+    """Whether both would fit one model."""
+    second = strip_prefixes(second, first)
+    return first.keys() == second.keys() and all(first[k].shape == second[k].shape for k in first)
+
+
+def other_class_count(module: torch.nn.Module, weights: Weights) -> int | None:
+    """How many classes the weights have, if that is all that sets them apart from the module."""
+    wanted = module.state_dict()
+    weights = strip_prefixes(weights, wanted)
+    sizes = [
+        (weights[key].shape, tensor.shape)
+        for key, tensor in wanted.items()
+        if key in weights and not torch.nn.parameter.is_lazy(tensor)
+    ]
+    counts = {
+        saved[0] if saved and saved[1:] == own[1:] else None for saved, own in sizes if saved != own
+    }
+    return counts.pop() if len(counts) == 1 else None
+
+
 def strip_prefixes(weights: Weights, wanted: Collection[str]) -> Weights:
     """Rename keys to the model's own, undoing wrappers and a trainer's prefix such as `model.`."""
     if set(weights) == set(wanted):

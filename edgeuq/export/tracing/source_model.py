@@ -10,6 +10,8 @@ import torch
 from edgeuq.arrays import Array
 from edgeuq.bundle import Site
 from edgeuq.errors import EdgeuqError
+from edgeuq.export.planning.assumptions import Assumption
+from edgeuq.export.sources.source import StoredLabels
 from edgeuq.modalities.modality import ModelInput
 from edgeuq.spelling import option
 
@@ -33,7 +35,9 @@ class Captured:
 
 
 class SourceModel(Protocol):
-    notes: list[str]  # choices that the user should hear of
+    notes: list[str]  # what the user should hear of
+    assumed: list[Assumption]
+    labels: StoredLabels | None  # where the graph itself names its classes
 
     def arguments(self) -> Sequence[Argument]: ...
 
@@ -53,7 +57,9 @@ class WantedOutput:
     names: tuple[str, ...] = ()
     columns: int = 0  # how many numbers it has, where each may come as an output of its own
 
-    def choose(self, shapes: Mapping[str, Sequence[int]], notes: list[str]) -> tuple[str, ...]:
+    def choose(
+        self, shapes: Mapping[str, Sequence[int]], assumed: list[Assumption]
+    ) -> tuple[str, ...]:
         single = tuple(name for name, shape in shapes.items() if tuple(shape[1:]) in ((), (1,)))
         for name in self.names:
             if name not in shapes:
@@ -67,15 +73,13 @@ class WantedOutput:
                     f"others. Give {option('--model-output')} one name."
                 )
         if not self.names and 1 < self.columns == len(single):
-            notes.append(
-                f"The model's outputs are read in the order {','.join(single)}. Give another with "
-                f"{option('--model-output')}."
-            )
+            what = f"the outputs are read in the order {','.join(single)}"
+            assumed.append(Assumption(what, "--model-output"))
             return single
-        return self.names or (_likeliest_output(shapes, notes),)
+        return self.names or (_likeliest_output(shapes, assumed),)
 
 
-def _likeliest_output(shapes: Mapping[str, Sequence[int]], notes: list[str]) -> str:
+def _likeliest_output(shapes: Mapping[str, Sequence[int]], assumed: list[Assumption]) -> str:
     if not shapes:
         raise EdgeuqError("The model returns no floating-point tensor. Export one that has scores.")
     if "logits" in shapes:
@@ -84,8 +88,6 @@ def _likeliest_output(shapes: Mapping[str, Sequence[int]], notes: list[str]) -> 
     # Beside its prediction, a model mostly returns features, which are wider.
     chosen = min(per_row, key=lambda name: (len(per_row[name]) != 2, per_row[name][-1:]))
     if len(per_row) > 1:
-        notes.append(
-            f"The model has the outputs {', '.join(per_row)}; {chosen}, the narrowest, is taken "
-            f"as its prediction. Name another with {option('--model-output')}."
-        )
+        what = f"of the outputs {', '.join(per_row)}, the narrowest, {chosen}, is the prediction"
+        assumed.append(Assumption(what, "--model-output"))
     return chosen

@@ -10,6 +10,8 @@ import torch
 
 from edgeuq.arrays import Array
 from edgeuq.errors import EdgeuqError, first_line
+from edgeuq.export.planning.assumptions import Assumption
+from edgeuq.export.sources.source import StoredLabels
 from edgeuq.export.tracing.capture import capture
 from edgeuq.export.tracing.dropout_calls import (
     Call,
@@ -35,9 +37,11 @@ _LAYERS = (
 class TorchModel:
     def __init__(self, module: torch.nn.Module, wanted: WantedOutput, original: Any = None) -> None:
         """`original` is the model as it was saved, where `module` is a conversion of it."""
-        self._original = original
+        self._original = _eval_copy(original) if hasattr(original, "config") else original
         self.module = _eval_copy(module)
         self.notes: list[str] = []
+        self.assumed: list[Assumption] = []
+        self.labels: StoredLabels | None = None
         self._wanted = wanted
         self._outputs: tuple[str, ...] = ()
         self._parameters = inspect.signature(self.module.forward).parameters
@@ -99,7 +103,7 @@ class TorchModel:
         }
         if not self._outputs:
             shapes = {name: tuple(value.shape) for name, value in outputs.items()}
-            self._outputs = self._wanted.choose(shapes, self.notes)
+            self._outputs = self._wanted.choose(shapes, self.assumed)
         if len(self._outputs) > 1:
             return torch.cat([outputs[name].reshape(-1, 1) for name in self._outputs], dim=1)
         return outputs[self._outputs[0]]

@@ -1,9 +1,12 @@
 """fp16 for GPUs. Inputs, outputs, the last layer and anything that sums squares stay fp32."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import onnx_ir as ir
 
-from edgeuq.graph.edit import Builder, constant_of, downstream, name_of, prune
+from edgeuq.graph.edit import Builder, constant_of, downstream, name_of, operand, operands, prune
+from edgeuq.graph.passes.mask_fills import FILL_IN_FP16, limit_mask_fills
 from edgeuq.graph.shapes import Shapes
 from edgeuq.graph.structure import weighted_layers
 
@@ -13,18 +16,21 @@ _SAFE_IN_HALF = frozenset(
     "GlobalAveragePool Identity LayerNormalization MatMul MaxPool Mul MultiHeadAttention "
     "Relu Reshape Sigmoid Slice Softmax Split Squeeze Sub Tanh Transpose Unsqueeze".split()
 )
-# Masks fill with the lowest float32. As -inf, a row that is all padding would give NaN.
-_LOWEST_FILL = np.float32(-3e4)
+# Fills outside attention too, as before a pool: as -inf, a row of padding would give NaN.
+_LOWEST_FILL = np.float32(FILL_IN_FP16)
+_LARGEST_ENTERING = 2.0**14  # a quarter of fp16's range, which leaves the next layer some room
 _FLOAT, _HALF = ir.DataType.FLOAT, ir.DataType.FLOAT16
 
 
-def to_half(model: ir.Model, shapes: Shapes) -> int:
-    """Returns how many layers now compute in fp16."""
+def to_half(model: ir.Model, shapes: Shapes, *, unbounded: bool = False) -> int:
+    """Returns how many layers now compute in fp16. `unbounded` inputs may be of any size."""
+    limit_mask_fills(model, FILL_IN_FP16)
     graph = model.graph
     layers = weighted_layers(graph)
     from_rows = downstream(graph, graph.inputs)
     stays_full = downstream(graph, [value for node in layers[-1:] for value in node.outputs])
-    stays_full |= _statistics(graph)
+    raw = _raw_values(graph, layers, shapes) if unbounded else set()
+    stays_full |= _statistics(graph) | raw
     build = Builder(graph)
     halved: set[ir.Value] = set()
     converted: dict[ir.Value, ir.Value] = {}
@@ -52,10 +58,53 @@ def to_half(model: ir.Model, shapes: Shapes) -> int:
                 node.replace_input_with(position, converted[value])
         if in_half:
             halved.update(v for v in node.outputs if name_of(v) and shapes.dtype(v) == _FLOAT)
+    _refuse_overflow(build, [value for value in converted if value in raw], shapes)
     for value in halved:
         value.dtype = _HALF
     prune(model)
     return sum(layer.outputs[0] in halved for layer in layers)
+
+
+def _raw_values(graph: ir.Graph, layers: Sequence[ir.Node], shapes: Shapes) -> set[ir.Value]:
+    """The inputs, and all up to the second layer: a model scales its columns there, if anywhere.
+
+    A later layer is taken in too if the probes, which hold the example's rows, reach it large.
+    """
+    raw = set(graph.inputs)
+    past_a_layer = downstream(graph, [layer.outputs[0] for layer in layers])
+    for node in graph:
+        if node.op_type in ("Shape", "Size") or raw.isdisjoint(operands(node)):
+            continue
+        if node.op_type == "Gather" and operand(node, 0) not in raw:  # an embedding is bounded
+            continue
+        if node in layers and operand(node, 0) in past_a_layer:
+            peak = np.max(shapes.peaks.get(name_of(operand(node, 0)), 0))
+            if peak < _LARGEST_ENTERING / 16:
+                continue
+        raw.update(node.outputs)
+    return raw
+
+
+def _refuse_overflow(build: Builder, entering: Sequence[ir.Value], shapes: Shapes) -> None:
+    """A row too large for fp16 gets outputs of NaN, which scoring refuses.
+
+    Left to itself it would become infinite, and a later ReLU or tanh could hide that.
+    """
+    build.before = None
+    marks = []
+    for value in entering:
+        if (batch := shapes.batch_axis(value)) is not None:
+            others = [axis for axis in range(len(shapes.axes(value))) if axis != batch]
+            rows = build("Flatten", build("Transpose", value, perm=[batch, *others]))
+            peak = build("ReduceMax", build("Abs", rows), [1])
+            fits = build("Less", peak, np.float32(_LARGEST_ENTERING))
+            marks.append(build("Where", fits, np.float32(0), np.float32(np.nan)))
+    if marks:
+        mark = build("Sum", *marks)
+        for position, value in enumerate(build.graph.outputs):
+            marked = build("Add", value, mark)
+            value.name, marked.name = marked.name, value.name
+            build.graph.outputs[position] = marked
 
 
 def _convert(build: Builder, value: ir.Value, dtype: ir.DataType) -> ir.Value:

@@ -57,7 +57,8 @@ class Images:
             yield "its scaling does not suit its images"
 
     def describe(self) -> str:
-        return f"an image, brought to {self.settings.size[0]} x {self.settings.size[1]}"
+        pixels = "; pixels go in as uint8, unscaled" if self.settings.dtype == "uint8" else ""
+        return f"an image, brought to {self.settings.size[0]} x {self.settings.size[1]}{pixels}"
 
     def rows(self, values: Any, options: ReadOptions) -> Inputs:
         return image_rows(values)

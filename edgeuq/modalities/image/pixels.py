@@ -10,6 +10,7 @@ import numpy as np
 
 from edgeuq.arrays import Array
 from edgeuq.errors import BadRowError, EdgeuqError, RowError, first_line, needs_extra
+from edgeuq.formats import since
 from edgeuq.limits import MAX_IMAGE_PIXELS
 from edgeuq.modalities.image.values import image_rows
 from edgeuq.modalities.modality import ModelInput, Positions, Prepared
@@ -23,6 +24,10 @@ _FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "BMP", "GIF", "TIFF", "PPM")
 
 
 FILTERS = ("nearest", "bilinear", "bicubic", "lanczos", "box", "hamming")
+BACKGROUNDS = ("white", "black")
+
+Transparency = Literal["white", "black", "ignore"]  # `ignore` reads the colour under the alpha
+Rounding = Literal["down", "nearest"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,6 +41,12 @@ class ImageSettings:
     scale: float = 1 / 255
     mean: tuple[float, ...] = (0.0,)
     std: tuple[float, ...] = (1.0,)
+    crop_rounding: Rounding = since(2, "down")
+    transparency: Transparency = since(2, "white")
+    upright: bool = since(2, True)  # whether a photo is turned as its EXIF tag says
+    colours: Literal["rgb", "bgr"] = since(2, "rgb")  # the model's order, and that of mean and std
+    channels_last: bool = since(2, False)
+    dtype: Literal["float32", "uint8"] = since(2, "float32")
 
 
 class ImagePreprocessor(TensorPreprocessor):
@@ -62,7 +73,7 @@ class ImagePreprocessor(TensorPreprocessor):
 
 
 def prepare_image(image: "Path | str | Image | Array", settings: ImageSettings) -> Array:
-    """float32 `[channels, height, width]`.
+    """`[channels, height, width]`, or with `channels_last`, `[height, width, channels]`.
 
     An array holds raw pixels: uint8 or uint16, `[height, width]` or `[height, width, channels]`.
     """
@@ -87,10 +98,19 @@ def prepare_image(image: "Path | str | Image | Array", settings: ImageSettings) 
         raise RowError(f"There is no memory to read {name}. Check it, or shrink it.") from error
     except (OSError, SyntaxError, ValueError, EOFError) as error:
         raise RowError(f"Cannot read {name}: {first_line(error)}. Replace it.") from error
-    # In Transformers' order and precision, so that the values are the same to the last bit.
-    pixels = (np.atleast_3d(np.asarray(fitted)) * float(settings.scale)).astype(np.float32)
-    mean, std = np.array(settings.mean, np.float32), np.array(settings.std, np.float32)
-    return np.ascontiguousarray(((pixels - mean) / std).transpose(2, 0, 1))
+    pixels = np.atleast_3d(np.asarray(fitted))[..., :: -1 if settings.colours == "bgr" else 1]
+    if settings.dtype != "uint8":
+        # In Transformers' order and precision, so that the values are the same to the last bit.
+        mean, std = np.array(settings.mean, np.float32), np.array(settings.std, np.float32)
+        pixels = ((pixels * float(settings.scale)).astype(np.float32) - mean) / std
+    return np.ascontiguousarray(pixels if settings.channels_last else pixels.transpose(2, 0, 1))
+
+
+def crop_offset(margin: int, rounding: Rounding) -> int:
+    """Where a centre crop starts. A negative margin is filled with black."""
+    if rounding == "down":  # as Transformers
+        return margin // 2
+    return round(margin / 2) if margin >= 0 else -(-margin // 2)  # as torchvision: a half to even
 
 
 def _from_array(pixels: Array) -> "Image":
@@ -115,18 +135,20 @@ def _fitted(image: "Image", settings: ImageSettings, name: str) -> "Image":
         raise _too_large(name)
     if not image.width * image.height:
         raise ValueError("it has no pixels")
-    image = _opaque(PIL.ImageOps.exif_transpose(image))
+    image = PIL.ImageOps.exif_transpose(image) if settings.upright else image
+    image = _opaque(image, settings.transparency)
     image = image.convert("L" if settings.channels == 1 else "RGB")
     height, width = _resized_shape(image, settings)
     if height * width > MAX_IMAGE_PIXELS:
         raise RowError(f"{name} is too long and thin to resize. Crop it first.")
     image = image.resize((width, height), PIL.Image.Resampling[settings.resample.upper()])
-    top, left = (height - settings.size[0]) // 2, (width - settings.size[1]) // 2
+    top = crop_offset(height - settings.size[0], settings.crop_rounding)
+    left = crop_offset(width - settings.size[1], settings.crop_rounding)
     return image.crop((left, top, left + settings.size[1], top + settings.size[0]))
 
 
-def _opaque(image: "Image") -> "Image":
-    """With 8 bits a channel, and on white where it was transparent."""
+def _opaque(image: "Image", transparency: Transparency) -> "Image":
+    """With 8 bits a channel, and on its background where it was transparent."""
     import PIL.Image
 
     if image.mode == "F" or (image.mode == "I" and not _fits_16_bits(np.asarray(image))):
@@ -134,10 +156,10 @@ def _opaque(image: "Image") -> "Image":
     if image.mode.startswith("I"):
         # Pillow's own conversion clips at 255, which turns nearly every pixel white.
         return PIL.Image.fromarray(_eight_bits(np.asarray(image)))
-    if not image.has_transparency_data:
+    if transparency not in BACKGROUNDS or not image.has_transparency_data:
         return image
-    white = PIL.Image.new("RGBA", image.size, "white")
-    return PIL.Image.alpha_composite(white, image.convert("RGBA"))
+    background = PIL.Image.new("RGBA", image.size, transparency)
+    return PIL.Image.alpha_composite(background, image.convert("RGBA"))
 
 
 def _fits_16_bits(pixels: Array) -> bool:

@@ -11,6 +11,7 @@ import torch
 
 from edgeuq.arrays import Array
 from edgeuq.errors import EdgeuqError
+from edgeuq.export.planning.assumptions import Assumption
 from edgeuq.export.planning.examples import EXAMPLE_ROWS, example_arrays, example_rows
 from edgeuq.export.planning.inputs import (
     InputEvidence,
@@ -20,6 +21,7 @@ from edgeuq.export.planning.inputs import (
     why_it_fails,
 )
 from edgeuq.export.planning.preprocess_file import ScalingKeys, preprocess_fault
+from edgeuq.export.sources.onnx_files import SCIKIT_LEARN
 from edgeuq.export.tracing.source_model import Argument
 from edgeuq.modalities.modality import ModelInput
 from edgeuq.modalities.tabular.scaling import NumberPreprocessor, NumberSettings
@@ -51,7 +53,7 @@ def _plan(given: InputEvidence) -> tuple[InputPlan, Any]:
         inputs = _inputs_like(model.arguments(), own)[0]
     else:
         inputs = _inputs_from_model(model.arguments(), model.first_layer(), declared)
-    plan = _plan_numbers(inputs, declared)
+    plan = _plan_numbers(inputs, declared, source.form == SCIKIT_LEARN)
     if rows is None and example is not None:
         rows = example_rows(example, plan.modality.reader, given.reading)
 
@@ -76,17 +78,58 @@ def _with_example(plan: InputPlan, rows: Any) -> InputPlan:
     return dataclasses.replace(plan, example=prepared.feed(slice(_ROWS_TO_TRACE_WITH)))
 
 
-def _plan_numbers(inputs: Sequence[ModelInput], declared: NumberKeys) -> InputPlan:
+def _plan_numbers(
+    inputs: Sequence[ModelInput], declared: NumberKeys, is_pipeline: bool
+) -> InputPlan:
     width = sum(math.prod(map(int, item.shape[1:])) for item in inputs)
     features = declared.features or ()
+    assumed: list[Assumption] = []
+    if is_pipeline and not features and 1 < len(inputs) == width:
+        features = tuple(item.name for item in inputs)
+        assumed.append(_assumption("the columns are named as the graph's inputs", '"features"'))
     if features and len(features) != width:
         raise EdgeuqError(
             f"{option('--preprocess')} names {len(features)} features, but the model takes "
             f"{width} numbers. List the columns that it was trained on, in order."
         )
-    mean, std = declared.scaling(width, "features")
-    settings = NumberSettings(features=features, mean=mean, std=std)
-    return InputPlan(tuple(inputs), settings, notes=() if mean else (_unscaled_note(),))
+    mean, std = _per_number(declared, inputs, width).scaling(width, "features")
+    if not mean:
+        assumed.append(_assumption("rows go in as they are, unscaled", '"mean" and "std"'))
+    shape = inputs[0].shape[1:]
+    if len(inputs) == 1 and len(shape) == 3 and {shape[0], shape[-1]} & {1, 3}:
+        assumed.append(_assumption(f"a row is {list(shape)} numbers, not a picture", '"size"'))
+    return InputPlan(
+        tuple(inputs),
+        NumberSettings(features=features, mean=mean, std=std),
+        notes=() if mean or is_pipeline else (_unscaled_note(),),  # a pipeline has its own scaler
+        assumed=tuple(assumed),
+        unbounded=True,
+    )
+
+
+def _assumption(what: str, keys: str) -> Assumption:
+    return Assumption(what, "--preprocess", keys=keys)
+
+
+def _per_number(declared: NumberKeys, inputs: Sequence[ModelInput], width: int) -> NumberKeys:
+    """Spreads a mean and a std for each channel of a window over the whole window."""
+    shape = tuple(map(int, inputs[0].shape[1:]))
+    if len(inputs) > 1 or len(shape) < 2:
+        return declared
+
+    def spread(values: float | tuple[float, ...] | None) -> float | tuple[float, ...] | None:
+        if not isinstance(values, tuple) or len(values) in (1, width):
+            return values
+        if shape.count(len(values)) != 1:
+            raise preprocess_fault(
+                f"scales {len(values)} channels, which is not the size of exactly one axis of the "
+                f"model's rows, {list(shape)}",
+                f"Give a mean and a std for each channel, or for each of the {width} numbers",
+            )
+        along_axis = np.reshape(values, [size if size == len(values) else 1 for size in shape])
+        return tuple(np.broadcast_to(along_axis, shape).ravel().tolist())
+
+    return dataclasses.replace(declared, mean=spread(declared.mean), std=spread(declared.std))
 
 
 def _inputs_like(

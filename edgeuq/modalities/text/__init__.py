@@ -53,7 +53,8 @@ class Text:
 
     def describe(self) -> str:
         texts = "a text or a pair of texts" if self.settings.pairs else "a text"
-        return f"{texts}, up to {self.lengths.limit}"
+        side = "; a longer one loses its start" if self.settings.truncation_side == "left" else ""
+        return f"{texts}, up to {self.lengths.limit}{side}"
 
     def rows(self, values: Any, options: ReadOptions) -> Inputs:
         return text_rows(values, self.settings.pairs)

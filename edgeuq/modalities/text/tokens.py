@@ -9,10 +9,12 @@ import numpy as np
 
 from edgeuq.arrays import Array
 from edgeuq.errors import BundleError, first_line
+from edgeuq.formats import since
 from edgeuq.modalities.modality import ModelInput, Positions, Prepared
 from edgeuq.modalities.text.values import text_rows
 
 _TEXTS_PER_CALL = 256  # bounds the tokenizer's memory, which also holds what it cut off
+_CHARACTERS_A_TOKEN = 4
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,6 +26,7 @@ class TextSettings:
     pad_id: int = 0
     ignores_padding: bool = False  # if not, only rows of one length share a batch
     pairs: bool = False
+    truncation_side: Literal["right", "left"] = since(2, "right")  # the end that a long text loses
 
 
 class TextPreprocessor:
@@ -38,7 +41,7 @@ class TextPreprocessor:
                 "Check the bundle with `edgeuq info --verify`, or upgrade tokenizers."
             ) from error
         self.tokenizer.no_padding()
-        self.tokenizer.enable_truncation(settings.max_tokens)
+        self.tokenizer.enable_truncation(settings.max_tokens, direction=settings.truncation_side)
         self._settings = settings
         self._inputs = inputs
 
@@ -100,10 +103,33 @@ class TextPreprocessor:
 
     def _encode(self, rows: list[Any]) -> list[Any]:
         if len(rows) == 1:  # waking the tokenizer's threads costs more than one text does
-            text = rows[0]
-            return [self.tokenizer.encode(*([text] if isinstance(text, str) else text))]
-        encodings: list[Any] = self.tokenizer.encode_batch_fast(rows)
-        return encodings
+            return [self._encode_one(rows[0])]
+        if not self._settings.pairs or not any(map(self._is_long_pair, rows)):
+            encodings: list[Any] = self.tokenizer.encode_batch_fast(rows)
+            return encodings
+        others = iter(
+            self.tokenizer.encode_batch_fast([r for r in rows if not self._is_long_pair(r)])
+        )
+        return [self._encode_one(row) if self._is_long_pair(row) else next(others) for row in rows]
+
+    def _encode_one(self, row: Any) -> Any:
+        if isinstance(row, str):
+            return self.tokenizer.encode(row)
+        if not self._is_long_pair(row):
+            return self.tokenizer.encode(*row)
+        # Left to itself, the tokenizer pairs every piece cut from one text with every piece cut
+        # from the other. This keeps what it would: half each, with an odd token to the longer.
+        texts = [self.tokenizer.encode(text, add_special_tokens=False) for text in row]
+        shorter, longer = sorted(texts, key=lambda e: len(e) + sum(map(len, e.overflowing)))
+        room = max(self._settings.max_tokens - self.tokenizer.num_special_tokens_to_add(True), 0)
+        if len(shorter) + len(longer) > room:
+            shorter.truncate(room // 2, direction=self._settings.truncation_side)
+            longer.truncate(room - len(shorter), direction=self._settings.truncation_side)
+        return self.tokenizer.post_process(*texts)
+
+    def _is_long_pair(self, row: Any) -> bool:
+        enough = _CHARACTERS_A_TOKEN * self._settings.max_tokens
+        return not isinstance(row, str) and min(map(len, row)) > enough
 
 
 def token_feed(

@@ -13,6 +13,7 @@ from edgeuq.export.planning.inputs import InputEvidence, InputExport, InputPlan
 from edgeuq.export.tracing.source_model import Argument, SourceModel
 from edgeuq.graph.shapes import Probe
 from edgeuq.modalities.modality import ModelInput, Role
+from edgeuq.modalities.text.export.raw_check import RawTextCheck
 from edgeuq.modalities.text.export.tokenizer_files import (
     LoadedTokenizer,
     TextKeys,
@@ -21,6 +22,7 @@ from edgeuq.modalities.text.export.tokenizer_files import (
     word_tokenizer,
 )
 from edgeuq.modalities.text.tokens import TextSettings, token_feed
+from edgeuq.modalities.text.values import text_rows
 from edgeuq.spelling import option
 
 _ROLE_HINTS: tuple[tuple[str, Role], ...] = (
@@ -84,38 +86,57 @@ def _plan(given: InputEvidence) -> tuple[InputPlan, Any]:
     if declared.vocabulary:
         loaded = word_tokenizer(declared)
     elif location := named or source.assets:
-        loaded = load_tokenizer(location)
+        loaded = load_tokenizer(location, lowercase=source.texts.lowercase)
     else:
         raise EdgeuqError(
             f"{source.description} takes text, and its tokenizer is missing. Add "
             f"{option('--tokenizer')} with a hub id, a folder, a tokenizer.json or a vocab.txt."
         )
-    if (segments := getattr(source.config, "type_vocab_size", None)) is not None:
-        loaded = dataclasses.replace(loaded, has_segments=segments > 1)
-    elif source.config is not None:
+    if getattr(source.config, "type_vocab_size", 2) < 2:
         loaded = dataclasses.replace(loaded, has_segments=False)
-    plan = _plan_with(given.model, loaded, declared, token_limit(source.module, source.config))
-    return plan, given.example_rows(plan)
+    own_limit = source.texts.max_tokens or loaded.max_tokens
+    limits = [
+        n for n in (token_limit(source.module, source.config), own_limit, declared.max_tokens) if n
+    ]
+    longest = declared.pad_to or min(limits, default=_UNLIMITED_TOKENS)
+    plan = _plan_with(given.model, loaded, declared, longest, source.texts.pairs)
+    rows = given.example_rows(plan)
+    if loaded.own is None:
+        return plan, rows
+    fixed = _fixed_length(given.model)
+    check = RawTextCheck(
+        own=loaded.own,
+        limit=fixed or longest,
+        pads_as_own=bool(fixed) and not declared.pad_to and loaded.own.pad_token_id is not None,
+        settings=plan.settings,
+        inputs=plan.inputs,
+        examples=[] if rows is None else text_rows(rows, plan.settings.pairs),
+    )
+    return dataclasses.replace(plan, check_raw=check), rows
+
+
+def _fixed_length(model: SourceModel) -> int | None:
+    shape = model.arguments()[0].row_shape
+    return shape[0] if shape else None
 
 
 def _plan_with(
-    model: SourceModel, loaded: LoadedTokenizer, declared: TextKeys, model_limit: int | None
-) -> InputPlan:
-    limits = [n for n in (model_limit, loaded.max_tokens, declared.max_tokens) if n is not None]
-    longest = declared.pad_to or min(limits, default=_UNLIMITED_TOKENS)
-    arguments = model.arguments()
-    fixed = arguments[0].row_shape[0] if arguments[0].row_shape else None
+    model: SourceModel, loaded: LoadedTokenizer, declared: TextKeys, longest: int, pairs: bool
+) -> TextPlan:
+    arguments, fixed = model.arguments(), _fixed_length(model)
     settings = TextSettings(
         max_tokens=fixed or longest,
         min_tokens=fixed or declared.pad_to or 1,
         pad_id=loaded.pad_id or 0,
         # Without a separator, the model could not tell where the second text starts.
-        pairs=any(loaded.tokenizer.encode("a", "b").special_tokens_mask),
+        pairs=pairs and any(loaded.tokenizer.encode("a", "b").special_tokens_mask),
+        truncation_side=loaded.truncation_side,
     )
     plan = TextPlan(
         _inputs(arguments, loaded.has_segments),
         settings,
         files={settings.tokenizer: loaded.tokenizer.to_str().encode()},
+        assumed=loaded.assumed,
         tokenizer=loaded.tokenizer,
     )
     _check_vocabulary(model, plan)

@@ -1,17 +1,21 @@
 """A model's tokenizer, in a form that runs without Transformers, and its limit on tokens."""
 
+import json
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers
 
 from edgeuq.errors import EdgeuqError, first_line
+from edgeuq.export.planning.assumptions import Assumption
 from edgeuq.export.planning.preprocess_file import preprocess_fault, require_positive
 from edgeuq.export.sources.formats import is_hub_id
+from edgeuq.export.sources.hub import read_json
 from edgeuq.export.sources.libraries import explained, quiet_transformers
 from edgeuq.export.sources.pretrained import has_config
+from edgeuq.modalities.text.export.python_tokenizers import only_in_python, rebuild
 from edgeuq.spelling import option
 
 _NO_LIMIT = 10**9  # Transformers writes 1e30 for none
@@ -24,9 +28,12 @@ class LoadedTokenizer:
     max_tokens: int | None  # the tokenizer's own limit, where it states one
     # Whether its models are given segment ids. GPT-2 accepts them, but is not trained with them.
     has_segments: bool
+    own: Any = None  # the Transformers tokenizer that it must equal
+    truncation_side: Literal["right", "left"] = "right"
+    assumed: tuple[Assumption, ...] = ()
 
 
-def load_tokenizer(name: str) -> LoadedTokenizer:
+def load_tokenizer(name: str, *, lowercase: bool = False) -> LoadedTokenizer:
     """`name` is a hub id, a folder, a tokenizer.json or a BERT-style vocab.txt."""
     path = Path(name).expanduser()
     if not path.exists() and not is_hub_id(name):
@@ -35,8 +42,17 @@ def load_tokenizer(name: str) -> LoadedTokenizer:
         quiet_transformers(),
         explained(f"Cannot load a tokenizer from {name}", _tokenizer_remedy()),
     ):
-        found = _read_tokenizer(path) if path.exists() else _pretrained_tokenizer(name)
-        tokenizer = Tokenizer.from_str(found.backend_tokenizer.to_str())
+        found, assumed = (
+            _read_tokenizer(path) if path.exists() else (_pretrained_tokenizer(name), ())
+        )
+        backend = getattr(found, "backend_tokenizer", None) or rebuild(found)
+        if lowercase:
+            steps = [normalizers.Lowercase(), *filter(None, [backend.normalizer])]
+            backend.normalizer = normalizers.Sequence(steps)
+        stored = json.loads(backend.to_str())
+        if found.split_special_tokens:  # a setting that tokenizer.json has no place for
+            stored["added_tokens"] = [t for t in stored["added_tokens"] if not t["special"]]
+        tokenizer = Tokenizer.from_str(json.dumps(stored))
     # Given only a model's config, Transformers makes a tokenizer that knows no words.
     if len(tokenizer.get_vocab().keys() - found.get_added_vocab().keys()) <= 1:
         raise _no_tokenizer(name)
@@ -48,28 +64,61 @@ def load_tokenizer(name: str) -> LoadedTokenizer:
         pad_id=saved_padding.get("pad_id") if found.pad_token_id is None else found.pad_token_id,
         max_tokens=int(found.model_max_length) if found.model_max_length < _NO_LIMIT else None,
         has_segments="token_type_ids" in found.model_input_names,
+        own=found,
+        truncation_side=found.truncation_side,
+        assumed=assumed,
     )
 
 
-def _read_tokenizer(path: Path) -> Any:
+def _read_tokenizer(path: Path) -> tuple[Any, tuple[Assumption, ...]]:
     """The configs beside a file have a say, as they do in Transformers: on letter case, for one."""
     folder = path if path.is_dir() else path.parent
     files = [file for name in ("tokenizer.json", "vocab.txt") if (file := folder / name).is_file()]
     has_settings = (folder / "tokenizer_config.json").is_file()
-    if path.is_dir() and (has_settings or has_config(folder)):
-        return _pretrained_tokenizer(str(folder))
-    if has_settings and files[:1] == [path]:
-        return _pretrained_tokenizer(str(folder))
+    if path.name == "tokenizer.json" and _is_only_in_python(str(folder)):
+        return _whole_tokenizer(path), ()  # the user vouches for it
+    speaks_for_path = path.is_dir() or (
+        files[:1] == [path] and (has_settings or path.suffix == ".txt")
+    )
+    if speaks_for_path and (has_settings or has_config(folder)):
+        return _pretrained_tokenizer(str(folder)), ()
     if path.is_dir() and not files:
         raise _no_tokenizer(str(path))
     file = files[0] if path.is_dir() else path
-    return _wordpiece_tokenizer(file) if file.suffix == ".txt" else _whole_tokenizer(file)
+    if file.suffix != ".txt":
+        return _whole_tokenizer(file), ()
+    found = _wordpiece_tokenizer(file)
+    case = "in lower case" if found.do_lower_case else "keeping their case"
+    what = f"{file.name} is a BERT vocabulary, and texts are split as BERT does, {case}"
+    return found, (Assumption(what, "--tokenizer", "FOLDER"),)
 
 
 def _pretrained_tokenizer(location: str) -> Any:
-    from transformers import AutoTokenizer
+    import transformers
 
-    return AutoTokenizer.from_pretrained(location, trust_remote_code=False)
+    name, its_class = _declared_class(location)
+    if name and its_class is None:  # Transformers would put one of its own in its place
+        raise only_in_python(name)
+    loader = its_class if _is_only_in_python(location) else transformers.AutoTokenizer
+    return loader.from_pretrained(location, trust_remote_code=False)
+
+
+def _declared_class(location: str) -> tuple[str | None, Any]:
+    """The name that the configs give, and the class of Transformers that has it."""
+    from transformers.models.auto.tokenization_auto import tokenizer_class_from_name
+
+    settings = read_json(location, "tokenizer_config.json")
+    name = settings.get("tokenizer_class") or read_json(location, "config.json").get(
+        "tokenizer_class"
+    )
+    return name, name and tokenizer_class_from_name(name)
+
+
+def _is_only_in_python(location: str) -> bool:
+    name, its_class = _declared_class(location)
+    bases = [each.__name__ for each in getattr(its_class, "__mro__", ())]
+    is_generic = name in ("PreTrainedTokenizer", "PythonBackend")
+    return bool(name) and not is_generic and (its_class is None or "PythonBackend" in bases)
 
 
 def _whole_tokenizer(file: Path) -> Any:
@@ -167,7 +216,16 @@ def word_tokenizer(declared: TextKeys) -> LoadedTokenizer:
         raise preprocess_fault(f"has a bad pattern ({first_line(error)})", "Correct it") from error
     tokenizer.pre_tokenizer = pre_tokenizers.Split(word, "removed", invert=True)
     pad_id = None if padding is None else ids[padding]
-    return LoadedTokenizer(tokenizer=tokenizer, pad_id=pad_id, max_tokens=None, has_segments=False)
+    guesses = {
+        '"pattern"': declared.pattern is None and "a word is whatever lies between spaces",
+        '"lowercase"': declared.lowercase is None and "texts keep their letter case",
+    }
+    assumed = tuple(
+        Assumption(what, "--preprocess", keys=key) for key, what in guesses.items() if what
+    )
+    return LoadedTokenizer(
+        tokenizer=tokenizer, pad_id=pad_id, max_tokens=None, has_segments=False, assumed=assumed
+    )
 
 
 def _special(named: str | None, usual: tuple[str, ...], ids: dict[str, int]) -> str | None:
