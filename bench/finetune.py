@@ -1,5 +1,7 @@
 """Fine-tune a Transformers encoder on a `text,label` file, for the benchmarks that need one.
 
+With a column `labels` of names joined by semicolons, the model is multi-label.
+
 python bench/finetune.py DATA/clinc150/train.csv.gz -o minilm-clinc150
 """
 
@@ -13,12 +15,14 @@ import torch
 import transformers
 
 
-def read_labelled(path: Path) -> tuple[list[str], list[str]]:
+def read_labelled(path: Path) -> tuple[list[str], list[str] | list[list[str]]]:
     csv.field_size_limit(2**30)
     opener = gzip.open if path.suffix == ".gz" else open
     with opener(path, "rt", encoding="utf-8", newline="") as stream:
         rows = list(csv.DictReader(stream))
-    return [row["text"] for row in rows], [row["label"] for row in rows]
+    return [row["text"] for row in rows], [
+        row.get("label") or row["labels"].split(";") for row in rows
+    ]
 
 
 def similar_length_batches(texts: list[str], size: int, rng: random.Random) -> list[list[int]]:
@@ -41,18 +45,27 @@ def main() -> None:
     parser.add_argument("--max-tokens", type=int, default=64)
     parser.add_argument("--batch-rows", type=int, default=32)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--rows", type=int, help="train on this many of the first rows")
     arguments = parser.parse_args()
 
     torch.manual_seed(arguments.seed)
     rng = random.Random(arguments.seed)
     texts, labels = read_labelled(arguments.train)
-    index = {name: position for position, name in enumerate(sorted(set(labels)))}
+    is_multi_label = isinstance(labels[0], list)
+    names = sorted({name for each in labels for name in each} if is_multi_label else set(labels))
+    index = {name: position for position, name in enumerate(names)}
+    texts, labels = texts[: arguments.rows], labels[: arguments.rows]
+    if is_multi_label:
+        targets = torch.tensor([[float(name in each) for name in names] for each in labels])
+    else:
+        targets = torch.tensor([index[name] for name in labels])
     # Saved with the tokenizer, so that an export cuts texts where training did.
     tokenizer = transformers.AutoTokenizer.from_pretrained(
         arguments.model, model_max_length=arguments.max_tokens
     )
     model = transformers.AutoModelForSequenceClassification.from_pretrained(
         arguments.model,
+        problem_type=f"{'multi' if is_multi_label else 'single'}_label_classification",
         label2id=index,
         id2label={i: name for name, i in index.items()},
         ignore_mismatched_sizes=True,  # it may have a classifier for other labels
@@ -74,7 +87,7 @@ def main() -> None:
         encoded = tokenizer(
             [texts[row] for row in rows], padding=True, truncation=True, return_tensors="pt"
         )
-        loss = model(**encoded, labels=torch.tensor([index[labels[row]] for row in rows])).loss
+        loss = model(**encoded, labels=targets[rows]).loss
         loss.backward()
         optimiser.step()
         schedule.step()

@@ -9,7 +9,8 @@ import numpy as np
 from edgeuq.bench.cost.footprint import Workload, measure_footprint
 from edgeuq.bench.cost.latency import measure_latency, timing_sample
 from edgeuq.bench.cost.placement import heavy_nodes_on_cpu
-from edgeuq.bench.quality.judgement import Judgement
+from edgeuq.bench.presentation.wording import metric_title
+from edgeuq.bench.quality.judgement import Judgement, judge_of
 from edgeuq.bench.quality.measuring import measure_quality
 from edgeuq.bench.recommendation import Candidate
 from edgeuq.bench.results import Choice, Latency, MethodResult, Run, Settings
@@ -21,6 +22,7 @@ from edgeuq.runtime.engine.running import Engine
 from edgeuq.runtime.fitted_parts import rows_seen_in_fitting
 from edgeuq.runtime.given_rows import ShowStep
 from edgeuq.tables import Rows
+from edgeuq.tasks.task import warn_if_near_chance
 from edgeuq.uncertainty.samplers import Sampling
 
 
@@ -83,6 +85,10 @@ def run_on_device(
             )
         )
     is_judged = measured[0].raw is not None
+    metric = judge_of(bundle.manifest.task.name).predictions.metrics[0]
+    if measured[0].raw and (figure := measured[0].raw.quality.metrics.get(metric)):
+        title = f"{metric_title(metric)} of {entrant.name}"
+        warn_if_near_chance(title, figure.value, bundle.manifest.labels, stacklevel=3)
     run = Run(
         bundle=entrant.name,
         weights_id=bundle.weights_id,

@@ -5,15 +5,17 @@ from collections.abc import Sequence
 
 from edgeuq.bundle import Bundle, BundlePath, open_bundle
 from edgeuq.bundle.parts import check_output, pack_part, store_parts
-from edgeuq.calibration.method import MIN_ROWS_TO_TUNE, CalibratedMethod, calibrate_method
+from edgeuq.calibration.method import MIN_ROWS_TO_TUNE, CalibratedMethod, MethodFit
+from edgeuq.calibration.passes import RepeatedDraws
 from edgeuq.errors import EdgeuqWarning
 from edgeuq.runtime import fitted_parts
 from edgeuq.runtime.encoded import hashes_of
 from edgeuq.runtime.engine.opening import LoadOptions, open_engine
 from edgeuq.runtime.engine.running import Engine, Method
-from edgeuq.runtime.given_rows import GivenRows, ShowStep, draw_all, read_given, require_truth
+from edgeuq.runtime.given_rows import GivenRows, ShowStep, read_given, require_truth
 from edgeuq.spelling import option
 from edgeuq.tables import ReadOptions, Rows
+from edgeuq.tasks.task import warn_if_near_chance
 from edgeuq.uncertainty.calibration import CalibrationOptions
 from edgeuq.uncertainty.novelty import Novelty
 from edgeuq.uncertainty.samplers import Sampling
@@ -65,25 +67,30 @@ def calibrate(
     if early_exit:
         _warn_of_exits_fitted_to(rows, opened)
     novelty = None if early_exit else _novelty_new_to(rows, opened)
-    drawn = draw_all(engine, rows, methods, tuple(novelty.views) if novelty else (), on_progress)
-
-    hashes = hashes_of(rows.inputs)
-    parts, reports = [], []
-    for chosen, draws in zip(methods, drawn, strict=True):
+    drawn = RepeatedDraws(
+        engine, rows, methods, tuple(novelty.views) if novelty else (), on_progress
+    )
+    labels = opened.manifest.labels
+    fits = [
+        MethodFit(each.sampling, each.head, truth, labels, options, novelty) for each in methods
+    ]
+    for piece, draws in drawn:
+        for fit, its_draws in zip(fits, draws, strict=True):
+            fit.gather(piece, its_draws)
+    for chosen, fit in zip(methods, fits, strict=True):
         on_progress(f"Calibrating {chosen.sampling.method}", None)
-        fit, report = calibrate_method(
-            chosen.sampling,
-            chosen.head,
-            draws,
-            truth,
-            opened.manifest.labels,
-            options,
-            novelty=novelty,
-            novelty_file=fitted_parts.novelty_file(opened) if novelty else "",
-        )
+        fit.tune()
+    for piece, draws in drawn:
+        for fit, its_draws in zip(fits, draws, strict=True):
+            fit.judge(piece, its_draws)
+    hashes, novelty_file = hashes_of(rows.inputs), fitted_parts.novelty_file(opened)
+    parts, reports = [], []
+    for chosen, fit in zip(methods, fits, strict=True):
+        calibration, report = fit.finish(novelty_file if novelty else "")
         key = fitted_parts.calibration_key(opened, chosen.sampling)
-        parts.append(pack_part(fitted_parts.CALIBRATION, key, fit, hashes))
+        parts.append(pack_part(fitted_parts.CALIBRATION, key, calibration, hashes))
         reports.append(report)
+    warn_if_near_chance(*next(iter(reports[0].before.items())), labels, stacklevel=2)
     store_parts(opened, parts, target, force)
     return reports
 

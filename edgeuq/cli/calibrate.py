@@ -13,10 +13,11 @@ from edgeuq.cli.terminal import print_table, progress
 @click.argument("data", type=options.PATH)
 @click.option(
     "--calibrator",
-    type=click.Choice(["auto", "temperature"]),
+    type=click.Choice(["auto", "temperature", "bias"]),
     default="auto",
     show_default=True,
-    help="auto takes a temperature, unless a richer curve cross-validates clearly better.",
+    help="auto takes a temperature, unless a richer curve cross-validates clearly better. For a "
+    "multi-label model it takes a scale for each label, and bias adds a bias for each.",
 )
 @click.option(
     "--sets",

@@ -1,10 +1,14 @@
 """What every task provides. docs/architecture.md says how to add one."""
 
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Protocol
 
 from edgeuq.arrays import Array
+from edgeuq.errors import EdgeuqWarning
+from edgeuq.spelling import option
 from edgeuq.tables import Rows
+from edgeuq.tables.table import show_some
 from edgeuq.uncertainty.calibration import Calibration, CalibrationOptions
 from edgeuq.uncertainty.conformal import Cover
 from edgeuq.uncertainty.options import ScoreOptions
@@ -43,16 +47,35 @@ class Task(Protocol):
 
     def check_calibration(self, options: CalibrationOptions) -> None: ...
 
+    def tuning_samples(self, raw: Any, tuning_rows: int) -> Array:
+        """As little of some rows' samples as `tune` needs: [rows, any K, outputs]."""
+
     def tune(self, raw: Any, truth: Array, family: str) -> tuple[Array, str]:
         """From the tuning rows' summary to a calibrator, and its name."""
 
     def stored_truth(self, truth: Array) -> Array:
-        """As much of the threshold rows' truth as a calibration must keep."""
+        """As much of the truth as a calibration must keep, laid out as its nonconformity is."""
 
     def calibration_faults(self, fit: Calibration, labels: Labels) -> Iterator[str]: ...
 
     def cover(self, fit: Calibration, options: ScoreOptions, labels: Labels) -> Cover | None:
         """What makes sets or intervals; None unless the options ask for a coverage."""
 
-    def figures(self, summary: Any, truth: Array) -> dict[str, float]:
-        """By title, those that `calibrate` shows. The first also judges a fitted head."""
+    def outcomes(self, summary: Any, truth: Array) -> dict[str, Array]:
+        """A few numbers for each row, from which `figures` follow."""
+
+    def figures(self, outcomes: Mapping[str, Array]) -> dict[str, float]:
+        """By title, those that `calibrate` shows. The first says how right the answers are."""
+
+
+def warn_if_near_chance(title: str, figure: float, labels: Labels, stacklevel: int) -> None:
+    """For the first of a task's figures. Labels in another order than the outputs' score so."""
+    if len(labels) > 1 and figure < 0.1 + 0.9 / len(labels):
+        warnings.warn(
+            f"The {title} on these rows is {figure:.1%}, which is near chance or below it. The "
+            "order of the labels may be wrong: the model's outputs are read as "
+            f"{show_some(labels)}. If so, export it again with {option('--labels')}; if the "
+            "file's labels are indices, check that they count in that order, from 0.",
+            EdgeuqWarning,
+            stacklevel=stacklevel + 1,
+        )

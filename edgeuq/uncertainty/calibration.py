@@ -27,15 +27,15 @@ class Calibration:
     calibrator: Array  # as the head's output kind reads it; empty if there is none
     sets: str
     per_class: bool
-    nonconformity: Array  # [threshold rows]
-    truth: Array  # [threshold rows]: what the task keeps of their labels
+    nonconformity: Array  # [threshold rows, ...]
+    truth: Array  # of the same shape: what the task keeps of their labels
     mistakes: Array  # [rows], bool
     measures: dict[str, Array] = field(default_factory=dict)  # each [rows]
     novelty_file: str = ""  # the fit behind `novelty` and `hybrid`, if they are among the measures
 
     def __post_init__(self) -> None:
-        (rows,), (threshold_rows,) = self.mistakes.shape, self.nonconformity.shape
-        lengths_agree = self.truth.shape == (threshold_rows,) and threshold_rows <= rows
+        (rows,), threshold_rows = self.mistakes.shape, len(self.nonconformity)
+        lengths_agree = self.truth.shape == self.nonconformity.shape and threshold_rows <= rows
         if not lengths_agree or any(values.shape != (rows,) for values in self.measures.values()):
             raise ValueError("its arrays differ in length")
         if self.mistakes.dtype != np.bool:

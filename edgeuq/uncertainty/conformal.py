@@ -1,13 +1,15 @@
 """Split conformal prediction: the limit on a nonconformity that gives a coverage."""
 
 import math
+import warnings
 from dataclasses import dataclass
 from fractions import Fraction
 
 import numpy as np
 
 from edgeuq.arrays import Array
-from edgeuq.errors import OptionError
+from edgeuq.errors import EdgeuqWarning, OptionError
+from edgeuq.spelling import option
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,3 +40,26 @@ def conformal_limit(scores: Array, coverage: float) -> float:
 def _as_written(level: float) -> Fraction:
     """In floating point, 100 * 0.55 exceeds 55, and would round up to the wrong rank."""
     return Fraction(str(level))
+
+
+def class_limits(scores: Array, truth: Array, classes: int, coverage: float) -> Array:
+    """A limit for each class, from its own rows. One with too few has none: it is in every set."""
+    needed = rows_for_coverage(coverage)
+    counts = np.bincount(truth, minlength=classes)
+    if counts.max() < needed:
+        raise OptionError(
+            f"Coverage {coverage} per class needs {needed:,} rows of a class that set thresholds, "
+            f"and the most is {counts.max():,}. Calibrate on more rows, or without "
+            f"{option('--per-class')}."
+        )
+    limits = np.full(classes, np.inf)
+    for label in np.flatnonzero(counts >= needed):
+        limits[label] = conformal_limit(scores[truth == label], coverage)
+    if scarce := np.count_nonzero(counts < needed):
+        warnings.warn(
+            f"{scarce:,} of {classes:,} classes have under the {needed:,} rows that coverage "
+            f"{coverage} needs, so they are in every set. Calibrate on more rows of them.",
+            EdgeuqWarning,
+            stacklevel=2,
+        )
+    return limits

@@ -19,6 +19,15 @@ def softmax(logits: Array) -> Array:
     return shifted
 
 
+def log_sigmoid(logits: Array) -> Array:
+    logs: Array = np.minimum(logits, 0) - np.log1p(np.exp(-np.abs(logits)))
+    return logs
+
+
+def sigmoid(logits: Array) -> Array:
+    return np.asarray(np.exp(log_sigmoid(logits)))
+
+
 def entropy(probabilities: Array) -> Array:
     """In nats, over the last axis."""
     terms = probabilities * np.log(np.maximum(probabilities, np.finfo(np.float64).tiny))

@@ -5,12 +5,12 @@ import pytest
 
 from edgeuq import EdgeuqError
 from edgeuq.bundle import Head
-from edgeuq.calibration.method import calibrate_method, split_rows
+from edgeuq.calibration.method import split_rows
 from edgeuq.tasks.classification import Classification
 from edgeuq.tasks.classification.results import Logits
 from edgeuq.uncertainty.options import ScoreOptions
-from edgeuq.uncertainty.samplers import Sampling
 from edgeuq.uncertainty.summary import Draws, Output
+from tests.fitting import calibrate_draws
 
 HEAD = Head(sampler="none", output=Output(kind="logits", width=3), graphs=())
 LABELS = ("a", "b", "c")
@@ -23,7 +23,7 @@ def overconfident(rng, rows):
 
 
 def fit(draws, truth):
-    return calibrate_method(Sampling(), HEAD, draws, truth, LABELS)[0]
+    return calibrate_draws(HEAD, draws, truth, LABELS)[0]
 
 
 def test_threshold_rows_have_no_say_in_the_calibrator_nor_tuning_rows_in_the_scores():

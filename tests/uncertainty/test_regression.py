@@ -8,7 +8,6 @@ from scipy.stats import norm
 
 from edgeuq import EdgeuqWarning
 from edgeuq.bundle import Head
-from edgeuq.calibration.method import calibrate_method
 from edgeuq.tasks import OUTPUT_KINDS
 from edgeuq.tasks.regression import Regression
 from edgeuq.tasks.regression.noise import tune_noise
@@ -16,6 +15,7 @@ from edgeuq.uncertainty.conformal import Cover
 from edgeuq.uncertainty.options import ScoreOptions
 from edgeuq.uncertainty.samplers import SAMPLERS, Noise, Sampling
 from edgeuq.uncertainty.summary import Draws, Output
+from tests.fitting import calibrate_draws
 
 LEVELS = (0.1, 0.4, 0.8)
 OUTPUTS = {
@@ -89,7 +89,7 @@ def test_intervals_cover_as_promised_when_the_model_is_wrong(kind, rows):
         means, stds = random.normal(size=(rows + 200, 1)), random.uniform(0.5, 2, (rows + 200, 1))
         targets = means[:, 0] + 3 * random.exponential(stds[:, 0] ** 2)
         known = draws(kind, means[:rows], stds[:rows])
-        fit, _ = calibrate_method(Sampling(), head, known, targets[:rows], ())
+        fit, _ = calibrate_draws(head, known, targets[:rows], ())
         new = summary(kind, means[rows:], stds[rows:], fit.calibrator if rows > 40 else None)
         bounds = new.covering(Regression().cover(fit, ScoreOptions(coverage=0.9), ()))
         covered.append((bounds["lower"] <= targets[rows:]) & (targets[rows:] <= bounds["upper"]))

@@ -10,9 +10,9 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
-from edgeuq.bench.presentation.tables import Runs, default_quality, named_qualities
+from edgeuq.bench.presentation.tables import Runs, default_quality, named_qualities, qualities
 from edgeuq.bench.presentation.wording import metric_title
-from edgeuq.bench.results import Estimate, MethodResult, Quality
+from edgeuq.bench.results import Estimate, MethodResult, Point, Quality
 
 # Okabe and Ito's colours, which stay apart for colour-blind readers, and then three more.
 _COLOURS = (
@@ -45,6 +45,34 @@ class Chart:
     title: str
     svg: str
     legend: Sequence[Key]
+
+
+def reliability_charts(runs: Runs, x: str, y: str) -> Iterator[Chart]:
+    for title, run in runs.items():
+        for method in run.methods:
+            curves = {
+                f"{name}: ECE {quality.metrics['ece'].value:.3f}": points
+                for name, quality in qualities(method).items()
+                if (points := quality.curves.get("reliability")) and "ece" in quality.metrics
+            }
+            if curves:
+                yield _reliability(f"{title}: {method.name}", curves, new_axes(x, y))
+
+
+def _reliability(title: str, curves: Mapping[str, Sequence[Point]], axes: Axes) -> Chart:
+    start = min(0.5, *(point.x for points in curves.values() for point in points)) - 0.02
+    axes.plot([0, 1], [0, 1], color=INK, linewidth=0.8, linestyle="--")
+    legend = []
+    for at, (name, points) in enumerate(curves.items()):
+        colour = colour_at(len(curves) - 1 - at)
+        x, y = [point.x for point in points], [point.y for point in points]
+        total = sum(point.rows for point in points)
+        areas = [6 + 300 * point.rows / max(total, 1) for point in points]
+        axes.plot(x, y, color=colour, linewidth=1, alpha=0.5)
+        axes.scatter(x, y, areas, color=colour, alpha=0.8, linewidths=0, clip_on=False)
+        legend.append(Key(colour, DOT, name))
+    axes.set(xlim=(start, 1.02), ylim=(-0.02, 1.04))
+    return Chart(title, as_svg(axes), legend)
 
 
 def risk_coverage_charts(runs: Runs) -> Iterator[Chart]:

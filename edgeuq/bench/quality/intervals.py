@@ -77,8 +77,12 @@ def calibration_error(bin_of_row: Array, gaps: Array) -> Estimate:
         resampled = np.bincount(bin_of_row[rows], gaps[rows], bins) / len(gaps)
         return {"error": np.abs(resampled - observed).sum()}
 
-    radius = float(np.quantile(bootstrap(error, len(gaps))["error"].replicates, LEVEL))
-    value = float(np.abs(observed).sum())
+    return within_noise(float(np.abs(observed).sum()), error, len(gaps))
+
+
+def within_noise(value: float, error: Callable[[Array], dict[str, float]], rows: int) -> Estimate:
+    """A share, give or take the `error` that a resample of the rows seldom exceeds."""
+    radius = float(np.quantile(bootstrap(error, rows)["error"].replicates, LEVEL))
     return Estimate(value, max(value - radius, 0.0), min(value + radius, 1.0))
 
 

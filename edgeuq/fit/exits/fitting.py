@@ -78,8 +78,8 @@ def _check_suitable(bundle: Bundle) -> None:
         why = "is an ensemble. Export one member, and fit its exits"
     elif manifest.heads["softmax"].output.kind != "logits":
         why = (
-            "gives no class logits, whose lead decides an exit. Try "
-            f"{option('--precision', 'int8')} for speed"
+            f"{manifest.task.does}, with no class logits whose lead could decide an exit. "
+            f"Try {option('--precision', 'int8')} for speed"
         )
     elif len(manifest.encoders[0].block_outputs) < 2:
         why = (

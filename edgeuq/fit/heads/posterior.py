@@ -9,7 +9,6 @@ from dataclasses import dataclass
 import numpy as np
 
 from edgeuq.arrays import Array
-from edgeuq.uncertainty.distributions import softmax
 
 _ROUNDS = 1000
 _LEAST, _MOST = 1e-10, 1e10  # bounds on a precision, for rows that are fitted exactly or not at all
@@ -24,10 +23,11 @@ class Posterior:
     noise_variance: float = 0.0  # of a regression's targets
 
 
-def classification_posterior(coordinates: Array, weights: Array) -> Posterior:
-    """Around the trained weights, with a Kronecker-factored Gauss-Newton curvature."""
-    probabilities = softmax(coordinates @ weights)
-    of_outputs = np.diag(probabilities.sum(axis=0)) - probabilities.T @ probabilities
+def laplace_posterior(coordinates: Array, weights: Array, of_outputs: Array) -> Posterior:
+    """Around the trained weights, with a Kronecker-factored Gauss-Newton curvature.
+
+    `of_outputs` is the loss's curvature in the outputs, summed over the rows.
+    """
     eigenvalues, vectors = np.linalg.eigh(of_outputs)
     curvature = np.outer(np.square(coordinates).mean(axis=0), eigenvalues.clip(0))
     precision, squared_length = 1.0, np.square(weights).sum()

@@ -13,6 +13,7 @@ from edgeuq.arrays import Array
 from edgeuq.graph.edit import Builder, producer
 
 TINY = float(np.finfo(np.float32).tiny)
+_SERIES_BELOW = 0.1
 
 
 @dataclass(frozen=True, eq=False)
@@ -96,6 +97,14 @@ class Term:
         total = self + 1.0
         kept = total - 1.0
         return kept.op("Equal", 0.0).choose(self, total.log() * (self / kept))
+
+    def divergence(self) -> "Term":
+        """(1 + x) log(1 + x) - x, which for a small x would be lost in its own rounding."""
+        series = self * (-1 / 42) + 1 / 30
+        for power in (5, 4, 3, 2):
+            series = self * series + (-1) ** power / (power * (power - 1))
+        direct = (self + 1.0) * (self + 1.0).log() - self
+        return (self.op("Abs") < _SERIES_BELOW).choose(self * self * series, direct)
 
     def sum(self, *axes: int) -> "Term":
         return self.op("ReduceSum", list(axes))

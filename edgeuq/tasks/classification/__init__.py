@@ -10,20 +10,19 @@ from edgeuq.spelling import option
 from edgeuq.tables import Rows
 from edgeuq.tables.labels import match_labels
 from edgeuq.tables.table import show_some
-from edgeuq.tasks.classification.curves import PIECES, is_curve, tune_curve
+from edgeuq.tasks.classification.curves import PIECES, first_samples, is_curve, tune_curve
 from edgeuq.tasks.classification.dirichlet import Dirichlet
 from edgeuq.tasks.classification.metrics import (
-    accuracy,
-    brier_score,
-    expected_calibration_error,
-    negative_log_likelihood,
+    brier_losses,
+    log_losses,
 )
 from edgeuq.tasks.classification.results import Logits
-from edgeuq.tasks.classification.sets import SET_RULES, class_limits
+from edgeuq.tasks.classification.sets import SET_RULES
 from edgeuq.tasks.task import Labels
 from edgeuq.uncertainty.calibration import Calibration, CalibrationOptions
-from edgeuq.uncertainty.conformal import Cover, conformal_limit
+from edgeuq.uncertainty.conformal import Cover, class_limits, conformal_limit
 from edgeuq.uncertainty.options import ScoreOptions, check_choice
+from edgeuq.uncertainty.reliability import binned_gap, confidence_bins
 from edgeuq.uncertainty.summary import Output, Summary
 
 
@@ -72,7 +71,15 @@ class Classification:
 
     def check_calibration(self, options: CalibrationOptions) -> None:
         check_choice("--sets", options.sets, SET_RULES)
+        if options.calibrator == "bias":
+            raise OptionError(
+                f"{option('--calibrator', 'bias')} is for multi-label models, and this one gives "
+                "one class a row. Leave it out."
+            )
         check_choice("--calibrator", options.calibrator, PIECES)
+
+    def tuning_samples(self, raw: Logits, tuning_rows: int) -> Array:
+        return first_samples(raw.draws.samples, tuning_rows)
 
     def tune(self, raw: Logits, truth: Array, family: str) -> tuple[Array, str]:
         return tune_curve(raw.draws.samples, truth, family)
@@ -83,7 +90,8 @@ class Classification:
     def calibration_faults(self, fit: Calibration, labels: Labels) -> Iterator[str]:
         if fit.calibrator.size and not is_curve(fit.calibrator):
             yield "its calibrator is not one for logits"
-        if fit.truth.dtype.kind != "i" or not np.isin(fit.truth, range(len(labels))).all():
+        is_indices = fit.truth.dtype.kind == "i" and fit.truth.ndim == 1
+        if not is_indices or not np.isin(fit.truth, range(len(labels))).all():
             yield "it holds a class that the model does not have"
         if fit.sets not in SET_RULES:
             yield "its set rule is unknown"
@@ -98,10 +106,19 @@ class Classification:
             limits = conformal_limit(fit.nonconformity, options.coverage)
         return Cover(limits, fit.sets, options.keep_top)
 
-    def figures(self, summary: Logits, truth: Array) -> dict[str, float]:
+    def outcomes(self, summary: Logits, truth: Array) -> dict[str, Array]:
         return {
-            "accuracy": accuracy(summary.predicted_class, truth),
-            "ECE": expected_calibration_error(summary.probabilities, truth),
-            "NLL": negative_log_likelihood(summary.probabilities, truth),
-            "Brier": brier_score(summary.probabilities, truth),
+            "correct": summary.predicted_class == truth,
+            "confidence": summary.confidence,
+            "nll": log_losses(summary.probabilities, truth),
+            "brier": brier_losses(summary.probabilities, truth),
+        }
+
+    def figures(self, outcomes: Mapping[str, Array]) -> dict[str, float]:
+        correct, confidence = outcomes["correct"], outcomes["confidence"]
+        return {
+            "accuracy": float(correct.mean()),
+            "ECE": binned_gap(confidence_bins(confidence), correct - confidence),
+            "NLL": float(outcomes["nll"].mean()),
+            "Brier": float(outcomes["brier"].mean()),
         }

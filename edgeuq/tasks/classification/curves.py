@@ -20,6 +20,8 @@ _ROWS_TO_BEND = 50  # for each piece
 _STIFFNESS = 0.5  # the precision of a Gaussian prior on each slope, in units of 1 / T
 # Bounds on the logits that one fit reads. A larger K is represented by its first samples.
 _FIT_VALUES, _FOLD_VALUES = 2**22, 2**18
+_FOLD_ROW_VALUES = 2**20  # past this many logits of one sample, the first rows choose the pieces
+_VALUES_AT_ONCE = 2**18  # a fit takes several float64 copies of them for each piece
 
 
 def gaps_below_top(logits: Array) -> Array:
@@ -54,9 +56,10 @@ def is_curve(curve: Array) -> bool:
 def tune_curve(logits: Array, labels: Array, family: str = "auto") -> tuple[Array, str]:
     """The curve that cross-validation chooses, and its name. Rows must be in random order."""
     candidates = [n for n in PIECES[family] if n == 1 or n * _ROWS_TO_BEND <= len(labels)]
-    few = _first_samples(logits, _FOLD_VALUES)
-    pieces = _fewest_near_best({n: _cross_validated_losses(few, labels, n) for n in candidates})
-    curve = fit_curve(_first_samples(logits, _FIT_VALUES), labels, pieces)
+    few = logits[: max(_FOLD_ROW_VALUES // logits.shape[2], max(candidates) * _ROWS_TO_BEND)]
+    few, known = first_samples(few, len(few), _FOLD_VALUES), labels[: len(few)]
+    pieces = _fewest_near_best({n: _cross_validated_losses(few, known, n) for n in candidates})
+    curve = fit_curve(first_samples(logits, len(logits)), labels, pieces)
     if curve.shape[1] > 1:
         return curve, f"curve of {curve.shape[1]} pieces"
     temperature = 1 / curve[1, 0]
@@ -73,18 +76,20 @@ def tune_curve(logits: Array, labels: Array, family: str = "auto") -> tuple[Arra
 
 def fit_curve(logits: Array, labels: Array, pieces: int) -> Array:
     """With one piece, a temperature. More pieces start at quantiles of the runner-up's gap."""
-    gaps = gaps_below_top(logits)
-    slope = _descend(gaps[None], labels, np.ones(1), stiffness=0)
+    parts, whole = _parts(logits), np.zeros(1)
+    slope, steepest = _descend(logits, labels, whole, np.ones(1), 0), np.array([MAX_TEMPERATURE])
     # Where every row is right the loss has no minimum, and flattens before the bound.
-    if _loss(gaps * -MAX_TEMPERATURE, labels).sum() <= _loss(gaps * -slope, labels).sum():
-        slope = np.array([MAX_TEMPERATURE])
-    margins = np.partition(gaps, 1, axis=2)[:, :, 1]
+    if _total_loss(logits, labels, whole, steepest) <= _total_loss(logits, labels, whole, slope):
+        slope = steepest
+    margins = np.concatenate(
+        [np.partition(gaps_below_top(logits[part]), 1, axis=2)[:, :, 1].copy() for part in parts]
+    )
     starts = np.unique(np.append(0, np.quantile(margins, np.arange(1, pieces) / pieces)))
     if len(starts) == 1:
         return np.array([starts, slope])
     # A piece in which no row is wrong would grow ever steeper, but for a pull toward 1 / T.
     stiffness = _STIFFNESS / slope[0] ** 2
-    slopes = _descend(piece_lengths(gaps, starts), labels, slope.repeat(len(starts)), stiffness)
+    slopes = _descend(logits, labels, starts, slope.repeat(len(starts)), stiffness)
     return np.array([starts, slopes])
 
 
@@ -104,16 +109,21 @@ def _cross_validated_losses(logits: Array, labels: Array, pieces: int) -> Array:
     return losses
 
 
-def _descend(lengths: Array, labels: Array, start: Array, stiffness: float) -> Array:
+def _descend(logits: Array, labels: Array, starts: Array, start: Array, stiffness: float) -> Array:
     """Newton's method within the bounds. It takes only steps that lower the penalised loss."""
 
     def objective(slopes: Array) -> float:
-        loss = _loss(np.einsum("p,prkc->rkc", -slopes, lengths), labels).sum()
+        loss = _total_loss(logits, labels, starts, slopes)
         return float(loss + stiffness / 2 * np.square(slopes - start).sum())
 
     slopes, least = start, objective(start)
     for _ in range(100):
-        gradient, curvature = _derivatives(lengths, labels, slopes)
+        gradient, curvature = np.zeros_like(slopes), np.zeros((len(slopes), len(slopes)))
+        for part in _parts(logits):
+            lengths = piece_lengths(gaps_below_top(logits[part]), starts)
+            its_gradient, its_curvature = _derivatives(lengths, labels[part], slopes)
+            gradient += its_gradient
+            curvature += its_curvature
         gradient += stiffness * (slopes - start)
         curvature += (stiffness + 1e-9) * np.eye(len(slopes))
         free = np.where(gradient > 0, slopes > 1 / MAX_TEMPERATURE, slopes < MAX_TEMPERATURE)
@@ -146,6 +156,13 @@ def _derivatives(lengths: Array, labels: Array, slopes: Array) -> tuple[Array, A
     return gradient, np.einsum("rk,pqrk->pq", shares, products - means * means[:, None])
 
 
+def _total_loss(logits: Array, labels: Array, starts: Array, slopes: Array) -> float:
+    curve = np.array([starts, slopes])
+    return float(
+        sum(_loss(apply_curve(logits[at], curve), labels[at]).sum() for at in _parts(logits))
+    )
+
+
 def _loss(logits: Array, labels: Array) -> Array:
     """Each row's NLL, from logits of which the largest is 0."""
     of_label = _of_label(logits, labels) - np.log(np.exp(logits).sum(axis=2))
@@ -159,5 +176,11 @@ def _of_label(values: Array, labels: Array) -> Array:
     return np.take_along_axis(values, index, axis=-1)[..., 0]
 
 
-def _first_samples(logits: Array, values: int) -> Array:
-    return logits[:, : max(1, values // logits[:, 0].size)]
+def first_samples(logits: Array, rows: int, values: int = _FIT_VALUES) -> Array:
+    """As many as a fit on that many rows reads."""
+    return logits[:, : max(1, values // (rows * logits.shape[2]))]
+
+
+def _parts(logits: Array) -> list[slice]:
+    step = max(1, _VALUES_AT_ONCE // logits[0].size)
+    return [slice(start, start + step) for start in range(0, len(logits), step)]

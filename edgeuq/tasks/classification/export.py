@@ -6,9 +6,9 @@ from functools import partial
 import numpy as np
 
 from edgeuq.arrays import Array
-from edgeuq.errors import EdgeuqError, OptionError
+from edgeuq.errors import OptionError
+from edgeuq.export.planning.assumptions import Assumption
 from edgeuq.export.planning.outputs import (
-    ONE_ANSWER_ONLY,
     OutputChange,
     OutputEvidence,
     OutputExport,
@@ -40,9 +40,9 @@ def plan(given: OutputEvidence) -> OutputPlan:
         return _dirichlet(given, kind.partition(":")[2] or "concentration")
     activation, before_activation = final_activation(given.graph, given.shapes)
     if activation in ("sigmoid", "log-sigmoid") and width > 1:
-        raise EdgeuqError(
+        raise OptionError(
             f"The model ends in a sigmoid over {width} outputs, so it is multi-label. "
-            f"{ONE_ANSWER_ONLY}"
+            f"Use {option('--output-kind', 'multi-label')}."
         )
     if kind is None and width == 1:
         logit = _KIND_AFTER[activation] if activation else "logits"
@@ -54,13 +54,15 @@ def plan(given: OutputEvidence) -> OutputPlan:
     if found != (kind or found):
         raise OptionError(
             f"The model's outputs are {found}, not {kind}. Use {option('--output-kind', found)}; "
-            "if each output is a label of its own, the model is multi-label, which is not "
-            "supported."
+            f"if each output is a label of its own, use {option('--output-kind', 'multi-label')}."
         )
     holds = "logits" if activation else found
     set_output(given.graph, before_activation, width, holds=holds, binary=width == 1)
     output = Output(kind="logits", width=max(width, 2), normalised=holds != "logits")
-    return OutputPlan(output, given.label_names(output.width), partial(_as_source, found, width))
+    is_said = kind or found != "logits" or getattr(given.config, "problem_type", None)
+    assumed = () if is_said else (Assumption("one label a row", "--output-kind", "multi-label"),)
+    labels = given.label_names(output.width)
+    return OutputPlan(output, labels, partial(_as_source, found, width), assumed)
 
 
 def change(expected: Array, found: Array) -> OutputChange:

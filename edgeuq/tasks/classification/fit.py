@@ -7,8 +7,9 @@ from torch import Tensor
 
 from edgeuq.fit.heads.basis import Basis
 from edgeuq.fit.heads.examples import Encoded
-from edgeuq.fit.heads.posterior import Posterior, classification_posterior
+from edgeuq.fit.heads.posterior import Posterior, laplace_posterior
 from edgeuq.fit.heads.problem import HeadTraining, LastLayer, Problem
+from edgeuq.uncertainty.distributions import softmax
 from edgeuq.uncertainty.summary import Output
 
 # A prior network's target gives each class 1, and the true class this much more for each class.
@@ -18,7 +19,10 @@ _LARGEST_LOG = 25.0
 
 def pose(train: Encoded, basis: Basis, output: Output) -> tuple[Output, Posterior]:
     own_layer = basis.least_squares(train, train.outputs)
-    return output, classification_posterior(basis.coordinates(train), own_layer)
+    coordinates = basis.coordinates(train)
+    probabilities = softmax(coordinates @ own_layer)
+    curvature = np.diag(probabilities.sum(axis=0)) - probabilities.T @ probabilities
+    return output, laplace_posterior(coordinates, own_layer, curvature)
 
 
 def row_losses(output: Output, outputs: Tensor, truth: Tensor, noise_variance: float) -> Tensor:

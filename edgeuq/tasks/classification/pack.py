@@ -19,7 +19,6 @@ from edgeuq.uncertainty.conformal import Cover
 
 _LIFTED_LOG = -30.0  # low enough for first-order terms to be exact in float32
 _WIDEST_GAP = 1e30
-_SERIES_BELOW = 0.1
 _SHIFT = 4.0  # from here on, the series below are good to float32's precision
 _STEPS = np.arange(1, _SHIFT + 1)
 _LEAST_LOG, _LARGEST_LOG = -40.0, 50.0
@@ -152,13 +151,7 @@ class LogitsNodes(SummaryNodes):
         """The samples' mean divergence from their mean, as a sum with no negative term."""
         offsets = self.is_top.choose(0.0, self.lifted_samples - self.mean)
         offsets = self.is_top.choose(-offsets.sum(2), offsets)
-        change = offsets / self.mean.at_least(TINY)
-        series = change * (-1 / 42) + 1 / 30
-        for power in (5, 4, 3, 2):
-            series = change * series + (-1) ** power / (power * (power - 1))
-        divergence = (change.op("Abs") < _SERIES_BELOW).choose(
-            change * change * series, (change + 1.0) * (change + 1.0).log() - change
-        )
+        divergence = (offsets / self.mean.at_least(TINY)).divergence()
         return Lifted((self.mean * divergence).sum(2).mean(1), self.lift)
 
     def _aps_members(self, limits: Array) -> Term:

@@ -1,14 +1,10 @@
-"""Conformal sets of classes: how badly a class fits a row, and a limit for each class."""
+"""Conformal sets of classes: how badly a class fits a row."""
 
-import warnings
 from collections.abc import Callable
 
 import numpy as np
 
 from edgeuq.arrays import Array
-from edgeuq.errors import EdgeuqWarning, OptionError
-from edgeuq.spelling import option
-from edgeuq.uncertainty.conformal import conformal_limit, rows_for_coverage
 
 
 def lac_scores(probabilities: Array) -> Array:
@@ -33,26 +29,3 @@ def aps_scores(probabilities: Array) -> Array:
 
 # From probabilities to each class's nonconformity, both [rows, classes].
 SET_RULES: dict[str, Callable[[Array], Array]] = {"lac": lac_scores, "aps": aps_scores}
-
-
-def class_limits(scores: Array, truth: Array, classes: int, coverage: float) -> Array:
-    """A limit for each class, from its own rows. One with too few has none: it is in every set."""
-    needed = rows_for_coverage(coverage)
-    counts = np.bincount(truth, minlength=classes)
-    if counts.max() < needed:
-        raise OptionError(
-            f"Coverage {coverage} per class needs {needed:,} rows of a class that set thresholds, "
-            f"and the most is {counts.max():,}. Calibrate on more rows, or without "
-            f"{option('--per-class')}."
-        )
-    limits = np.full(classes, np.inf)
-    for label in np.flatnonzero(counts >= needed):
-        limits[label] = conformal_limit(scores[truth == label], coverage)
-    if scarce := np.count_nonzero(counts < needed):
-        warnings.warn(
-            f"{scarce:,} of {classes:,} classes have under the {needed:,} rows that coverage "
-            f"{coverage} needs, so they are in every set. Calibrate on more rows of them.",
-            EdgeuqWarning,
-            stacklevel=2,
-        )
-    return limits

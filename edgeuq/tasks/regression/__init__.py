@@ -11,7 +11,7 @@ from edgeuq.spelling import option
 from edgeuq.tables import Rows
 from edgeuq.tables.numbers import NumberParser
 from edgeuq.tables.table import show_some
-from edgeuq.tasks.regression.metrics import gaussian_log_losses, root_mean_squared_error
+from edgeuq.tasks.regression.metrics import gaussian_log_losses
 from edgeuq.tasks.regression.noise import tune_noise
 from edgeuq.tasks.regression.quantiles import Quantiles, are_levels, parse_levels
 from edgeuq.tasks.regression.results import Distribution, Gaussian, Value
@@ -86,6 +86,9 @@ class Regression:
                 f"{option('--sets')} and {option('--per-class')}."
             )
 
+    def tuning_samples(self, raw: Distribution, tuning_rows: int) -> Array:
+        return raw.draws.samples
+
     def tune(self, raw: Distribution, truth: Array, family: str) -> tuple[Array, str]:
         return tune_noise(raw, truth)
 
@@ -102,12 +105,15 @@ class Regression:
             return None
         return Cover(conformal_limit(fit.nonconformity, options.coverage))
 
-    def figures(self, summary: Distribution, truth: Array) -> dict[str, float]:
-        losses = gaussian_log_losses(truth - summary.prediction, summary.std)
+    def outcomes(self, summary: Distribution, truth: Array) -> dict[str, Array]:
+        return {"error": truth - summary.prediction, "std": summary.std}
+
+    def figures(self, outcomes: Mapping[str, Array]) -> dict[str, float]:
+        errors, std = outcomes["error"], outcomes["std"]
         return {
-            "RMSE": root_mean_squared_error(summary.prediction, truth),
-            "mean std": float(summary.std.mean()),
-            "NLL": float(losses.mean()) if summary.std.any() else math.nan,
+            "RMSE": float(np.sqrt(np.square(errors).mean())),
+            "mean std": float(std.mean()),
+            "NLL": float(gaussian_log_losses(errors, std).mean()) if std.any() else math.nan,
         }
 
 

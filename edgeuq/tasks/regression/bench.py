@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from edgeuq.arrays import Array
-from edgeuq.bench.quality.intervals import LEVEL, Resampled, bootstrap, share
+from edgeuq.bench.quality.intervals import Resampled, bootstrap, share, within_noise
 from edgeuq.bench.quality.judgement import Judge, Judgement, MetricTable
 from edgeuq.bench.quality.outcomes import Outcomes, PerRow
 from edgeuq.bench.results import Estimate, Point, Quality
@@ -74,10 +74,10 @@ def _quantile_error(quantiles_below: Array) -> Estimate:
 
     count = len(quantiles_below)
     observed = shares(np.arange(count))
-    noise = bootstrap(lambda rows: {"error": np.abs(shares(rows) - observed).mean()}, count)
-    radius = float(np.quantile(noise["error"].replicates, LEVEL))
     value = float(np.abs(observed - _LEVELS).mean())
-    return Estimate(value, max(value - radius, 0.0), value + radius)
+    return within_noise(
+        value, lambda rows: {"error": np.abs(shares(rows) - observed).mean()}, count
+    )
 
 
 def _interval_curves(columns: PerRow, errors: Array) -> dict[str, tuple[Point, ...]]:
