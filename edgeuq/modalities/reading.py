@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from edgeuq.errors import OptionError, RowError
+from edgeuq.errors import BadRowError, OptionError, RowError
 from edgeuq.modalities import MODALITIES
+from edgeuq.modalities.checking import SomeRowsBad
 from edgeuq.modalities.modality import Modality
 from edgeuq.tables import Inputs, ReadOptions, Rows
 from edgeuq.tables.converting import table_chunks
@@ -101,3 +102,20 @@ def read_values(values: Any, modality: Modality, options: ReadOptions = _DEFAULT
         if name not in modality.own_options and getattr(options, name) != getattr(_DEFAULTS, name):
             raise OptionError(f"This model takes {modality.reader.noun}. Leave out `{name}`.")
     return modality.rows(values, options)
+
+
+def read_rows(values: Any, modality: Modality, options: ReadOptions = _DEFAULTS) -> Rows:
+    """As `read_values`, but with `on_error="skip"` the bad rows go to `errors`.
+
+    Rows count from 1, as in a file, and none may be left. A fault that shows only when a row is
+    prepared, such as a damaged picture, is still to come: `Rows.without` sets that row aside.
+    """
+    try:
+        return Rows.numbered(read_values(values, modality, options))
+    except SomeRowsBad as found:
+        if options.on_error != "skip":
+            raise
+        count = len(found.good) + len(found.reasons)
+        numbers = np.delete(np.arange(1, count + 1), list(found.reasons))
+        errors = {at + 1: str(BadRowError(at, why)) for at, why in found.reasons.items()}
+        return Rows(numbers, found.good, errors=errors)

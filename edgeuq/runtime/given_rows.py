@@ -5,14 +5,13 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
 
-import numpy as np
-
 from edgeuq.arrays import Array
 from edgeuq.bundle import Manifest
 from edgeuq.errors import RowError
 from edgeuq.modalities.reading import read_all, read_values
 from edgeuq.runtime.encoded import EncodedRows, draw
 from edgeuq.runtime.engine.running import Engine, Method, warn_of_truncation
+from edgeuq.runtime.given_labels import one_label_each, several_labels_each
 from edgeuq.spelling import option
 from edgeuq.tables import ReadOptions, Rows
 from edgeuq.uncertainty.summary import Draws
@@ -56,19 +55,14 @@ def read_given(
         raise RowError("This needs to run the encoder itself. Pass rows that are not encoded.")
     if not len(inputs):
         raise RowError("There are no rows. Pass at least one.")
-    written = as_written(labels, len(inputs)) if labelled and labels is not None else None
-    return Rows.numbered(inputs, written)
+    if not labelled or labels is None:
+        return Rows.numbered(inputs)
+    return Rows.numbered(inputs, as_written(labels, len(inputs), manifest.listed_labels))
 
 
-def as_written(labels: Any, count: int) -> list[str]:
-    """Labels in memory as a file would hold them, so that both are read by the same rules."""
-    values = np.asarray(labels)
-    if values.shape not in ((count,), (count, 1)):
-        raise RowError(
-            f"There are {count:,} rows, but the labels have shape {list(values.shape)}. "
-            "Give one name, index or target for each row."
-        )
-    return [str(value) for value in values.ravel().tolist()]
+def as_written(labels: Any, count: int, several: Sequence[str] = ()) -> list[str]:
+    """Labels in memory as a file would hold them. `several` is as for `read_chunks`."""
+    return several_labels_each(labels, count, several) if several else one_label_each(labels, count)
 
 
 def read_truth(rows: Rows, manifest: Manifest) -> Array | None:

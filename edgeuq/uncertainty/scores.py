@@ -3,8 +3,11 @@
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, cast
 
+import numpy as np
+
 from edgeuq.arrays import Array
 from edgeuq.errors import OptionError
+from edgeuq.tables.results.records import as_records
 from edgeuq.uncertainty.summary import Summary
 
 
@@ -59,7 +62,15 @@ class Scores:
     exit: Array
     """With early exit: how many blocks the row went through."""
 
-    __slots__ = ("_added", "_measure", "_measures", "_summary", "calibrated")
+    __slots__ = (
+        "_added",
+        "_errors",
+        "_measure",
+        "_measures",
+        "_positions",
+        "_summary",
+        "calibrated",
+    )
 
     def __init__(
         self,
@@ -68,7 +79,12 @@ class Scores:
         measure: str | None,
         added: Mapping[str, Array] | None = None,
         calibrated: bool = False,
+        *,
+        errors: Mapping[int, str] | None = None,
+        positions: Array | None = None,
     ) -> None:
+        self._errors = dict(sorted(errors.items())) if errors else {}
+        self._positions = positions
         self._summary = summary
         self._measures = measures
         self._measure = measure
@@ -100,6 +116,17 @@ class Scores:
         """How many texts were longer than the model takes."""
         return self._summary.draws.truncated
 
+    @property
+    def errors(self) -> dict[int, str]:
+        """Why each skipped row was skipped, by its position in the input, from 0."""
+        return dict(getattr(self, "_errors", {}))  # a pickle of an earlier release has none
+
+    @property
+    def positions(self) -> Array:
+        """Each scored row's position in the input, from 0. The fields hold no skipped row."""
+        positions = getattr(self, "_positions", None)
+        return np.arange(len(self)) if positions is None else np.asarray(positions)
+
     def quantiles(self, levels: Sequence[float]) -> Array:
         """Of each row's predicted distribution, where the scores have `std`: [rows, levels]."""
         if "std" not in self._measures:
@@ -113,6 +140,15 @@ class Scores:
         """Every result field, in the order in which `edgeuq score` writes them."""
         return {name: getattr(self, name) for name in self._names()}
 
+    def records(self) -> list[dict[str, Any]]:
+        """A dict of plain values for each input row, as `edgeuq score` writes them in JSON Lines.
+
+        `row` counts from 1, and numbers have 7 digits. A skipped row has only `row` and `error`.
+        """
+        records = as_records((self.positions + 1).tolist(), self.fields(), self.labels)
+        records += [{"row": at + 1, "error": why} for at, why in self.errors.items()]
+        return sorted(records, key=lambda record: record["row"])
+
     def _names(self) -> tuple[str, ...]:
         chosen = ("uncertainty",) if self._measure else ()
         own = (name for name in self._measures if name not in self._added)
@@ -125,7 +161,8 @@ class Scores:
         return len(self.samples)
 
     def __repr__(self) -> str:
-        return f"Scores({len(self)} rows: {', '.join(self._names())})"
+        skipped = f", {len(self.errors)} skipped" if self.errors else ""
+        return f"Scores({len(self)} rows{skipped}: {', '.join(self._names())})"
 
     if not TYPE_CHECKING:  # or a type checker would accept any misspelt field
 

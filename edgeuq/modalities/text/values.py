@@ -6,11 +6,12 @@ import numpy as np
 
 from edgeuq.errors import BadRowError
 from edgeuq.limits import MAX_ROW_CHARACTERS
+from edgeuq.modalities.checking import each_checked
 
 
 def text_rows(texts: Any, pairs: bool) -> list[Any]:
     rows = [texts] if isinstance(texts, str) else texts
-    return [_checked(position, row, pairs) for position, row in enumerate(rows)]
+    return each_checked(rows, lambda position, row: _checked(position, row, pairs))
 
 
 def _checked(position: int, row: Any, pairs: bool) -> str | tuple[str, ...]:

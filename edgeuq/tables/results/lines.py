@@ -12,7 +12,7 @@ import numpy as np
 
 from edgeuq.arrays import Array
 
-_FLOAT = "%.7g"
+FLOAT = "%.7g"
 _NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?", re.ASCII)
 _FORMULA = re.compile(r"[\t\r]|\s*[-=+@\uff0d\uff1d\uff0b\uff20]")
 # A spreadsheet may split at semicolons and tabs too, and find a formula behind one.
@@ -112,8 +112,8 @@ def _column(
         return "%d", cells
     if values.dtype.kind == "f":
         if np.isfinite(values).all():
-            return _FLOAT, cells
-        return "%s", [_FLOAT % cell if math.isfinite(cell) else missing for cell in cells]
+            return FLOAT, cells
+        return "%s", [FLOAT % cell if math.isfinite(cell) else missing for cell in cells]
     # Labels, flags and sets repeat, so each distinct one is encoded once.
     if values.ndim == 2:
         cells = list(map(bytes, cells))

@@ -1,0 +1,28 @@
+"""Results as plain Python values: what a reader of the JSON Lines would get."""
+
+import math
+from collections.abc import Mapping, Sequence
+from itertools import compress
+from typing import Any
+
+from edgeuq.arrays import Array
+from edgeuq.tables.results.lines import FLOAT
+
+
+def as_records(
+    rows: Sequence[int], fields: Mapping[str, Array], labels: Sequence[str]
+) -> list[dict[str, Any]]:
+    columns = [_plain(values, labels) for values in fields.values()]
+    names = ("row", *fields)
+    return [dict(zip(names, cells, strict=True)) for cells in zip(rows, *columns, strict=True)]
+
+
+def _plain(values: Array, labels: Sequence[str]) -> list[Any]:
+    cells: list[Any] = values.tolist()
+    if values.ndim == 2 and values.dtype == bool:
+        return [list(compress(labels, row)) for row in cells]
+    if values.ndim == 2:
+        return [dict(zip(labels, _plain(row, labels), strict=True)) for row in values]
+    if values.dtype.kind == "f":
+        return [float(FLOAT % cell) if math.isfinite(cell) else None for cell in cells]
+    return cells
