@@ -16,6 +16,7 @@ speed_up_tracing()
 
 VOCABULARY = ["[UNK]", "[PAD]", "[CLS]", "[SEP]", *WORDS]
 LABELS = ["negative", "neutral", "positive"]
+WITH_SEGMENTS = {"model_input_names": ["input_ids", "token_type_ids", "attention_mask"]}
 
 _SIZES = {"hidden_size": 32, "num_attention_heads": 4, "intermediate_size": 48}
 TRANSFORMERS = {
@@ -53,7 +54,7 @@ def trained_mlp(width=32):
     return model.eval()
 
 
-def word_tokenizer(framed=True):
+def word_tokenizer(framed=True, **settings):
     tokenizer = Tokenizer(models.WordLevel({w: i for i, w in enumerate(VOCABULARY)}, "[UNK]"))
     tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
     if framed:
@@ -64,7 +65,7 @@ def word_tokenizer(framed=True):
         )
     special = {"pad_token": "[PAD]", "cls_token": "[CLS]", "sep_token": "[SEP]"} if framed else {}
     return transformers.PreTrainedTokenizerFast(
-        tokenizer_object=tokenizer, unk_token="[UNK]", **special
+        tokenizer_object=tokenizer, unk_token="[UNK]", **special, **settings
     )
 
 
@@ -91,13 +92,17 @@ def transformer(architecture, **changes):
 
 def save_transformer(architecture, folder, **changes):
     transformer(architecture, **changes).save_pretrained(folder)
-    word_tokenizer(framed=architecture != "gpt2").save_pretrained(folder)
+    framed = architecture != "gpt2"
+    word_tokenizer(framed, **WITH_SEGMENTS if framed else {}).save_pretrained(folder)
     return folder
 
 
 def save_trained_bert(folder, **changes):
     """A BERT of four blocks that has learnt the classes of `leaning_texts`."""
-    model, tokenizer = transformer("bert", num_hidden_layers=4, **changes).train(), word_tokenizer()
+    model, tokenizer = (
+        transformer("bert", num_hidden_layers=4, **changes).train(),
+        word_tokenizer(**WITH_SEGMENTS),
+    )
     optimiser = torch.optim.Adam(model.parameters(), 0.003)
     for step in range(80):
         texts, classes = leaning_texts(32, 1000 + step)

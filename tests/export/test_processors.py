@@ -8,7 +8,7 @@ from PIL import Image
 from tokenizers import Tokenizer
 
 from edgeuq.errors import EdgeuqError
-from edgeuq.modalities.image.export.processors import load_image_settings
+from edgeuq.modalities.image.export.processors import load_processor
 from edgeuq.modalities.image.pixels import prepare_image
 from edgeuq.modalities.text.export.tokenizer_files import load_tokenizer, token_limit
 
@@ -112,7 +112,7 @@ def test_models_without_positions_have_no_token_limit():
 
 
 def assert_reproduced(processor, assets):
-    settings = load_image_settings(assets)
+    settings = load_processor(assets).settings
     for shape in [(375, 500), (333, 101), (17, 23), (224, 224)]:
         image = Image.fromarray(np.random.default_rng(1).integers(256, size=(*shape, 3), dtype="B"))
         expected = processor(image, return_tensors="np")["pixel_values"][0]
@@ -127,6 +127,7 @@ def assert_reproduced(processor, assets):
         ("ConvNext", {"size": {"shortest_edge": 33}, "crop_pct": 0.9}),
         ("ConvNext", {"size": {"shortest_edge": 384}}),
         ("DeiT", {}),
+        ("MobileViT", {"size": {"shortest_edge": 20}, "crop_size": {"height": 16, "width": 16}}),
         ("Bit", {}),
         ("Bit", {"size": {"shortest_edge": 20}, "crop_size": {"height": 25, "width": 25}}),
     ],
@@ -138,18 +139,18 @@ def test_image_processor_is_reproduced(kind, settings, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("kind", "step"), [("MobileViT", "do_flip_channel_order"), ("EfficientNet", "EfficientNet")]
+    ("kind", "step"), [("Donut", "do_pad"), ("EfficientNet", "scaling of pixels.*EfficientNet")]
 )
 def test_other_image_steps_are_refused_by_name(kind, step, tmp_path):
     getattr(transformers, f"{kind}ImageProcessorPil")().save_pretrained(tmp_path)
     with pytest.raises(EdgeuqError, match=f"{step}.*--preprocess"):
-        load_image_settings(str(tmp_path))
+        load_processor(str(tmp_path))
 
 
 def test_folder_without_an_image_processor_shows_the_flag(tmp_path):
     transformers.ViTConfig().save_pretrained(tmp_path)
     with pytest.raises(EdgeuqError, match="--preprocess"):
-        load_image_settings(str(tmp_path))
+        load_processor(str(tmp_path))
 
 
 @downloads

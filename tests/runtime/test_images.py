@@ -93,3 +93,29 @@ def test_thin_image_is_not_blown_up():
 def test_arrays_that_are_not_raw_pixels_are_refused(pixels):
     with pytest.raises(EdgeuqError, match="must be uint8 or uint16"):
         prepare_image(pixels, RAW)
+
+
+@pytest.mark.parametrize(
+    ("rounding", "starts"),
+    [
+        # For margins from -5 to 10, as Transformers 5.27 and torchvision 0.29 give them.
+        ({}, [-3, -2, -2, -1, -1, 0, 0, 1, 1, 2, 2, 3, 3, 4, 4, 5]),
+        ({"crop_rounding": "nearest"}, [-2, -2, -1, -1, 0, 0, 0, 1, 2, 2, 2, 3, 4, 4, 4, 5]),
+    ],
+)
+def test_where_a_centre_crop_starts(rounding, starts):
+    for width, start in zip(range(11, 27), starts, strict=True):
+        row = np.arange(1, width + 1, dtype=np.uint8)[None]
+        settings = ImageSettings(
+            size=(1, 16), resize_to=(1, width), channels=1, scale=1.0, **rounding
+        )
+        expected = [at + 1 if 0 <= at < width else 0 for at in range(start, start + 16)]
+        assert prepare_image(row, settings).ravel().tolist() == expected
+
+
+def test_a_photo_may_be_left_as_it_is_stored(tmp_path):
+    exif = Image.Exif()
+    exif[ExifTags.Base.Orientation] = 3
+    path = saved(Image.fromarray(PIXELS), tmp_path / "a.png", exif=exif)
+    settings = ImageSettings(size=(2, 3), scale=1.0, upright=False, channels_last=True)
+    np.testing.assert_array_equal(prepare_image(path, settings), PIXELS)

@@ -145,7 +145,7 @@ def _labels(given: Sequence[str] | None, own: tuple[str, ...], count: int) -> tu
         if names != own and set(names) == set(own) and own != tuple(map(str, range(count))):
             warnings.warn(
                 f"{option('--labels')} has the source's own names in another order, which renames "
-                f"the outputs. Leave it out, unless the source's order ({show_some(own)}) is wrong.",
+                f"the outputs. Leave it out, unless that order ({show_some(own)}) is wrong.",
                 EdgeuqWarning,
                 stacklevel=2,
             )

@@ -41,8 +41,8 @@ class ImageSettings:
     scale: float = 1 / 255
     mean: tuple[float, ...] = (0.0,)
     std: tuple[float, ...] = (1.0,)
-    crop_rounding: Rounding = since(2, "down")
-    transparency: Transparency = since(2, "white")
+    crop_rounding: Literal["down", "nearest"] = since(2, "down")
+    transparency: Literal["white", "black", "ignore"] = since(2, "white")
     upright: bool = since(2, True)  # whether a photo is turned as its EXIF tag says
     colours: Literal["rgb", "bgr"] = since(2, "rgb")  # the model's order, and that of mean and std
     channels_last: bool = since(2, False)

@@ -13,6 +13,7 @@ import torch
 from safetensors.torch import save_file
 from torch import nn
 
+import edgeuq
 from edgeuq.errors import EdgeuqError
 from edgeuq.export.sources import load_source
 
@@ -285,3 +286,65 @@ def test_foreign_file(path, write, message):
     write(path)
     with pytest.raises(EdgeuqError, match=message):
         load_source(path)
+
+
+def test_every_set_of_weights_that_fits_is_named_and_can_be_chosen(path, code, net):
+    plain, averaged = net(), net()
+    ema = torch.optim.swa_utils.AveragedModel(averaged).state_dict()
+    torch.save({"model_ema": ema, "model": plain.state_dict(), "critic": mlp().state_dict()}, path)
+    source = load_source(path, code=code)
+    assert_same(source, plain)
+    (assumed,) = source.assumed
+    assert assumed.what == "the weights under 'model', of those that fit: model_ema, model"
+    chosen = load_source(path, code=code, weights="model_ema")
+    assert_same(chosen, averaged)
+    assert chosen.assumed == ()
+    with pytest.raises(EdgeuqError, match="one of: critic, model, model_ema"):
+        load_source(path, code=code, weights="ema")
+    with pytest.raises(EdgeuqError, match="--weights is for a file of weights"):
+        load_source(plain, weights="model")
+
+
+def test_an_average_inside_one_state_dict_can_be_chosen(path, code, net):
+    both = nn.ModuleDict({"model": net(), "ema": net()})
+    torch.save({"state_dict": both.state_dict()}, path)
+    with pytest.raises(EdgeuqError, match="state_dict/model and state_dict/ema; --weights"):
+        load_source(path, code=code)
+    assert_same(load_source(path, code=code, weights="state_dict/ema"), both["ema"])
+
+
+@pytest.mark.parametrize(
+    ("stored", "is_guess"),
+    [
+        ({"class_to_idx": {"2": 2, "1": 0, "10": 1}}, False),
+        ({"idx_to_class": {2: 2, 0: 1, 1: 10}}, False),
+        ({"hyper_parameters": {"id2label": {"0": "1", "1": "10", "2": "2"}}}, False),
+        ({"classes": ["1", "10", "2"]}, True),
+    ],
+)
+def test_labels_saved_with_the_weights(path, stored, is_guess):
+    torch.save({"model": mlp()} | stored, path)
+    labels = load_source(path).labels
+    assert (labels.names, bool(labels.assumed)) == (("1", "10", "2"), is_guess)
+
+
+def test_the_choice_of_weights_and_the_labels_reach_the_bundle(path, run_cli):
+    saved = {"model": mlp(), "model_ema": mlp().eval(), "class_to_idx": {"1": 0, "10": 1, "2": 2}}
+    torch.save(saved, path)
+    printed = " ".join(run_cli("export", path).stdout.split())
+    assert (
+        "under 'model', of those that fit: model, model_ema; change that with --weights" in printed
+    )
+    assert "--weights" not in run_cli("export", path, "--weights", "model_ema", "--force").stdout
+    scores = edgeuq.load("model.edgeuq").score(ROWS.numpy())
+    assert scores.labels == ("1", "10", "2")
+    np.testing.assert_allclose(scores.samples[:, 0], saved["model_ema"](ROWS).detach(), atol=1e-5)
+
+
+def test_a_factory_is_given_the_weights_number_of_classes(path, code):
+    code.write_text(
+        "from torch import nn\nmake = lambda num_classes=1000: nn.Linear(4, num_classes)"
+    )
+    model = nn.Linear(4, 3)
+    torch.save(model.state_dict(), path)
+    assert_same(load_source(path, code=code, model="make"), model)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import zip_longest
 from typing import Any
 
 import numpy as np
@@ -66,7 +67,9 @@ class RawTextCheck:
 
     def _compare(self, step: str, row: Any, feed: dict[str, Any]) -> None:
         name = type(self.own).__name__
-        remedy = f"Check that {option('--tokenizer')} names the model's own."
+        remedy = (
+            f"If you have the model's own tokenizer.json, give it with {option('--tokenizer')}."
+        )
         with explained(f"{name} fails on {_brief(row)}", remedy):
             # As a batch, since alone it takes an empty second text for none.
             encoded = self.own(
@@ -83,20 +86,14 @@ class RawTextCheck:
             filler = self.settings.pad_id if item.role == "ids" else 0
             expected = [*expected, *[filler] * (self.settings.min_tokens - len(expected))]
             if (found := feed[item.name][0].tolist()) != expected:
-                at = next(
-                    (i for i, (a, b) in enumerate(zip(found, expected, strict=False)) if a != b),
-                    min(len(found), len(expected)),
-                )
-                case = (
-                    f"{_brief(row)}: from position {at}, {item.name} is {found[at : at + 4]}, not "
-                    f"{expected[at : at + 4]}"
-                )
-                raise preprocessing_differs(
-                    "padding" if sorted(found) == sorted(expected) and self.pads_as_own else step,
-                    name,
-                    case,
-                    f"If you have a tokenizer.json that equals it, give that file with {option('--tokenizer')}.",
-                )
+                is_padding = self.pads_as_own and sorted(found) == sorted(expected)
+                case = f"{_brief(row)}: {item.name} {_first_difference(found, expected)}"
+                raise preprocessing_differs("padding" if is_padding else step, name, case, remedy)
+
+
+def _first_difference(found: list[int], expected: list[int]) -> str:
+    at = next(i for i, (ours, own) in enumerate(zip_longest(found, expected)) if ours != own)
+    return f"from position {at} is {found[at : at + 4]}, not {expected[at : at + 4]}"
 
 
 def _brief(row: Any) -> str:

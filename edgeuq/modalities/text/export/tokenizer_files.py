@@ -12,7 +12,7 @@ from edgeuq.errors import EdgeuqError, first_line
 from edgeuq.export.planning.assumptions import Assumption
 from edgeuq.export.planning.preprocess_file import preprocess_fault, require_positive
 from edgeuq.export.sources.formats import is_hub_id
-from edgeuq.export.sources.hub import read_json
+from edgeuq.export.sources.hub import find_file, read_json
 from edgeuq.export.sources.libraries import explained, quiet_transformers
 from edgeuq.export.sources.pretrained import has_config
 from edgeuq.modalities.text.export.python_tokenizers import only_in_python, rebuild
@@ -42,9 +42,7 @@ def load_tokenizer(name: str, *, lowercase: bool = False) -> LoadedTokenizer:
         quiet_transformers(),
         explained(f"Cannot load a tokenizer from {name}", _tokenizer_remedy()),
     ):
-        found, assumed = (
-            _read_tokenizer(path) if path.exists() else (_pretrained_tokenizer(name), ())
-        )
+        found, assumed = _read_tokenizer(path) if path.exists() else _pretrained_tokenizer(name)
         backend = getattr(found, "backend_tokenizer", None) or rebuild(found)
         if lowercase:
             steps = [normalizers.Lowercase(), *filter(None, [backend.normalizer])]
@@ -75,13 +73,13 @@ def _read_tokenizer(path: Path) -> tuple[Any, tuple[Assumption, ...]]:
     folder = path if path.is_dir() else path.parent
     files = [file for name in ("tokenizer.json", "vocab.txt") if (file := folder / name).is_file()]
     has_settings = (folder / "tokenizer_config.json").is_file()
-    if path.name == "tokenizer.json" and _is_only_in_python(str(folder)):
+    if path.name == "tokenizer.json" and _is_only_in_python(_declared_class(str(folder))[1]):
         return _whole_tokenizer(path), ()  # the user vouches for it
     speaks_for_path = path.is_dir() or (
         files[:1] == [path] and (has_settings or path.suffix == ".txt")
     )
     if speaks_for_path and (has_settings or has_config(folder)):
-        return _pretrained_tokenizer(str(folder)), ()
+        return _pretrained_tokenizer(str(folder))
     if path.is_dir() and not files:
         raise _no_tokenizer(str(path))
     file = files[0] if path.is_dir() else path
@@ -93,32 +91,32 @@ def _read_tokenizer(path: Path) -> tuple[Any, tuple[Assumption, ...]]:
     return found, (Assumption(what, "--tokenizer", "FOLDER"),)
 
 
-def _pretrained_tokenizer(location: str) -> Any:
+def _pretrained_tokenizer(location: str) -> tuple[Any, tuple[Assumption, ...]]:
+    """Of the class that the configs name. AutoTokenizer might put another in its place."""
     import transformers
 
     name, its_class = _declared_class(location)
-    if name and its_class is None:  # Transformers would put one of its own in its place
-        raise only_in_python(name)
-    loader = its_class if _is_only_in_python(location) else transformers.AutoTokenizer
-    return loader.from_pretrained(location, trust_remote_code=False)
+    if name and its_class is None:
+        if find_file(location, "tokenizer.json") is None:
+            raise only_in_python(name)
+        what = f"tokenizer.json does all that the class {name} does"
+        found = transformers.PreTrainedTokenizerFast.from_pretrained(location)
+        return found, (Assumption(what, "--tokenizer"),)
+    loader = its_class if _is_only_in_python(its_class) else transformers.AutoTokenizer
+    return loader.from_pretrained(location, trust_remote_code=False), ()
 
 
 def _declared_class(location: str) -> tuple[str | None, Any]:
     """The name that the configs give, and the class of Transformers that has it."""
     from transformers.models.auto.tokenization_auto import tokenizer_class_from_name
 
-    settings = read_json(location, "tokenizer_config.json")
-    name = settings.get("tokenizer_class") or read_json(location, "config.json").get(
-        "tokenizer_class"
-    )
+    configs = (read_json(location, file) for file in ("tokenizer_config.json", "config.json"))
+    name = next(filter(None, (each.get("tokenizer_class") for each in configs)), None)
     return name, name and tokenizer_class_from_name(name)
 
 
-def _is_only_in_python(location: str) -> bool:
-    name, its_class = _declared_class(location)
-    bases = [each.__name__ for each in getattr(its_class, "__mro__", ())]
-    is_generic = name in ("PreTrainedTokenizer", "PythonBackend")
-    return bool(name) and not is_generic and (its_class is None or "PythonBackend" in bases)
+def _is_only_in_python(its_class: Any) -> bool:
+    return any(base.__name__ == "PythonBackend" for base in getattr(its_class, "__mro__", ())[1:])
 
 
 def _whole_tokenizer(file: Path) -> Any:
