@@ -70,7 +70,7 @@ def calls_and_texts():
     for path in PACKAGE.rglob("*.py"):
         tree = ast.parse(path.read_text())
         for node in ast.walk(tree):
-            if isinstance(node, ast.Constant) and re.fullmatch(r"--?[a-z-]+", str(node.value)):
+            if isinstance(node, ast.Constant) and re.fullmatch(r"--?[a-z][a-z-]*", str(node.value)):
                 flags |= {node.value} if "cli" not in path.parts else set()
             if isinstance(node, ast.Raise) and "cli" not in path.parts:
                 parts = (n.value for n in ast.walk(node) if isinstance(n, ast.Constant))
@@ -79,7 +79,7 @@ def calls_and_texts():
 
 
 def test_no_message_spells_a_flag_but_in_a_whole_command():
-    commands = re.compile(r"`[^`]*`|(edgeuq (fit|calibrate|export)|pip install) [^.]*")
+    commands = re.compile(r"`[^`]*`|(edgeuq (fit|calibrate|export)|pip (un)?install|cp) [^.]*")
     _, texts = calls_and_texts()
     assert len(texts) > 200
     assert [text for text in texts if re.search(r" --?[a-z]", commands.sub("", text))] == []

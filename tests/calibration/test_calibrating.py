@@ -86,7 +86,7 @@ def test_an_output_leaves_the_bundle_alone_and_is_not_overwritten(bundle, data, 
     output = tmp_path / "calibrated.edgeuq"
     calibrate(data, bundle, output=output)
     assert open_bundle(output).manifest.parts and not open_bundle(bundle).manifest.parts
-    with pytest.raises(EdgeuqError, match="--force"):
+    with pytest.raises(EdgeuqError, match="force=True"):
         calibrate(tmp_path / "never-read.csv", bundle, output=output)
 
 
@@ -113,8 +113,8 @@ def test_a_file_of_18_rows_is_told_that_it_needs_19(bundle, tmp_path):
         ({"max_error": 0.1}, "edgeuq calibrate DATA"),
         ({"coverage": 95}, "above 0 and below 1"),
         ({"max_error": float("nan")}, "above 0 and below 1"),
-        ({"coverage": 0.9, "raw": True}, "--raw"),
-        ({"keep_top": True}, "Add --coverage"),
+        ({"coverage": 0.9, "raw": True}, "raw=True"),
+        ({"keep_top": True}, "Add `coverage`"),
     ],
 )
 def test_a_decision_that_cannot_be_made_is_refused(mlp_bundle, options, message):

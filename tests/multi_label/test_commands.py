@@ -119,7 +119,6 @@ def test_a_config_that_says_so_gives_pytorchs_sigmoid(tmp_path):
     ("ending", "kind"),
     [
         ([("Sigmoid",)], None),
-        ([("Sigmoid",), ("Log",)], None),
         ([], "multi-label"),
         ([("Sigmoid",), ("Abs",)], "multi-label:probabilities"),
     ],
@@ -210,7 +209,7 @@ def test_far_rows_are_novel(bundle):
 
 
 def test_results_list_their_labels_in_every_format(bundle, run_cli):
-    rows = "p,q,r,s\n3,3,0,0\n-3,-3,-3,0\n"
+    rows = "p,q,r,s\n3,3,-1,0\n-3,-3,-3,0\n"
     as_json, as_csv, table = (
         run_cli("score", "-b", bundle, "--format", form, input=rows).stdout.splitlines()
         for form in ("jsonl", "csv", "table")

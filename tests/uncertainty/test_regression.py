@@ -72,7 +72,7 @@ def test_without_an_epistemic_part_the_noise_is_the_sample_variance():
 
 def test_samples_that_spread_too_far_get_a_warning_and_leave_some_noise():
     raw = summary("value", np.tile([-2.0, 2.0], (50, 1)), np.ones((50, 2)))
-    with pytest.warns(EdgeuqWarning, match="lower --dropout-rate"):
+    with pytest.warns(EdgeuqWarning, match="lower `dropout_rate`"):
         calibrator, _ = tune_noise(raw, np.tile([-1.0, 1.0], 25))
     variance = calibrator[0]  # the likelihood alone would make it 0
     total = 4 + variance

@@ -50,6 +50,7 @@ def compare(scores: Scores, baseline: Scores, labels: Any) -> dict[str, Estimate
 
 def _judge(scores: Scores, labels: Any, measures: dict[str, Any]) -> Judgement:
     task, count = TASK_OF_KIND[scores._summary.output.kind], len(scores)
-    truth = task.read_truth(as_written(labels, count), np.arange(1, count + 1), scores.labels)
+    written = as_written(labels, count, scores.labels if task.lists_labels else ())
+    truth = task.read_truth(written, np.arange(1, count + 1), scores.labels)
     judge = judge_of(task.name)
     return judge.judge(Outcomes(measures, judge.reduce(scores, truth)), truth, scores.labels, True)
