@@ -45,7 +45,8 @@ def flat_classifier(path, shape, element="float"):
 
 def text_classifier(path, words, length="t"):
     """It reads the order of the tokens, and their segments."""
-    text = f"""g (int64[n, {length}] input_ids, int64[n, {length}] token_type_ids) => (float[n, 3] y) {{
+    text = f"""g (int64[n, {length}] input_ids, int64[n, {length}] token_type_ids)
+        => (float[n, 3] y) {{
         a = Gather(table, input_ids)  b = Gather(segments, token_type_ids)  both = Mul(a, b)
         sums = CumSum(both, one)  bent = Tanh(sums)  mean = ReduceMean<keepdims = 0>(bent, axes)
         y = MatMul(mean, w) }}"""

@@ -30,7 +30,8 @@ def test_channels_that_no_single_axis_holds_are_refused(shape, tmp_path):
 
 def network(path, start, **weights):
     text = f"""g (float[n, 4] x) => (float[n, 3] y) {{ {start}
-        b = Relu(a)  c = MatMul(b, w2)  d = Tanh(c)  dropped = Dropout(d)  y = MatMul(dropped, w3) }}"""
+        b = Relu(a)  c = MatMul(b, w2)  d = Tanh(c)
+        dropped = Dropout(d)  y = MatMul(dropped, w3) }}"""
     return save_graph(path, text, w2=(8, 8), w3=(8, 3), **weights)
 
 

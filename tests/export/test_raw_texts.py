@@ -9,15 +9,20 @@ import transformers
 from tokenizers import normalizers, processors
 from transformers.models.bert.tokenization_bert_legacy import BertTokenizerLegacy
 
-import edgeuq
 from edgeuq import EdgeuqError
 from edgeuq.bundle import open_bundle
+from edgeuq.export.planning.inputs import InputEvidence, plan_inputs
+from edgeuq.export.planning.preprocess_file import Declared
+from edgeuq.export.sources import load_source
+from edgeuq.export.tracing.source_model import WantedOutput
+from edgeuq.export.tracing.torch_model import TorchModel
 from edgeuq.modalities.modality import ModelInput
 from edgeuq.modalities.text import export as text_export
 from edgeuq.modalities.text.tokens import TextPreprocessor, TextSettings
+from edgeuq.tables import ReadOptions
 from tests.blobs import WORDS, sentences
 from tests.export.by_hand import exported, logits, run_graph, text_classifier
-from tests.models import VOCABULARY, quiet_export, transformer, word_tokenizer
+from tests.models import VOCABULARY, WITH_SEGMENTS, transformer, word_tokenizer
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 PIECES = [
@@ -80,13 +85,15 @@ def test_special_tokens_stay_text_if_the_tokenizer_says_so(tmp_path):
     assert_equals_its_own(tokenizer, tmp_path)
 
 
-def test_segments_are_given_only_if_the_tokenizer_gives_them(tmp_path):
-    network, tokenizer = transformer("bert", num_hidden_layers=1), word_tokenizer()
-    for part in (network, tokenizer):
+@pytest.mark.parametrize("settings", [{}, WITH_SEGMENTS])
+def test_segments_are_given_only_if_the_tokenizer_gives_them(settings, tmp_path):
+    tokenizer = word_tokenizer(**settings)
+    for part in (transformer("bert"), tokenizer):
         part.save_pretrained(tmp_path)
-    model = edgeuq.load(quiet_export(tmp_path, tmp_path / "m.edgeuq").path)
-    expected = network(**tokenizer("a fine", "bad film", return_tensors="pt")).logits.detach()
-    np.testing.assert_allclose(logits(model, [("a fine", "bad film")]), expected, atol=1e-4)
+    source = load_source(tmp_path)
+    model = TorchModel(source.module, WantedOutput())
+    plan = plan_inputs(InputEvidence(model, source, Declared({}), None, None, ReadOptions()))[0]
+    assert {item.name for item in plan.inputs} == tokenizer("a fine", "bad film").keys()
 
 
 @pytest.mark.parametrize("kind", ["legacy", "cased", "japanese", "protein"])
@@ -212,6 +219,15 @@ def test_pairs_are_cut_as_transformers_cuts_them(side, limit, frame, tmp_path):
             assert found.tolist() == own[name], (first, second)
         is_cut = len(tokenizer([first], [second])["input_ids"][0]) > limit
         assert (at in prepared.truncated_rows) == is_cut
+
+
+@pytest.mark.parametrize("side", ["right", "left"])
+def test_pairs_are_cut_as_a_tokenizer_in_python_cuts_them(side, tmp_path):
+    tokenizer = BertTokenizerLegacy(
+        vocabulary_file(tmp_path), model_max_length=12, truncation_side=side
+    )
+    pairs = [tuple(sentences([first, second])) for first in range(2, 9) for second in range(2, 9)]
+    assert_equals_its_own(tokenizer, tmp_path, pairs)
 
 
 def test_two_long_texts_do_not_pair_every_piece_that_is_cut_off(tmp_path):

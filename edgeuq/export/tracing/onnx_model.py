@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
+import onnx
 import onnx_ir as ir
 import onnxscript.version_converter
 from onnx_ir.passes import common as passes
@@ -127,8 +128,13 @@ def run_with_masks(model: ir.Model, feed: Feed, masks: Mapping[str, Array], scra
 
 def _readable(path: Path) -> ir.Model:
     """The file's graph with its nodes in order, and with dropout off."""
-    model = ir.load(path)
+    saved = onnx.load(path, load_external_data=False)
+    for described in (*saved.graph.output, *saved.graph.value_info):
+        if described.type.sequence_type.elem_type.HasField("map_type"):  # onnx_ir has no maps
+            described.ClearField("type")
+    model = ir.serde.deserialize_model(saved)
     graph = model.graph
+    ir.external_data.set_base_dir(graph, path.parent)
     graph.sort()
     passes.RemoveInitializersFromInputsPass()(model)
     for node in graph:

@@ -76,8 +76,11 @@ def _values_before_rows(small: Array, large: Array, axis: int) -> int:
 def _axis_of_rows(sizes: Sequence[int], outer: int, rows: int) -> int:
     for axis, size in enumerate(sizes):
         before = math.prod(sizes[:axis])
-        if before * size > outer or (before == outer and size == rows):
+        if before == outer and size == rows:
             return axis
+        if before * size > outer:
+            # Between the last two axes, rows go with the first: the last holds a layer's units.
+            return axis - (0 < axis == len(sizes) - 1 and before == outer)
     return len(sizes) - 1
 
 

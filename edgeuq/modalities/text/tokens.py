@@ -26,7 +26,9 @@ class TextSettings:
     pad_id: int = 0
     ignores_padding: bool = False  # if not, only rows of one length share a batch
     pairs: bool = False
-    truncation_side: Literal["right", "left"] = since(2, "right")  # the end that a long text loses
+    truncation_side: Literal["right", "left"] = since(2, "right")  # the end that a text loses
+    # Where both texts of a pair are cut, which keeps a token more if they cannot have half each.
+    odd_token_to: Literal["longer", "first"] = since(2, "longer")
 
 
 class TextPreprocessor:
@@ -104,32 +106,40 @@ class TextPreprocessor:
     def _encode(self, rows: list[Any]) -> list[Any]:
         if len(rows) == 1:  # waking the tokenizer's threads costs more than one text does
             return [self._encode_one(rows[0])]
-        if not self._settings.pairs or not any(map(self._is_long_pair, rows)):
-            encodings: list[Any] = self.tokenizer.encode_batch_fast(rows)
-            return encodings
-        others = iter(
-            self.tokenizer.encode_batch_fast([r for r in rows if not self._is_long_pair(r)])
+        usual = (
+            [row for row in rows if not self._is_cut_here(row)] if self._settings.pairs else rows
         )
-        return [self._encode_one(row) if self._is_long_pair(row) else next(others) for row in rows]
+        encodings: list[Any] = self.tokenizer.encode_batch_fast(usual)
+        if len(usual) == len(rows):
+            return encodings
+        others = iter(encodings)
+        return [self._cut_pair(row) if self._is_cut_here(row) else next(others) for row in rows]
 
     def _encode_one(self, row: Any) -> Any:
         if isinstance(row, str):
             return self.tokenizer.encode(row)
-        if not self._is_long_pair(row):
-            return self.tokenizer.encode(*row)
-        # Left to itself, the tokenizer pairs every piece cut from one text with every piece cut
-        # from the other. This keeps what it would: half each, with an odd token to the longer.
-        texts = [self.tokenizer.encode(text, add_special_tokens=False) for text in row]
-        shorter, longer = sorted(texts, key=lambda e: len(e) + sum(map(len, e.overflowing)))
-        room = max(self._settings.max_tokens - self.tokenizer.num_special_tokens_to_add(True), 0)
-        if len(shorter) + len(longer) > room:
-            shorter.truncate(room // 2, direction=self._settings.truncation_side)
-            longer.truncate(room - len(shorter), direction=self._settings.truncation_side)
-        return self.tokenizer.post_process(*texts)
+        return self._cut_pair(row) if self._is_cut_here(row) else self.tokenizer.encode(*row)
 
-    def _is_long_pair(self, row: Any) -> bool:
-        enough = _CHARACTERS_A_TOKEN * self._settings.max_tokens
-        return not isinstance(row, str) and min(map(len, row)) > enough
+    def _is_cut_here(self, row: Any) -> bool:
+        """The tokenizer would pair each piece cut from one text with each cut from the other."""
+        settings = self._settings
+        return not isinstance(row, str) and (
+            settings.odd_token_to == "first"
+            or min(map(len, row)) > _CHARACTERS_A_TOKEN * settings.max_tokens
+        )
+
+    def _cut_pair(self, pair: Any) -> Any:
+        """The shorter text keeps up to half of the room, and the other the rest."""
+        settings = self._settings
+        first, second = (self.tokenizer.encode(text, add_special_tokens=False) for text in pair)
+        room = max(settings.max_tokens - self.tokenizer.num_special_tokens_to_add(True), 0)
+        sizes = [len(each) + sum(map(len, each.overflowing)) for each in (first, second)]
+        if sum(sizes) > room:
+            first_leads = sizes[0] > (room // 2 if settings.odd_token_to == "first" else sizes[1])
+            longer, shorter = (first, second) if first_leads else (second, first)
+            shorter.truncate(room // 2, direction=settings.truncation_side)
+            longer.truncate(room - len(shorter), direction=settings.truncation_side)
+        return self.tokenizer.post_process(first, second)
 
 
 def token_feed(

@@ -132,6 +132,9 @@ def _plan_with(
         pairs=pairs and any(loaded.tokenizer.encode("a", "b").special_tokens_mask),
         truncation_side=loaded.truncation_side,
     )
+    room = settings.max_tokens - loaded.tokenizer.num_special_tokens_to_add(True)
+    if settings.pairs and room % 2 and not getattr(loaded.own, "is_fast", True):
+        settings = dataclasses.replace(settings, odd_token_to="first")
     plan = TextPlan(
         _inputs(arguments, loaded.has_segments),
         settings,

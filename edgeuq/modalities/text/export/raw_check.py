@@ -14,7 +14,7 @@ from edgeuq.modalities.text.tokens import TextSettings
 from edgeuq.spelling import option
 
 _AWKWARD = {
-    "splitting into tokens": "The film's 2nd half isn't bad: 7.5/10, (really)... see www.a-b.org!",
+    "splitting into tokens": "the film's 2nd half isn't bad: 7.5/10, (really)... see www.a-b.org!",
     "treatment of an empty text": "",
     "treatment of spaces": "  a\tfine \n film\u00a0 here\u200b \r\n",
     "treatment of letter case": "A FINE Film, Straße İstanbul ÉCOLE",
@@ -35,11 +35,17 @@ class RawTextCheck:
     examples: Sequence[Any]
 
     def __call__(self, prepare: Preprocessor) -> int:
-        cases = list(self._cases())
         with quiet_transformers():
+            # A row that is cut may differ for that reason, so it comes after those that test it.
+            cases = sorted(self._cases(), key=lambda case: self._is_cut_by_chance(*case))
             for step, row in cases:
                 self._compare(step, row, prepare([row]).feed(slice(None)))
         return len(cases)
+
+    def _is_cut_by_chance(self, step: str, row: Any) -> bool:
+        return (
+            not step.startswith("cutting") and len(self._encode(row)["input_ids"][0]) >= self.limit
+        )
 
     def _cases(self) -> Iterator[tuple[str, Any]]:
         """Each row with the step that it tests. The first to differ names the cause."""
@@ -65,20 +71,19 @@ class RawTextCheck:
         known = {each: self.own.decode([each]).strip() for each in set(ids) - special}
         return " ".join(known.get(each) or "a" for each in ids)
 
-    def _compare(self, step: str, row: Any, feed: dict[str, Any]) -> None:
-        name = type(self.own).__name__
-        remedy = (
-            f"If you have the model's own tokenizer.json, give it with {option('--tokenizer')}."
-        )
-        with explained(f"{name} fails on {_brief(row)}", remedy):
+    def _encode(self, row: Any, *, padded: bool = False) -> Any:
+        with explained(f"{type(self.own).__name__} fails on {_brief(row)}", _remedy()):
             # As a batch, since alone it takes an empty second text for none.
-            encoded = self.own(
+            return self.own(
                 *([text] for text in ([row] if isinstance(row, str) else row)),
                 truncation=True,
                 max_length=self.limit,
-                padding="max_length" if self.pads_as_own else False,
+                padding="max_length" if padded else False,
                 return_token_type_ids=True,
             )
+
+    def _compare(self, step: str, row: Any, feed: dict[str, Any]) -> None:
+        name, encoded = type(self.own).__name__, self._encode(row, padded=self.pads_as_own)
         wanted = {"ids": encoded["input_ids"][0], "segment_ids": encoded["token_type_ids"][0]}
         for item in self.inputs:
             if (expected := wanted.get(item.role)) is None:
@@ -88,12 +93,18 @@ class RawTextCheck:
             if (found := feed[item.name][0].tolist()) != expected:
                 is_padding = self.pads_as_own and sorted(found) == sorted(expected)
                 case = f"{_brief(row)}: {item.name} {_first_difference(found, expected)}"
-                raise preprocessing_differs("padding" if is_padding else step, name, case, remedy)
+                raise preprocessing_differs(
+                    "padding" if is_padding else step, name, case, _remedy()
+                )
 
 
 def _first_difference(found: list[int], expected: list[int]) -> str:
     at = next(i for i, (ours, own) in enumerate(zip_longest(found, expected)) if ours != own)
     return f"from position {at} is {found[at : at + 4]}, not {expected[at : at + 4]}"
+
+
+def _remedy() -> str:
+    return f"If you have the model's own tokenizer.json, give it with {option('--tokenizer')}."
 
 
 def _brief(row: Any) -> str:
