@@ -2,9 +2,8 @@
 
 from edgeuq.bench.presentation.page import report
 from edgeuq.bench.quality.evaluation import compare, evaluate
-from edgeuq.bench.results import Estimate, Quality, Results
+from edgeuq.bench.results import Estimate, Quality, Results, read_results
 from edgeuq.bench.running import bench
-from edgeuq.bench.storage import read_results
 
 __all__ = [
     "Estimate",

@@ -14,8 +14,7 @@ from edgeuq.bench.datasets import describe_dataset, generate_dataset, read_datas
 from edgeuq.bench.device_run import Entrant, run_on_device
 from edgeuq.bench.presentation.wording import cautions
 from edgeuq.bench.recommendation import Candidate, recommend
-from edgeuq.bench.results import Results, Run, Settings
-from edgeuq.bench.storage import FilePath, write_results
+from edgeuq.bench.results import FilePath, Results, Run, Settings, write_results
 from edgeuq.bench.variants import BASELINE
 from edgeuq.bundle import Bundle, open_bundle
 from edgeuq.errors import EdgeuqWarning, OptionError, RowError

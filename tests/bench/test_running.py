@@ -139,7 +139,7 @@ def test_one_row_with_no_error_gives_only_what_is_defined(workshop):
         ({"output": "d.csv"}, "would destroy an input"),
         ({"output": "nowhere/r.json"}, "a folder that exists"),
         ({"method": "bayes"}, "no method 'bayes'"),
-        ({"method": "plain", "dropout_rate": 0.3}, "Leave out --dropout-rate"),
+        ({"method": "plain", "dropout_rate": 0.3}, "Leave out `dropout_rate`"),
         ({"device": ["cpu", "abacus"]}, "Unknown device"),
         ({"k": 0}, "number of samples"),
         ({"bundle": ["m.edgeuq", "value.edgeuq"]}, "differ in their task"),

@@ -197,7 +197,7 @@ def test_what_needs_the_full_depth_is_refused(folder, staged, copy_of):
     assert model.methods == ("softmax", "mc")
     assert not {"novelty", "energy"} & model.score("a film").fields().keys()
     for options in ({"measure": "novelty"}, {"measure": "energy"}, {"method": "laplace"}):
-        with pytest.raises(EdgeuqError, match="leave out --early-exit"):
+        with pytest.raises(EdgeuqError, match="leave out early_exit=True"):
             model.score("a film", **options)
 
 

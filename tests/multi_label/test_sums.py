@@ -12,7 +12,7 @@ from sklearn.linear_model import LogisticRegression
 from edgeuq import EdgeuqWarning, OptionError, RowError
 from edgeuq.bundle import Head
 from edgeuq.calibration.method import split_rows
-from edgeuq.pack.nodes.lifted import FLOOR
+from edgeuq.pack.nodes.summary import FLOOR
 from edgeuq.tasks.multi_label import MultiLabel
 from edgeuq.tasks.multi_label.labels import read_label_lists
 from edgeuq.tasks.multi_label.metrics import recalls

@@ -6,13 +6,12 @@ import onnxruntime
 import pytest
 
 from edgeuq.graph.edit import IR_VERSION, OPSET, Builder, prune
-from edgeuq.pack.nodes.lifted import FLOOR, as_reported
 from edgeuq.pack.nodes.novelty import rank_of_log
-from edgeuq.pack.nodes.summary import DrawNodes, nodes_of
+from edgeuq.pack.nodes.summary import FLOOR, DrawNodes, as_reported, nodes_of
 from edgeuq.pack.nodes.terms import Term
 from edgeuq.tasks import OUTPUT_KINDS
 from edgeuq.uncertainty.conformal import Cover
-from edgeuq.uncertainty.ranks import rank, rank_table
+from edgeuq.uncertainty.novelty import rank, rank_table
 from edgeuq.uncertainty.summary import Draws, Output
 
 CALIBRATORS = {

@@ -5,8 +5,7 @@ from sklearn.datasets import make_classification
 from sklearn.linear_model import LogisticRegression
 
 from edgeuq import EdgeuqError, EdgeuqWarning
-from edgeuq.tasks.classification.results import Logits
-from edgeuq.tasks.classification.sets import SET_RULES, aps_scores, lac_scores
+from edgeuq.tasks.classification.results import SET_RULES, Logits, aps_scores, lac_scores
 from edgeuq.uncertainty.conformal import Cover, class_limits, conformal_limit
 from edgeuq.uncertainty.distributions import softmax
 from edgeuq.uncertainty.summary import Draws, Output

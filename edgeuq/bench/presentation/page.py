@@ -10,8 +10,7 @@ from typing import Any
 
 from edgeuq.atomic import atomic_file, refuse_to_overwrite
 from edgeuq.bench.presentation import tables, wording
-from edgeuq.bench.results import Results, Run, Settings
-from edgeuq.bench.storage import FilePath, read_results
+from edgeuq.bench.results import FilePath, Results, Run, Settings, read_results
 from edgeuq.errors import EdgeuqError, EdgeuqWarning, needs_extra
 from edgeuq.folders import module_for
 from edgeuq.tasks import TASKS

@@ -5,8 +5,7 @@ from typing import Any
 import numpy as np
 
 from edgeuq.bench.quality.intervals import Resampled
-from edgeuq.bench.quality.judgement import Judgement, judge_of
-from edgeuq.bench.quality.outcomes import Outcomes
+from edgeuq.bench.quality.judgement import Judgement, Outcomes, judge_of
 from edgeuq.bench.results import Estimate, Quality
 from edgeuq.errors import OptionError
 from edgeuq.runtime.given_rows import as_written

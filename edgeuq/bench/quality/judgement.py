@@ -5,10 +5,21 @@ from dataclasses import dataclass, field
 
 from edgeuq.arrays import Array
 from edgeuq.bench.quality.intervals import Resampled
-from edgeuq.bench.quality.outcomes import Outcomes, Reduce
 from edgeuq.bench.results import Quality
 from edgeuq.folders import module_for
 from edgeuq.tasks import TASKS
+from edgeuq.uncertainty.scores import Scores
+
+PerRow = dict[str, Array]  # each [rows]
+Reduce = Callable[[Scores, Array], PerRow]  # from scores and the truth
+
+
+@dataclass(frozen=True)
+class Outcomes:
+    """How one plan fared on each row."""
+
+    measures: PerRow
+    answers: PerRow  # the task's own columns; none without labels
 
 
 @dataclass(frozen=True)

@@ -1,14 +1,14 @@
 """The quality of some plans on one bundle, whatever their task."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from edgeuq.arrays import Array
+from edgeuq.bench.datasets import piece_size
 from edgeuq.bench.quality.intervals import Resampled, bootstrap
-from edgeuq.bench.quality.judgement import Judgement, judge_of
-from edgeuq.bench.quality.outcomes import Outcomes, gather_outcomes
+from edgeuq.bench.quality.judgement import Judgement, Outcomes, PerRow, Reduce, judge_of
 from edgeuq.bench.results import MeasureQuality, Quality
 from edgeuq.runtime.given_rows import ShowStep
 from edgeuq.runtime.plan import ScorePlan
@@ -29,8 +29,8 @@ def measure_quality(
         done += rows
         on_progress("scoring", done / total)
 
-    known = gather_outcomes(plans, data, task.reduce, advance)
-    novel = gather_outcomes(plans, ood, task.reduce, advance) if ood else None
+    known = _gather_outcomes(plans, data, task.reduce, advance)
+    novel = _gather_outcomes(plans, ood, task.reduce, advance) if ood else None
     judgements = []
     for at, outcomes in enumerate(known):
         on_progress("resampling", at / len(known))
@@ -63,3 +63,44 @@ def _finding_novel_rows(known: Array, novel: Array) -> dict[str, Resampled]:
         len(known),
         len(novel),
     )
+
+
+def _gather_outcomes(
+    plans: Sequence[ScorePlan],
+    dataset: Rows,
+    reduce: Reduce,
+    on_progress: Callable[[int], None],
+) -> list[Outcomes]:
+    """One pass through each engine for all of its methods, keeping only what the task needs."""
+    found: dict[ScorePlan, Outcomes] = {}
+    for engine in dict.fromkeys(plan.engine for plan in plans):
+        own = [plan for plan in plans if plan.engine is engine]
+        found.update(zip(own, _in_one_pass(own, dataset, reduce, on_progress), strict=True))
+    return [found[plan] for plan in plans]
+
+
+def _in_one_pass(
+    plans: Sequence[ScorePlan],
+    dataset: Rows,
+    reduce: Reduce,
+    on_progress: Callable[[int], None],
+) -> list[Outcomes]:
+    engine = plans[0].engine
+    methods = {plan.method.sampling: plan.method for plan in plans}
+    views = tuple(dict.fromkeys(view for plan in plans for view in plan.views))
+    measures: list[list[PerRow]] = [[] for _ in plans]
+    answers: list[list[PerRow]] = [[] for _ in plans]
+    for piece in dataset.pieces(piece_size(*plans)):
+        with piece.naming_bad_rows():
+            prepared = engine.prepare(piece.inputs)
+            drawn = engine.draw(prepared, tuple(methods.values()), views, on_progress)
+        draws = dict(zip(methods, drawn, strict=True))
+        for at, plan in enumerate(plans):
+            scores = plan.summarise(draws[plan.method.sampling])
+            measures[at].append({name: getattr(scores, name) for name in plan.measures})
+            answers[at].append({} if piece.truth is None else reduce(scores, piece.truth))
+    return [Outcomes(_joined(m), _joined(a)) for m, a in zip(measures, answers, strict=True)]
+
+
+def _joined(pieces: list[PerRow]) -> PerRow:
+    return {name: np.concatenate([piece[name] for piece in pieces]) for name in pieces[0]}

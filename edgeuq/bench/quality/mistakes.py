@@ -2,7 +2,7 @@
 
 from edgeuq.arrays import Array
 from edgeuq.bench.quality.intervals import Resampled, bootstrap, share
-from edgeuq.bench.quality.outcomes import PerRow
+from edgeuq.bench.quality.judgement import PerRow
 from edgeuq.bench.results import Estimate, Point
 from edgeuq.uncertainty import ranking
 

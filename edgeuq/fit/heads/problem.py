@@ -7,14 +7,71 @@ import numpy as np
 from torch import Tensor
 
 from edgeuq.arrays import Array
-from edgeuq.fit.heads.basis import Basis, choose_basis
-from edgeuq.fit.heads.examples import Encoded, Examples
+from edgeuq.fit.heads.examples import Encoded, Examples, TrainingSplit
 from edgeuq.fit.heads.posterior import Posterior
 from edgeuq.folders import module_for
 from edgeuq.tasks import TASK_OF_KIND
 from edgeuq.uncertainty.summary import Output
 
+_ROUNDING = 1e-11  # an axis with less of the variance than this holds only float32's errors
+_LINEAR = 1e-3  # outputs are a linear function if it leaves under this share of their spread
 _DAMPING = 0.1  # of the mean variance: axes with less are not scaled up in full
+
+
+@dataclass(frozen=True, eq=False)
+class Basis:
+    """The features' principal axes, and a constant 1.
+
+    They are rotated and scaled as a whole, never axis by axis. So an isotropic prior stays one, and
+    directions in which the training rows hardly vary keep their prior uncertainty.
+    """
+
+    centre: Array  # [features]
+    axes: Array  # [features, features]
+    variances: Array  # [features + 1]: each coordinate's mean square over the training rows
+    reads_outputs: bool  # whether the model's own outputs follow `last` among the features
+
+    def coordinates(self, rows: Encoded) -> Array:
+        along = (np.hstack(_blocks(rows, self.reads_outputs)) - self.centre) @ self.axes
+        return np.column_stack([along, np.ones(len(along))])
+
+    def least_squares(self, rows: Encoded, values: Array) -> Array:
+        """The weights [features + 1, columns] that best give values of the training rows."""
+        products = self.coordinates(rows).T @ values / len(rows)
+        usable = np.where(self.variances > _ROUNDING, self.variances, np.inf)
+        return np.asarray(products / usable[:, None])
+
+    def on_features(self, weights: Array) -> Array:
+        """The same function [..., features + 1, columns], of the centred features themselves."""
+        return np.concatenate([self.axes @ weights[..., :-1, :], weights[..., -1:, :]], axis=-2)
+
+
+def choose_basis(rows: TrainingSplit) -> Basis:
+    """One in which a linear layer can give the model's own outputs, for a head to start from.
+
+    That is `last` alone, unless it is a mean over tokens or more than a linear layer follows it.
+    """
+    basis = principal_basis(rows.train, reads_outputs=False)
+    own_layer = basis.least_squares(rows.train, rows.train.outputs)
+    errors = basis.coordinates(rows.held_out) @ own_layer - rows.held_out.outputs
+    if np.square(errors).mean() <= _LINEAR**2 * rows.train.outputs.var(axis=0).mean():
+        return basis
+    return principal_basis(rows.train, reads_outputs=True)
+
+
+def principal_basis(rows: Encoded, *, reads_outputs: bool) -> Basis:
+    """Each block of features is scaled so that its rows have a mean squared length of 1."""
+    blocks = _blocks(rows, reads_outputs)
+    scales = np.hstack([np.full(b.shape[1], np.sqrt(b.var(axis=0).sum()) or 1.0) for b in blocks])
+    features = np.hstack(blocks)
+    centre = features.mean(axis=0)
+    scaled = (features - centre) / scales
+    variances, vectors = np.linalg.eigh(scaled.T @ scaled / len(scaled))
+    return Basis(centre, vectors / scales[:, None], np.append(variances.clip(0), 1), reads_outputs)
+
+
+def _blocks(rows: Encoded, reads_outputs: bool) -> list[Array]:
+    return [block.astype(np.float64) for block in (rows.last, rows.outputs)[: 1 + reads_outputs]]
 
 
 @dataclass(frozen=True, eq=False)

@@ -3,9 +3,8 @@
 import onnx_ir as ir
 
 from edgeuq.errors import EdgeuqError
-from edgeuq.pack.nodes.lifted import as_reported
 from edgeuq.pack.nodes.novelty import novelty_fields
-from edgeuq.pack.nodes.summary import DrawNodes, nodes_of
+from edgeuq.pack.nodes.summary import DrawNodes, as_reported, nodes_of
 from edgeuq.pack.nodes.terms import Term
 from edgeuq.runtime.plan import ScorePlan
 

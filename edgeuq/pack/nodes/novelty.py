@@ -7,8 +7,7 @@ import numpy as np
 import onnx_ir as ir
 
 from edgeuq.arrays import Array
-from edgeuq.pack.nodes.lifted import LEAST_LOG
-from edgeuq.pack.nodes.summary import SummaryNodes
+from edgeuq.pack.nodes.summary import LEAST_LOG, SummaryNodes
 from edgeuq.pack.nodes.terms import Term
 from edgeuq.uncertainty.novelty import Clusters, Novelty
 

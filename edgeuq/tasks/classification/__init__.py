@@ -16,8 +16,7 @@ from edgeuq.tasks.classification.metrics import (
     brier_losses,
     log_losses,
 )
-from edgeuq.tasks.classification.results import Logits
-from edgeuq.tasks.classification.sets import SET_RULES
+from edgeuq.tasks.classification.results import SET_RULES, Logits
 from edgeuq.tasks.task import Labels
 from edgeuq.uncertainty.calibration import Calibration, CalibrationOptions
 from edgeuq.uncertainty.conformal import Cover, class_limits, conformal_limit

@@ -6,14 +6,13 @@ import numpy as np
 
 from edgeuq.arrays import Array
 from edgeuq.bench.quality.intervals import Resampled, bootstrap, calibration_error, share
-from edgeuq.bench.quality.judgement import Judge, Judgement, MetricTable
+from edgeuq.bench.quality.judgement import Judge, Judgement, MetricTable, Outcomes, PerRow
 from edgeuq.bench.quality.mistakes import (
     HOLDOUT_PERCENTS,
     decision_figures,
     finding_errors,
     risk_curve,
 )
-from edgeuq.bench.quality.outcomes import Outcomes, PerRow
 from edgeuq.bench.results import LabelQuality, MeasureQuality, Point, Quality
 from edgeuq.tasks.classification.metrics import accuracy, brier_losses, log_losses, macro_f1
 from edgeuq.uncertainty import ranking

@@ -5,10 +5,9 @@ import math
 import numpy as np
 from torch import Tensor
 
-from edgeuq.fit.heads.basis import Basis
 from edgeuq.fit.heads.examples import Encoded
 from edgeuq.fit.heads.posterior import Posterior, laplace_posterior
-from edgeuq.fit.heads.problem import HeadTraining, LastLayer, Problem
+from edgeuq.fit.heads.problem import Basis, HeadTraining, LastLayer, Problem
 from edgeuq.uncertainty.distributions import softmax
 from edgeuq.uncertainty.summary import Output
 

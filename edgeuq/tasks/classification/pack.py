@@ -12,8 +12,7 @@ import numpy as np
 import onnx_ir as ir
 
 from edgeuq.arrays import Array
-from edgeuq.pack.nodes.lifted import Lifted
-from edgeuq.pack.nodes.summary import SummaryNodes
+from edgeuq.pack.nodes.summary import Lifted, SummaryNodes
 from edgeuq.pack.nodes.terms import TINY, Term
 from edgeuq.uncertainty.conformal import Cover
 

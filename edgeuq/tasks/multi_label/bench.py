@@ -6,9 +6,8 @@ import numpy as np
 
 from edgeuq.arrays import Array
 from edgeuq.bench.quality.intervals import Resampled, bootstrap, share, within_noise
-from edgeuq.bench.quality.judgement import Judge, Judgement, MetricTable
+from edgeuq.bench.quality.judgement import Judge, Judgement, MetricTable, Outcomes, PerRow
 from edgeuq.bench.quality.mistakes import decision_figures, finding_errors, risk_curve
-from edgeuq.bench.quality.outcomes import Outcomes, PerRow
 from edgeuq.bench.results import Estimate, LabelQuality, MeasureQuality, Point, Quality
 from edgeuq.tasks.multi_label.metrics import f1_scores, gaps_by_bin, recalls
 from edgeuq.uncertainty.reliability import reliability

@@ -4,10 +4,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from edgeuq.fit.heads.basis import Basis
 from edgeuq.fit.heads.examples import Encoded
 from edgeuq.fit.heads.posterior import Posterior, laplace_posterior
-from edgeuq.fit.heads.problem import HeadTraining, LastLayer, Problem
+from edgeuq.fit.heads.problem import Basis, HeadTraining, LastLayer, Problem
 from edgeuq.uncertainty.distributions import sigmoid
 from edgeuq.uncertainty.summary import Output
 

@@ -9,8 +9,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from edgeuq.pack.nodes.lifted import Lifted
-from edgeuq.pack.nodes.summary import SummaryNodes
+from edgeuq.pack.nodes.summary import Lifted, SummaryNodes
 from edgeuq.pack.nodes.terms import TINY, Term
 from edgeuq.uncertainty.conformal import Cover
 

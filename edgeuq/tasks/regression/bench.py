@@ -6,8 +6,7 @@ import numpy as np
 
 from edgeuq.arrays import Array
 from edgeuq.bench.quality.intervals import Resampled, bootstrap, share, within_noise
-from edgeuq.bench.quality.judgement import Judge, Judgement, MetricTable
-from edgeuq.bench.quality.outcomes import Outcomes, PerRow
+from edgeuq.bench.quality.judgement import Judge, Judgement, MetricTable, Outcomes, PerRow
 from edgeuq.bench.results import Estimate, Point, Quality
 from edgeuq.tasks.regression.metrics import (
     gaussian_log_losses,

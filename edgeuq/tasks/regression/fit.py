@@ -9,10 +9,9 @@ from torch import Tensor
 
 from edgeuq.arrays import Array
 from edgeuq.errors import RowError
-from edgeuq.fit.heads.basis import Basis
 from edgeuq.fit.heads.examples import Encoded
 from edgeuq.fit.heads.posterior import Posterior, regression_posterior
-from edgeuq.fit.heads.problem import HeadTraining, LastLayer, Problem
+from edgeuq.fit.heads.problem import Basis, HeadTraining, LastLayer, Problem
 from edgeuq.uncertainty.distributions import normal_scores
 from edgeuq.uncertainty.summary import Output
 

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from edgeuq.uncertainty.ranks import is_rank_table, rank, rank_table
+from edgeuq.uncertainty.novelty import is_rank_table, rank, rank_table
 
 
 def test_new_values_from_the_same_source_have_uniform_ranks():
