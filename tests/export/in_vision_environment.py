@@ -1,4 +1,4 @@
-"""timm and torchvision, which need a newer PyTorch than the other tests. Run by `make test-slow`."""
+"""timm and torchvision, which need a newer PyTorch than other tests. Run by `make test-slow`."""
 
 import numpy as np
 import pytest

@@ -6,7 +6,9 @@ import pytest
 from onnx.reference import ReferenceEvaluator
 
 from edgeuq import EdgeuqError, EdgeuqWarning
+from edgeuq.bundle import open_bundle
 from edgeuq.export import export
+from edgeuq.spelling import spelling_flags
 from tests.export.by_hand import exported, flat_classifier, logits, run_graph, save_graph
 
 MEAN, STD = np.array([0.1, -9.8, 40]), np.array([0.5, 2, 15])
@@ -76,3 +78,11 @@ def test_layers_that_the_example_reaches_with_large_values_stay_fp32(tmp_path):
     assert any("Every layer stays fp32" in str(note.message) for note in notes)
     model = exported(path, tmp_path, precision="fp16", example=rows)[1]
     np.testing.assert_allclose(logits(model, rows), run_graph(path, rows), atol=1e-4)
+
+
+def test_what_is_assumed_is_spelt_for_python_in_the_result_and_as_flags_in_the_bundle(tmp_path):
+    with spelling_flags(False):
+        result = exported(flat_classifier(tmp_path / "m.onnx", (4,)), tmp_path)[0]
+    line = 'rows go in as they are, unscaled; change that with "mean" and "std" in '
+    assert result.assumed[0] == line + "`preprocess`"
+    assert line + "--preprocess" in open_bundle(result.path).manifest.source["assumed"]

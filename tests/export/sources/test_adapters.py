@@ -78,7 +78,7 @@ def test_a_base_that_has_moved_is_named_with_a_flag_and_lends_its_labels(tmp_pat
     model = adapted(str(save_transformer("bert", tmp_path / "base")), lora(), classes=3)
     model.save_pretrained(tmp_path / "adapter")
     (tmp_path / "base").rename(tmp_path / "moved")
-    with pytest.raises(EdgeuqError, match=r"base model .* is not here. Add .*model"):
+    with pytest.raises(EdgeuqError, match=r"base model .* is not here. Add --model"):
         load_source(tmp_path / "adapter")
     source = load_source(tmp_path / "adapter", model=str(tmp_path / "moved"))
     assert_same(source, model)

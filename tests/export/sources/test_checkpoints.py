@@ -301,14 +301,14 @@ def test_every_set_of_weights_that_fits_is_named_and_can_be_chosen(path, code, n
     assert chosen.assumed == ()
     with pytest.raises(EdgeuqError, match="one of: critic, model, model_ema"):
         load_source(path, code=code, weights="ema")
-    with pytest.raises(EdgeuqError, match="weights.? is for a file of weights"):
+    with pytest.raises(EdgeuqError, match="--weights is for a file of weights"):
         load_source(plain, weights="model")
 
 
 def test_an_average_inside_one_state_dict_can_be_chosen(path, code, net):
     both = nn.ModuleDict({"model": net(), "ema": net()})
     torch.save({"state_dict": both.state_dict()}, path)
-    with pytest.raises(EdgeuqError, match="state_dict/model and state_dict/ema; .*weights"):
+    with pytest.raises(EdgeuqError, match="state_dict/model and state_dict/ema; --weights"):
         load_source(path, code=code)
     assert_same(load_source(path, code=code, weights="state_dict/ema"), both["ema"])
 

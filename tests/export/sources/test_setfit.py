@@ -152,7 +152,7 @@ def test_code_in_the_head_runs_only_when_trusted(tmp_path):
     head = LogisticRegression().fit(embed(TRAIN), CLASSES)
     for extra in (MakesFolder(), np.array([MakesFolder()])):
         head.extra = extra
-        with pytest.raises(EdgeuqError, match="trust.pickle"):
+        with pytest.raises(EdgeuqError, match="--trust-pickle"):
             load_source(save_setfit(tmp_path, head))
         assert not (tmp_path / "made").exists()
     load_source(tmp_path, trust_pickle=True)
