@@ -1,6 +1,6 @@
 """Bundles against their sources' own pipelines, on real photos read from their JPEG files.
 
-    python bench/own_pipelines.py DATA/imagenet_samples/photos.tar build/own-pipelines
+    python bench/own_pipelines.py DATA/imagenet_samples/photos.tar build/own-pipelines [MODEL...]
 
 It needs timm, as in the environment of `make test-slow`. Each bundle and each side's probabilities
 are kept in the folder, so a second run goes on where the first stopped.
@@ -69,15 +69,19 @@ def compare(name: str, photos: list[Path], folder: Path) -> str:
     return f"| `{name}` | {same} of {len(photos)} | {np.abs(found - expected).max():.1e} |"
 
 
-def main(archive: Path, folder: Path) -> None:
+def main(archive: Path, folder: Path, *names: str) -> None:
     with tarfile.open(archive) as photos:
-        photos.extractall(folder, [p for p in photos if p.name.startswith("test/")], filter="data")
+        photos.extractall(
+            folder,
+            [p for p in photos if p.name.startswith("test/") and not (folder / p.name).exists()],
+            filter="data",
+        )
     files = sorted(folder.glob("test/*/*.jpg"))
     print("| Model | Same label | Largest difference in probability |\n| --- | --- | --- |")
-    for name in MODELS:
+    for name in names or MODELS:
         print(compare(name, files, folder / name.partition("/")[2]), flush=True)
 
 
 if __name__ == "__main__":
     with warnings.catch_warnings(action="ignore"):
-        main(*map(Path, sys.argv[1:]))
+        main(Path(sys.argv[1]), Path(sys.argv[2]), *sys.argv[3:])

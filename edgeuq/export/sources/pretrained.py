@@ -66,8 +66,8 @@ def build_classifier(architecture: str, weights: Weights, name: str) -> torch.nn
         unexpected=report["unexpected_keys"],
         misshapen=report["mismatched_keys"],
     )
-    config = module.config
-    config.name_or_path = architecture
+    own_config: Any = module.config
+    own_config.name_or_path = architecture
     return module
 
 

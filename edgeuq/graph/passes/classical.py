@@ -46,7 +46,7 @@ def expose_linear_layers(graph: ir.Graph) -> None:
         weight = np.array(node.attributes.get_floats("coefficients", ()), np.float32)
         weight = weight.reshape(len(bias), -1)
         if ending == "LOGISTIC" and len(bias) == 2 and not (weight.sum(0).any() or bias.sum()):
-            ending, weight, bias = "SOFTMAX", weight / 2, bias / 2
+            ending, weight, bias = "SOFTMAX", weight * np.float32(0.5), bias * np.float32(0.5)
         if ending != ("SOFTMAX" if node.op_type == "LinearClassifier" else "NONE"):
             continue
         build.before = node
