@@ -30,7 +30,7 @@ def pictures(tmp_path):
     return paths
 
 
-def assert_equals_its_pipeline(source, model, transform, pictures, **options):
+def assert_equals_its_pipeline(source, model, transform, pictures, /, **options):
     result = quiet_export(source, pictures[0].parent / "m.edgeuq", **options)
     with torch.no_grad():
         batch = torch.stack([transform(Image.open(path).convert("RGB")) for path in pictures])
