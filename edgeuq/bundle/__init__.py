@@ -13,7 +13,7 @@ from edgeuq.bundle.manifest import (
     SamplerName,
     Site,
 )
-from edgeuq.bundle.reading import SUFFIX, Bundle, BundlePath, open_bundle
+from edgeuq.bundle.reading import SUFFIX, Bundle, BundlePath, open_bundle, open_snapshot
 from edgeuq.bundle.writing import (
     check_replaceable,
     content_name,
@@ -40,6 +40,7 @@ __all__ = [
     "check_replaceable",
     "content_name",
     "open_bundle",
+    "open_snapshot",
     "seal",
     "staged_bundle",
     "update_bundle",

@@ -63,7 +63,7 @@ def read_part(bundle: Bundle, part: Part, fit_class: type[T]) -> T:
 
 def read_arrays(bundle: Bundle, part: Part) -> dict[str, Array]:
     try:
-        content = bundle.path(part.file).read_bytes()
+        content = bundle.read(part.file)
         if hashlib.sha256(content).hexdigest() != bundle.manifest.files[part.file].sha256:
             raise ValueError("it does not match its checksum")
         with np.lib.npyio.NpzFile(io.BytesIO(content), allow_pickle=False) as stored:

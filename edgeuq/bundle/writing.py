@@ -3,14 +3,18 @@
 import dataclasses
 import hashlib
 import json
-import shutil
+import os
+import secrets
+import stat
+import sys
 from collections.abc import Callable, Container, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from edgeuq.atomic import atomic_file, atomic_folder, partial_files, sole_writer
 from edgeuq.bundle.manifest import FORMAT, Manifest
-from edgeuq.bundle.reading import MANIFEST_FILE, Bundle, describe_file, open_bundle, parse_manifest
+from edgeuq.bundle.reading import MANIFEST_FILE, Bundle, open_bundle, parse_manifest
+from edgeuq.bundle.stored_files import describe_file
 from edgeuq.errors import BundleError, EdgeuqError, OptionError
 from edgeuq.formats import as_stored, version_needed
 from edgeuq.spelling import option
@@ -47,6 +51,8 @@ def staged_bundle(target: Path, *, force: bool = False) -> Iterator[Path]:
         check_replaceable(target, force)
         with atomic_folder(target) as staging:
             yield staging
+            if (target / MANIFEST_FILE).is_file():
+                _take_all_permissions(staging, target)
 
 
 def seal(folder: Path, manifest: Manifest) -> Bundle:
@@ -72,16 +78,19 @@ def update_bundle(
     if output is not None and output.resolve() != bundle.folder.resolve():
         with staged_bundle(output, force=force) as staging:
             for name in bundle.manifest.files:
-                with bundle.reading(name) as path:
-                    shutil.copyfile(path, staging / name)
+                with (staging / name).open("wb") as stream:
+                    stream.writelines(bundle.pieces(name))
             _apply(staging, bundle.manifest, files, change)
+            if (bundle.folder / MANIFEST_FILE).is_file():
+                _take_all_permissions(staging, bundle.folder)
         return open_bundle(output)
-    with sole_writer(bundle.folder.resolve()):
-        current = open_bundle(bundle.folder)
+    folder = bundle.folder.resolve()  # once, since a link to it may be pointed elsewhere
+    with sole_writer(folder):
+        current = open_bundle(folder)
         if _exported(current) != _exported(bundle):
             raise BundleError(f"{bundle.folder} was replaced meanwhile. Run the command again.")
-        _remove_unlisted(bundle.folder)  # first, since the disk may need the room
-        _apply(bundle.folder, current.manifest, files, change)
+        _remove_unlisted(folder)  # first, since the disk may need the room
+        _apply(folder, current.manifest, files, change)
         return open_bundle(bundle.folder)
 
 
@@ -96,8 +105,7 @@ def _apply(folder: Path, old: Manifest, files: Mapping[str, bytes], change: Chan
     try:
         for name, content in files.items():
             if name not in stored or describe_file(folder / name) != stored[name]:  # or damaged
-                with atomic_file(folder / name) as stream:
-                    stream.write(content)
+                _write_file(folder / name, content)
                 stored[name] = describe_file(folder / name)
         new = change(old)
         dropped = old.named_files() - new.named_files()
@@ -114,8 +122,41 @@ def _write_manifest(folder: Path, manifest: Manifest) -> None:
         parse_manifest(content)
     except ValueError as error:
         raise BundleError(f"The bundle was not written, because {error}.") from error
-    with atomic_file(folder / MANIFEST_FILE) as stream:
+    _write_file(folder / MANIFEST_FILE, content)
+
+
+def _write_file(path: Path, content: bytes) -> None:
+    """It takes the permissions of the file that it replaces, or else of the manifest."""
+    earlier = path if path.exists() else path.with_name(MANIFEST_FILE)
+    # A link is replaced and never written through: what it leads to is a cache's, or shared.
+    beside = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
+    written = beside if path.is_symlink() else path
+    with atomic_file(written) as stream:
+        if earlier.exists():
+            _take_permissions(Path(stream.name), earlier)
         stream.write(content)
+    if written != path:
+        written.replace(path)
+
+
+def _take_all_permissions(staging: Path, folder: Path) -> None:
+    """Their owner may write them, as a staged bundle has yet to be flushed and moved."""
+    for path in staging.iterdir():
+        same = folder / path.name
+        _take_permissions(path, same if same.is_file() else folder / MANIFEST_FILE, stat.S_IWUSR)
+    _take_permissions(staging, folder, stat.S_IRWXU)
+
+
+def _take_permissions(path: Path, like: Path, also: int = 0) -> None:
+    """The mode, and the group and owner too, so that root's update locks no service out."""
+    if sys.platform == "win32":  # where a new file has its folder's
+        return
+    wanted = like.stat()
+    for owner in (-1, wanted.st_uid):
+        with suppress(OSError):  # only root gives a file away, and only members choose a group
+            os.chown(path, owner, wanted.st_gid)
+    with suppress(OSError):  # FAT has no modes
+        path.chmod(stat.S_IMODE(wanted.st_mode) & ~(0 if path.is_dir() else 0o7000) | also)
 
 
 def _remove_unlisted(folder: Path, once_listed: Container[str] = ()) -> None:

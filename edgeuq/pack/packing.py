@@ -6,7 +6,7 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from edgeuq.bundle import BundlePath, open_bundle
+from edgeuq.bundle import BundlePath, open_snapshot
 from edgeuq.errors import needs_extra
 from edgeuq.pack.checking import check_against_score
 from edgeuq.runtime.engine.opening import LoadOptions, open_engine
@@ -55,7 +55,7 @@ def pack(
     with needs_extra("export", "Packing"):
         from edgeuq.pack import assembly, files
 
-    opened = open_bundle(bundle)
+    opened = open_snapshot(bundle)
     targets = files.find_targets(Path(output), opened, force=force)
     on_progress("Loading the bundle", None)
     options = ScoreOptions(

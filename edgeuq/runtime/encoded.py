@@ -23,7 +23,7 @@ OnRows = Callable[[int], None] | None  # called with each batch's number of rows
 
 @dataclass(frozen=True, eq=False)
 class _Batch:
-    rows: Array  # their positions in the input
+    rows: Array  # their positions in the input; on a GPU, the last may be repeated
     tokens: int
     features: list[dict[str, Array]]  # for each encoder
 
@@ -66,7 +66,7 @@ def encode_rows(engine: Engine, inputs: Any) -> tuple[EncodedRows, int]:
     read |= set(manifest.encoders[0].views.values())
     batches = []
     for rows, tokens in engine.batches(prepared, (engine.method(Sampling()),)):
-        feed = prepared.feed(rows)
+        feed = engine.feed(prepared, rows, tokens)
         values = [engine.run_encoder(at, feed) for at in range(len(manifest.encoders))]
         features = [{name: download(each[name]) for name in read & set(each)} for each in values]
         batches.append(_Batch(positions[rows], tokens, features))
@@ -112,9 +112,9 @@ def draw(
         drawn.append([output[kept] for output in outputs])
         order.append(batch.rows[kept])
         if on_progress is not None:
-            on_progress(int(kept.sum()))
+            on_progress(len(np.unique(order[-1])))
     place = np.zeros(len(wanted), np.int64)
-    place[np.concatenate(order)] = np.arange(wanted.sum())
+    place[np.concatenate(order)] = np.arange(sum(map(len, order)))
     joined = [np.concatenate(parts)[place[positions]] for parts in zip(*drawn, strict=True)]
     seen = dict(zip(views, joined[len(methods) :], strict=True))
     truncated = int(store.truncated[positions].sum())

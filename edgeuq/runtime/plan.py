@@ -1,6 +1,7 @@
 """One way of scoring: options that are checked against the bundle once, for any number of rows."""
 
 import warnings
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -51,7 +52,12 @@ class ScorePlan:
     def score(self, inputs: Any, on_progress: OnRows = None) -> Scores:
         return self.summarise(draw(self.engine, inputs, (self.method,), self.views, on_progress)[0])
 
-    def summarise(self, draws: Draws) -> Scores:
+    def draw(self, inputs: Any, on_progress: OnRows = None) -> Draws:
+        return draw(self.engine, inputs, (self.method,), self.views, on_progress)[0]
+
+    def summarise(
+        self, draws: Draws, errors: Mapping[int, str] | None = None, positions: Array | None = None
+    ) -> Scores:
         summary = self.kind(draws, self.method.head.output, self.labels, self.calibrator)
         added = {}
         if self.novelty:
@@ -64,14 +70,25 @@ class ScorePlan:
             added["defer"] = uncertainty > self.defer_above
         if self.engine.early_exit:
             added[EXIT] = draws.views[EXIT]
-        return Scores(summary, self.measures, self.measure, added, self.calibrated)
+        return Scores(
+            summary,
+            self.measures,
+            self.measure,
+            added,
+            self.calibrated,
+            errors=errors,
+            positions=positions,
+        )
 
     def no_scores(self) -> Scores:
         """The fields of a result, with no rows."""
+        return self.summarise(self.no_draws())
+
+    def no_draws(self) -> Draws:
         samples = np.zeros((0, 1, self.method.head.output.width), np.float32)
         fitted = self.novelty.views if self.novelty else {}
         views = {name: np.zeros((0, len(clusters.mean))) for name, clusters in fitted.items()}
-        return self.summarise(Draws(samples, samples[:, 0], views | {EXIT: np.zeros(0, int)}))
+        return Draws(samples, samples[:, 0], views | {EXIT: np.zeros(0, int)})
 
 
 def make_plan(engine: Engine, options: ScoreOptions) -> ScorePlan:

@@ -1,32 +1,58 @@
 """The predictor: a bundle on a device, ready to score rows."""
 
 import functools
+import weakref
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
-from edgeuq.bundle import Bundle, BundlePath, Manifest, open_bundle
-from edgeuq.errors import BundleError
-from edgeuq.modalities.reading import read_values
+from edgeuq.bundle import Bundle, BundlePath, Manifest, open_snapshot
+from edgeuq.bundle.reading import parse_manifest, version_of
+from edgeuq.errors import BundleError, OptionError
+from edgeuq.modalities.reading import read_rows, read_values
 from edgeuq.runtime.encoded import EncodedRows, encode_rows
 from edgeuq.runtime.engine.opening import LoadOptions, open_engine
-from edgeuq.runtime.engine.running import warn_of_truncation
+from edgeuq.runtime.engine.running import Engine, warn_of_truncation
 from edgeuq.runtime.plan import ScorePlan, make_plan
-from edgeuq.tables import ReadOptions
+from edgeuq.runtime.stream import score_good_rows
+from edgeuq.tables import ReadOptions, Rows
 from edgeuq.uncertainty.options import ScoreOptions
 from edgeuq.uncertainty.samplers import Sampling
 from edgeuq.uncertainty.scores import Scores
 
 _LoadOptions = LoadOptions  # the name that pickles of format 1's release hold
 
+Frames = Literal["rgb", "bgr"]
 
-class Predictor:
-    """Made by `edgeuq.load`. Threads may share one, and a pickle of it opens the bundle again."""
+
+class _Loaded:
+    """One version on a device. A call takes it once, so a reload never shows it parts of two."""
 
     def __init__(self, bundle: Bundle, options: LoadOptions) -> None:
-        self._engine = open_engine(bundle, options)
-        self._folder = bundle.folder.absolute()
+        self.engine = open_engine(bundle, options)
+        self.plan = functools.lru_cache(8, typed=True)(functools.partial(_make_plan, self.engine))
+        _LOADED[bundle.folder, bundle.version, options] = self
+
+
+# A pickle finds its version here in the process that loaded it, and in that one's forked children.
+_LOADED: weakref.WeakValueDictionary[tuple[Path, str, LoadOptions], _Loaded]
+_LOADED = weakref.WeakValueDictionary()
+
+
+class Predictor:
+    """Made by `edgeuq.load`: a snapshot of a bundle, whose answers change only on `reload`.
+
+    Threads may share one, and forked processes may inherit it.
+    """
+
+    def __init__(self, loaded: _Loaded, options: LoadOptions, frames: Frames) -> None:
+        self._loaded = loaded
         self._options = options
-        self._plan = functools.lru_cache(8, typed=True)(self._make_plan)
+        self._frames = frames
+
+    @property
+    def _engine(self) -> Engine:
+        return self._loaded.engine
 
     @property
     def labels(self) -> tuple[str, ...]:
@@ -42,10 +68,39 @@ class Predictor:
         """The device that runs the model; never `auto`."""
         return str(self._engine.device)
 
+    @property
+    def version(self) -> str:
+        """Names all that it holds, fitted parts too. Copies of one bundle have the same."""
+        return self._engine.bundle.version
+
+    def is_stale(self) -> bool:
+        """Whether the bundle's folder now holds anything else than `version`, or has gone."""
+        return self._engine.bundle.is_stale()
+
+    def reload(self) -> bool:
+        """Move to what the folder now holds, and say whether that was anything else.
+
+        Other threads go on scoring meanwhile. If the folder is damaged or half copied, this
+        raises an error, and the predictor stays as it was.
+        """
+        earlier = self._loaded
+        if not earlier.engine.bundle.is_stale():
+            return False
+        bundle = open_snapshot(earlier.engine.bundle.folder)
+        bundle.verify()  # it has just changed, and may still be changing
+        _check_frames(self._frames, bundle)
+        loaded = _Loaded(bundle, self._options)
+        if self._loaded is not earlier:  # another thread's reload ended first, and may be newer
+            self.reload()
+        else:
+            self._loaded = loaded
+        return True
+
     def encode(self, inputs: Any, *, sample_rate: int | None = None) -> EncodedRows:
         """Run the encoder once, for any number of calls of `score`, `calibrate` and the fits."""
-        encoded, truncated = encode_rows(self._engine, self._read(inputs, sample_rate))
-        warn_of_truncation(self._engine, truncated, len(encoded))
+        engine = self._engine
+        encoded, truncated = encode_rows(engine, self._read(engine, inputs, sample_rate))
+        warn_of_truncation(engine, truncated, len(encoded))
         return encoded
 
     def score(
@@ -63,6 +118,7 @@ class Predictor:
         max_error: float | None = None,
         keep_top: bool = False,
         sample_rate: int | None = None,
+        on_error: Literal["stop", "skip"] = "stop",
     ) -> Scores:
         """Score texts, pairs of texts, an array or data frame of numbers, images or encoded rows.
 
@@ -71,24 +127,49 @@ class Predictor:
         one), and `max_error` adds `defer`, which leaves at most that error among the other rows.
         `masks="independent"` draws as a framework's dropout does, for comparison.
         `sample_rate` is that of audio which is given as arrays.
+        With `on_error="skip"`, the fields hold the good rows, and `errors` the others.
         """
-        scores = self._plan(
+        plan = self._loaded.plan(
             method, k, seed, dropout_rate, masks, measure, raw, coverage, max_error, keep_top
-        ).score(self._read(inputs, sample_rate))
+        )
+        if on_error == "stop":
+            scores = plan.score(self._read(plan.engine, inputs, sample_rate))
+        elif on_error == "skip":
+            scores = self._score_skipping(plan, inputs, sample_rate)
+        else:
+            raise OptionError(f'on_error must be "stop" or "skip", not {on_error!r}.')
         if scores.truncated and not isinstance(inputs, EncodedRows):
-            warn_of_truncation(self._engine, scores.truncated, len(scores))
+            warn_of_truncation(plan.engine, scores.truncated, len(scores))
         return scores
 
-    def _read(self, inputs: Any, sample_rate: int | None) -> Any:
-        if sample_rate is None or isinstance(inputs, EncodedRows):
+    def _read(self, engine: Engine, inputs: Any, sample_rate: int | None) -> Any:
+        if (sample_rate is None and self._frames == "rgb") or isinstance(inputs, EncodedRows):
             return inputs
-        return read_values(inputs, self._engine.modality, ReadOptions(sample_rate=sample_rate))
+        reading = ReadOptions(sample_rate=sample_rate, frames=self._frames)
+        return read_values(inputs, engine.modality, reading)
 
-    def _make_plan(self, *values: Any) -> ScorePlan:
-        return make_plan(self._engine, ScoreOptions(Sampling(*values[:5]), *values[5:]))
+    def _score_skipping(self, plan: ScorePlan, inputs: Any, sample_rate: int | None) -> Scores:
+        if isinstance(inputs, EncodedRows):
+            rows = Rows.numbered(inputs)
+        else:
+            reading = ReadOptions(sample_rate=sample_rate, frames=self._frames, on_error="skip")
+            rows = read_rows(inputs, plan.engine.modality, reading)
+        if not len(rows) and not rows.errors:
+            return plan.score(inputs)  # which says that there are no rows
+        return score_good_rows(plan, rows)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _reopen, (self._folder, self._engine.bundle.manifest, self._options)
+        bundle = self._engine.bundle
+        files = None
+        if bundle.is_stale():  # so no other process could open this version
+            files = {name: bundle.read(name) for name in bundle.manifest.files}
+        return _restore, (
+            bundle.folder,
+            bundle.manifest_content,
+            files,
+            self._options,
+            self._frames,
+        )
 
     def __repr__(self) -> str:
         return f"Predictor({self._engine.bundle.name!r}, device={self.device!r})"
@@ -101,22 +182,57 @@ def load(
     threads: int | None = None,
     max_batch_tokens: int | None = None,
     early_exit: bool = False,
+    frames: Literal["rgb", "bgr"] = "rgb",
 ) -> Predictor:
     """Open a bundle: the one named, else $EDGEUQ_BUNDLE, else the only one in this folder.
 
     `auto` takes CUDA where it loads, else the CPU. A device that is named and does not load is
     an error. `max_batch_tokens` bounds memory, and never changes a result. With `early_exit`,
     a row leaves at the first fitted exit that is sure of it, and its `exit` says where.
+    `frames="bgr"` says that images given as arrays are blue first, as OpenCV's are.
     """
     options = LoadOptions(device, threads, max_batch_tokens, early_exit)
-    return Predictor(open_bundle(bundle), options)
+    opened = open_snapshot(bundle)
+    _check_frames(frames, opened)
+    return Predictor(_Loaded(opened, options), options, frames)
 
 
-def _reopen(folder: Path, manifest: Manifest, options: LoadOptions) -> Predictor:
-    bundle = open_bundle(folder)
+def _check_frames(frames: str, bundle: Bundle) -> None:
+    if frames not in ("rgb", "bgr"):
+        raise OptionError(f'frames must be "rgb" or "bgr", not {frames!r}.')
+    modality = bundle.manifest.modality
+    if frames != "rgb" and "frames" not in modality.own_options:
+        raise OptionError(f"This model takes {modality.reader.noun}. Leave out `frames`.")
+
+
+def _make_plan(engine: Engine, *values: Any) -> ScorePlan:
+    return make_plan(engine, ScoreOptions(Sampling(*values[:5]), *values[5:]))
+
+
+def _restore(
+    folder: Path,
+    manifest_content: bytes,
+    files: Mapping[str, bytes] | None,
+    options: LoadOptions,
+    frames: Frames,
+) -> Predictor:
+    if loaded := _LOADED.get((folder, version_of(manifest_content), options)):
+        return Predictor(loaded, options, frames)
+    if files is None:
+        return _reopen(folder, parse_manifest(manifest_content), options, frames)
+    pieces = {name: [content] for name, content in files.items()}
+    bundle = Bundle.from_pieces(folder, manifest_content, pieces)
+    return Predictor(_Loaded(bundle, options), options, frames)
+
+
+def _reopen(
+    folder: Path, manifest: Manifest, options: LoadOptions, frames: Frames = "rgb"
+) -> Predictor:
+    """Pickles of format 1's release call this."""
+    bundle = open_snapshot(folder)
     if bundle.manifest != manifest:
         raise BundleError(
             f"{folder} has changed since this predictor was loaded, so its results could differ. "
             "Open it again with edgeuq.load."
         )
-    return Predictor(bundle, options)
+    return Predictor(_Loaded(bundle, options), options, frames)

@@ -3,10 +3,15 @@
 import dataclasses
 from collections.abc import Callable, Generator, Iterable
 
+import numpy as np
+
 from edgeuq.arrays import Array
 from edgeuq.errors import BadRowError
+from edgeuq.runtime.encoded import OnRows
 from edgeuq.runtime.plan import ScorePlan, rows_at_once
 from edgeuq.tables import Rows
+from edgeuq.uncertainty.scores import Scores
+from edgeuq.uncertainty.summary import Draws
 
 # Called with the rows done so far, and the share of the input that they are, where known.
 OnProgress = Callable[[int, float | None], None]
@@ -37,16 +42,37 @@ def score_part(
     skip_bad_rows: bool,
     on_rows: Callable[[int], None] | None = None,
 ) -> Scored:
-    while len(chunk):
+    chunk, draws = _draw_good_rows(plan, chunk, skip_bad_rows, on_rows)
+    scores = plan.summarise(draws)
+    return Scored(chunk, scores.fields(), scores.truncated)
+
+
+def score_good_rows(plan: ScorePlan, rows: Rows) -> Scores:
+    """Rows in memory, with the bad ones skipped. In parts, since each makes its part run again."""
+    parts = [_draw_good_rows(plan, part, True) for part in rows.pieces(rows_per_part(plan))]
+    drawn = [draws for part, draws in parts if len(part)] or [plan.no_draws()]
+    joined = Draws(
+        np.concatenate([each.samples for each in drawn]),
+        np.concatenate([each.noise_free for each in drawn]),
+        {name: np.concatenate([each.views[name] for each in drawn]) for name in drawn[0].views},
+        sum(each.truncated for each in drawn),
+    )
+    errors = {number - 1: why for part, _ in parts for number, why in part.errors.items()}
+    return plan.summarise(joined, errors, np.concatenate([part.numbers for part, _ in parts]) - 1)
+
+
+def _draw_good_rows(
+    plan: ScorePlan, rows: Rows, skip_bad_rows: bool, on_rows: OnRows = None
+) -> tuple[Rows, Draws]:
+    """The rows, with any that fail only now among their `errors`, and the draws of the rest."""
+    while len(rows):
         try:
-            scores = plan.score(chunk.inputs, on_rows)
+            return rows, plan.draw(rows.inputs, on_rows)
         except BadRowError as error:
             if not skip_bad_rows:
-                raise chunk.named(error) from error
-            chunk = chunk.without(error)
-        else:
-            return Scored(chunk, scores.fields(), scores.truncated)
-    return Scored(chunk, plan.no_scores().fields(), 0)
+                raise rows.named(error) from error
+            rows = rows.without(error)
+    return rows, plan.no_draws()
 
 
 class Progress:

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Literal
 
 from edgeuq.atomic import refuse_to_overwrite
-from edgeuq.bundle import BundlePath, open_bundle
+from edgeuq.bundle import BundlePath, open_snapshot
 from edgeuq.errors import OptionError
 from edgeuq.modalities.reading import read_chunks
 from edgeuq.runtime.engine.opening import LoadOptions
@@ -81,8 +81,8 @@ def score(
         ),
         skip_bad_rows=reading.on_error == "skip",
     )
-    opened = open_bundle(bundle)
-    refuse_to_overwrite(target, source, opened.folder)
+    opened = open_snapshot(bundle)
+    refuse_to_overwrite(target, source, *opened.places)
     # Ray's driver scores nothing. It opens the model so that bad options fail at once.
     here = job if engine == "local" else job.on("cpu", 1)
     plan = here.open(opened)

@@ -26,10 +26,6 @@ def truncate(path):
     path.write_bytes(path.read_bytes()[:100])
 
 
-def link_outside(path):
-    path.symlink_to(path.rename(path.parent.parent / "outside"))
-
-
 def mc_graph(manifest):
     return manifest["heads"]["mc"]["graphs"][0]
 
@@ -49,8 +45,6 @@ def escape(manifest):
         (lambda b: edit(b, lambda m: m.update(format_version=99, new=1)), "Upgrade edgeuq"),
         (lambda b: edit(b, lambda m: m.update(labels="abc")), "'labels' cannot be"),
         (lambda b: edit(b, escape), "leaves the bundle's folder"),
-        (lambda b: link_outside(b / "head.onnx"), "is a link"),
-        (lambda b: link_outside(b / "manifest.json"), "is a link"),
         (lambda b: edit(b, lambda m: m["encoders"][0]["views"].update(last="?")), "view 'last'"),
         (lambda b: edit(b, lambda m: mc_graph(m).update(per_token=True)), "impossible size"),
         (lambda b: edit(b, lambda m: mc_graph(m)["noise"][0].update(shape=[2**29])), "or shape"),

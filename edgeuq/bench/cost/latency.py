@@ -110,7 +110,7 @@ def _time_parts(
     start = clock()
     prepared = engine.prepare(row)
     ((positions, tokens),) = engine.batches(prepared, ())
-    feed = prepared.feed(positions)
+    feed = engine.feed(prepared, positions, tokens)
     fed = clock()
     values, encoding = {}, {}
     for engine in dict.fromkeys(plan.engine for plan in plans):

@@ -23,13 +23,13 @@ def heavy_nodes_on_cpu(engine: Engine, samplings: Sequence[Sampling], row: Any) 
     """How many nodes of each heavy operator ran on the CPU, from a profile of one row."""
     prepared = engine.prepare(row)
     ((positions, tokens),) = engine.batches(prepared, ())
-    encoded = engine.encode(prepared.feed(positions))
+    encoded = engine.encode(engine.feed(prepared, positions, tokens))
     for sampling in samplings:  # this adds whatever else their heads read
         engine.sample(encoded, engine.method(sampling), tokens, 1)
     values = [{name: download(tensor) for name, tensor in each.items()} for each in encoded]
     heads = {run.graph for sampling in samplings for run in engine.method(sampling).runs}
     profiles: dict[str, Counter[str]] = {}
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, engine.bundle.loading():
 
         def profiled(graph: Graph) -> Session:
             path = engine.bundle.path(graph.file)

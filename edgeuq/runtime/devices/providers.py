@@ -1,10 +1,13 @@
 """Devices: from a name such as `cuda:1` to the ONNX Runtime provider that serves it."""
 
+import ctypes
 import functools
 import importlib
 import importlib.util
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from edgeuq.errors import DeviceError, EdgeuqError, OptionError, first_line
@@ -12,7 +15,12 @@ from edgeuq.runtime.devices.installation import onnxruntime, wheel_conflict
 from edgeuq.spelling import option
 
 _CUDA_INSTALL = 'pip uninstall -y onnxruntime && pip install ".[cuda]" in your edgeuq checkout'
-_CUDA_CHECK = "Check that `nvidia-smi` lists the GPU and that CUDA and cuDNN are installed"
+_CUDA_CHECK = (
+    "From 1.27, onnxruntime-gpu needs CUDA 13, driver 580 and compute capability 7.5; for an older "
+    'driver or GPU, run pip install "onnxruntime-gpu[cuda,cudnn]<1.27", and on a Jetson install '
+    "the wheel that is built for its JetPack. Check that `nvidia-smi` lists the GPU and that CUDA "
+    "and cuDNN are installed"
+)
 
 
 @dataclass(frozen=True)
@@ -67,13 +75,25 @@ class Device:
     def __str__(self) -> str:
         return f"{self.kind}:{self.index}" if self.index else self.kind
 
+    @property
+    def is_processor(self) -> bool:
+        """Whether it is the CPU, whichever provider drives it."""
+        return self.kind in ("cpu", "openvino")
+
     def failure(self, cause: str) -> EdgeuqError:
         return DeviceError(
             f"The device {self} did not load: {cause}. {self.provider.check}, or use "
             f"{option('--device', 'cpu')}."
         )
 
-    def attach(self, session_options: Any) -> list[tuple[str, dict[str, str]]] | None:
+    def why_not_started(self) -> str:
+        """Call it only once ONNX Runtime has tried, since the libraries need it as their host."""
+        cause = _loader_error(self.kind) if self.provider.memory == "cuda" else None
+        return cause or f"ONNX Runtime could not start {self.provider.name}"
+
+    def attach(
+        self, session_options: Any, own_options: Mapping[str, str] | None = None
+    ) -> list[tuple[str, dict[str, str]]] | None:
         """The `providers` argument of a session; None for a plugin, which joins its options."""
         if plugin_devices := _plugin_devices(self.kind, self.provider.name):
             if self.index >= len(plugin_devices):
@@ -89,7 +109,8 @@ class Device:
             _preload_cuda_libraries()
         backing = [PROVIDERS[self.provider.backed_by]] if self.provider.backed_by else []
         index = {"device_id": str(self.index)} if on_cuda else {}
-        return [(each.name, each.options | index) for each in (self.provider, *backing)]
+        first = (self.provider.name, {**self.provider.options, **index, **(own_options or {})})
+        return [first, *((each.name, each.options | index) for each in backing)]
 
 
 def find_device(name: str) -> Device:
@@ -150,6 +171,17 @@ def _plugin_devices(kind: str, provider_name: str) -> tuple[Any, ...]:
             f"Run pip install --upgrade onnxruntime onnxruntime-ep-{kind}, or use --device cpu."
         ) from error
     return tuple(each for each in onnxruntime().get_ep_devices() if each.ep_name == provider_name)
+
+
+def _loader_error(kind: str) -> str | None:
+    """ONNX Runtime only logs why a provider's library does not load, so it is loaded once more."""
+    folder = Path(onnxruntime().__file__).with_name("capi")
+    for library in folder.glob(f"*onnxruntime_providers_{kind}.*"):
+        try:
+            ctypes.CDLL(str(library))
+        except OSError as error:
+            return first_line(error)
+    return None
 
 
 @functools.cache

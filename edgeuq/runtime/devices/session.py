@@ -1,19 +1,62 @@
 """The one place where ONNX Runtime sessions are made and run."""
 
-from collections.abc import Mapping, Sequence
+import ctypes
+import os
+import sys
+import threading
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from edgeuq.arrays import Array
-from edgeuq.errors import BundleError, DeviceError, first_line
+from edgeuq.bundle.forking import watch_for_forks
+from edgeuq.errors import BundleError, DeviceError, EdgeuqError, first_line
+from edgeuq.runtime.devices import tensorrt
 from edgeuq.runtime.devices.installation import onnxruntime
 from edgeuq.runtime.devices.providers import Device
 from edgeuq.spelling import option
+from edgeuq.uncertainty.lazy import cached_property
 
 Tensor = Any  # a NumPy array, or an OrtValue that stays on the device
 
 # On a CPU, the fused operator takes several times as long as the two that it replaces.
 _SLOW_ON_CPU = ["SkipLayerNormFusion"]
+
+
+class _Process:
+    """What a forked child must know of its parent."""
+
+    def __init__(self) -> None:
+        # A fork waits for this, or the child could inherit ONNX Runtime's own locks held.
+        self.starting = threading.RLock()
+        self.had_other_threads = False
+        self.drivers: dict[str, int] = {}  # for each kind of device, the process that started it
+
+    def before_fork(self) -> None:
+        self.starting.acquire()
+        # `threading` does not know of threads that a server written in C has started.
+        self.had_other_threads = len(sys._current_frames()) > 1
+
+    def after_fork(self) -> None:
+        self.starting.release()
+
+    def claim(self, device: Device) -> None:
+        driver = "cuda" if device.provider.memory == "cuda" else device.kind
+        if self.drivers.setdefault(driver, os.getpid()) != os.getpid():
+            raise DeviceError(
+                f"The device {device} was started before this process was forked, and its driver "
+                "does not survive a fork. Call edgeuq.load only after the fork, start processes "
+                f'with the "spawn" method, or use {option("--device", "cpu")}.'
+            )
+
+
+_PROCESS = _Process()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_PROCESS.before_fork,
+        after_in_parent=_PROCESS.after_fork,
+        after_in_child=_PROCESS.after_fork,
+    )
 
 
 class Session:
@@ -28,26 +71,82 @@ class Session:
         profile_to: Path | None = None,
         optimise: bool = True,
         spins: bool = True,
+        engine_options: Mapping[str, str] | None = None,
+        restart: Callable[[], None] | None = None,
     ) -> None:
+        """A forked child calls `restart`, which calls `start`, if `model` may have gone by then."""
+        self.device = device
+        self._model = model
+        self._threads = threads
+        self._profile_to = profile_to
+        self._optimise = optimise
+        self._spins = spins
+        self._engine_options = engine_options or {}
+        self._restart = restart
+        self._name = model.name if isinstance(model, Path) else "the graph"
+        self._on_cpu = device.kind == "cpu"
+        watch_for_forks(self)
+        self.start(model)
+
+    @cached_property
+    def native(self) -> Any:
+        """`start` sets it, so this runs only in a forked child, on its first use there."""
+        if self._restart is None:
+            self.start(self._model)
+        else:
+            self._restart()
+        return vars(self)["native"]
+
+    @property
+    def is_started(self) -> bool:
+        return "native" in vars(self)
+
+    def start(self, model: Path | bytes) -> None:
+        with _PROCESS.starting:
+            if not self._on_cpu:
+                _PROCESS.claim(self.device)
+            try:
+                native = self._open(model, self._engine_options)
+            except EdgeuqError:
+                raise
+            except Exception as error:
+                if "install TensorRT libraries" in str(error):  # which does not say what is missing
+                    raise self.device.failure(self.device.why_not_started()) from error
+                if not self._on_cpu:
+                    raise self.device.failure(first_line(error)) from error
+                raise BundleError(
+                    f"ONNX Runtime cannot load {self._name}: {first_line(error)}. "
+                    "Check the bundle with `edgeuq info --verify`, or upgrade onnxruntime."
+                ) from error
+            # A provider whose libraries are missing is dropped with no more than a log line.
+            if self.device.provider.name not in native.get_providers():
+                raise self.device.failure(self.device.why_not_started())
+            self.native = native
+
+    def forked(self) -> None:
+        """One with no threads of its own still works, and shares its weights with the parent."""
+        survives = self._on_cpu and self._threads == 1 and not _PROCESS.had_other_threads
+        if self.is_started and not survives:
+            # It is never freed, not even at exit: that would wait for threads that have gone.
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(vars(self).pop("native")))
+
+    def _open(self, model: Path | bytes, engine_options: Mapping[str, str]) -> Any:
         runtime = onnxruntime()
         options = runtime.SessionOptions()
-        options.intra_op_num_threads = threads or 0
+        options.intra_op_num_threads = self._threads or 0
         options.log_severity_level = 4
         # Hands out work in shrinking pieces, so that a core that is held up delays no other.
         options.add_session_config_entry("session.dynamic_block_base", "4")
-        if not spins:  # between runs, where its idle threads would slow another session's
+        if not self._spins:  # between runs, where its idle threads would slow another session's
             options.add_session_config_entry("session.force_spinning_stop", "1")
-        if not optimise:
+        if not self._optimise:
             options.graph_optimization_level = runtime.GraphOptimizationLevel.ORT_DISABLE_ALL
-        if profile_to is not None:
+        if self._profile_to is not None:
             options.enable_profiling = True
-            options.profile_file_prefix = str(profile_to)
-        self.device = device
-        self._name = model.name if isinstance(model, Path) else "the graph"
-        self._on_cpu = device.kind == "cpu"
-        providers = device.attach(options)
+            options.profile_file_prefix = str(self._profile_to)
+        providers = self.device.attach(options, engine_options)
         try:
-            self.native = runtime.InferenceSession(
+            return runtime.InferenceSession(
                 model,
                 options,
                 providers,
@@ -55,15 +154,9 @@ class Session:
                 disabled_optimizers=_SLOW_ON_CPU if self._on_cpu else None,
             )
         except Exception as error:
-            if not self._on_cpu:
-                raise device.failure(first_line(error)) from error
-            raise BundleError(
-                f"ONNX Runtime cannot load {self._name}: {first_line(error)}. "
-                "Check the bundle with `edgeuq info --verify`, or upgrade onnxruntime."
-            ) from error
-        # A provider whose libraries are missing is dropped with no more than a log line.
-        if device.provider.name not in self.native.get_providers():
-            raise device.failure(f"ONNX Runtime could not start {device.provider.name}")
+            if (fewer := tensorrt.options_after(error, engine_options)) is None:
+                raise
+        return self._open(model, fewer)
 
     def run(
         self, feed: Mapping[str, Tensor], outputs: Sequence[str], *, stay: bool = False
@@ -74,6 +167,8 @@ class Session:
                 results: list[Tensor] = self.native.run(outputs, feed)
                 return results
             return self._run_bound(feed, outputs, stay)
+        except EdgeuqError:  # from starting again in a forked child
+            raise
         except Exception as error:
             raise DeviceError(
                 f"{self._name} failed on {self.device}: {first_line(error)}. Check that the rows "
@@ -99,6 +194,7 @@ class Session:
         """Copy an array to the device once, for use in many runs."""
         if self._on_cpu:
             return array
+        _PROCESS.claim(self.device)
         return onnxruntime().OrtValue.ortvalue_from_numpy(array, *self._memory())
 
     def _memory(self) -> tuple[str, int]:

@@ -9,7 +9,7 @@ import numpy as np
 from edgeuq.arrays import Array
 from edgeuq.bundle import HeadGraph
 from edgeuq.runtime.devices.session import Session, Tensor
-from edgeuq.runtime.engine.batching import row_size
+from edgeuq.runtime.engine.batching import MOST_ROWS, row_size
 from edgeuq.uncertainty.samplers import Sampler, Sampling
 
 _CACHED_VALUES = 2**26  # 256 MB of masks; more are drawn again for each batch
@@ -27,6 +27,7 @@ class HeadRun:
         self.graph = graph
         self.draws = 1 + sampling.k * sampler.random
         self._session = session
+        self._most_samples = math.inf if session.device.is_processor else MOST_ROWS // graph.members
         self._sampler = sampler
         self._sampling = sampling
         self._over_tokens = any("tokens" in noise.shape for noise in graph.noise)
@@ -37,11 +38,18 @@ class HeadRun:
         return self.draws * row_size(self.graph, tokens)
 
     def __call__(
-        self, values: Mapping[str, Tensor], tokens: int, budget: float, outputs: Sequence[str]
+        self,
+        values: Mapping[str, Tensor],
+        tokens: int,
+        budget: float,
+        outputs: Sequence[str],
+        rows: int = 1,
     ) -> list[Array]:
         """The samples [rows, draws, outputs], then any views. `budget` is for each row."""
         feed = {name: values[name] for name in self.graph.inputs}
         at_once = min(self.draws, max(1, int(budget / row_size(self.graph, tokens))))
+        if at_once * rows > self._most_samples:
+            at_once = max(1, int(self._most_samples / rows))
         calls = [self._session.run(feed | noise, outputs) for noise in self._noise(tokens, at_once)]
         if len(calls) == 1:
             return calls[0]

@@ -1,5 +1,6 @@
 """Putting a bundle on a device, and checking that it computes there what it did at export."""
 
+import io
 import warnings
 from typing import NamedTuple
 
@@ -36,6 +37,13 @@ class LoadOptions(NamedTuple):
 
 
 def open_engine(bundle: Bundle, options: LoadOptions) -> Engine:
+    """This holds the bundle, so that neither the engine nor its caller sees it change."""
+    bundle.hold()
+    with bundle.loading():
+        return _open_engine(bundle, options)
+
+
+def _open_engine(bundle: Bundle, options: LoadOptions) -> Engine:
     counts = {"--threads": options.threads, "--max-batch-tokens": options.max_batch_tokens}
     for flag, count in counts.items():
         if count is not None and count < 1:
@@ -50,11 +58,11 @@ def open_engine(bundle: Bundle, options: LoadOptions) -> Engine:
         device = "cpu"
         if is_built_in(PROVIDERS["cuda"]) and bundle.manifest.precision != "int8":
             try:
-                return open_engine(bundle, options._replace(device="cuda"))
+                return _open_engine(bundle, options._replace(device="cuda"))
             except EdgeuqError as error:
-                warnings.warn(f"Using the CPU. {error}", EdgeuqWarning, stacklevel=4)
+                warnings.warn(f"Using the CPU. {error}", EdgeuqWarning, stacklevel=6)
         elif conflict := wheel_conflict():
-            warnings.warn(f"Using the CPU. {conflict}", EdgeuqWarning, stacklevel=4)
+            warnings.warn(f"Using the CPU. {conflict}", EdgeuqWarning, stacklevel=6)
     on_cuda = device.lower().partition(":")[0] in ("cuda", "tensorrt")
     if on_cuda and bundle.manifest.precision == "int8":
         raise DeviceError(
@@ -73,9 +81,9 @@ def self_check(engine: Engine) -> None:
     manifest = engine.bundle.manifest
     if manifest.self_check is None:
         return
-    path = engine.bundle.path(manifest.self_check)
+    path = engine.bundle.folder / manifest.self_check
     try:
-        with np.load(path, allow_pickle=False) as stored:
+        with np.load(io.BytesIO(engine.bundle.read(path.name)), allow_pickle=False) as stored:
             feed = {item.name: stored[item.name] for item in manifest.inputs}
             expected = stored[EXPECTED]
     except DAMAGED_FILE as error:

@@ -3,7 +3,6 @@
 import functools
 import math
 import shlex
-import threading
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -16,8 +15,15 @@ from edgeuq.errors import BadRowError, EdgeuqWarning, OptionError, RowError
 from edgeuq.modalities.modality import Positions, Prepared
 from edgeuq.runtime.devices.providers import Device
 from edgeuq.runtime.devices.session import Session, Tensor, download
-from edgeuq.runtime.engine.batching import plan_batches, row_size
+from edgeuq.runtime.engine.batching import (
+    MOST_ROWS,
+    FixedShapes,
+    plan_batches,
+    power_of_two_within,
+    row_size,
+)
 from edgeuq.runtime.engine.heads import HeadRun
+from edgeuq.runtime.engine.sessions import Sessions, weakly
 from edgeuq.spelling import option
 from edgeuq.uncertainty.samplers import SAMPLERS, Sampling
 from edgeuq.uncertainty.summary import Draws
@@ -26,9 +32,6 @@ from edgeuq.uncertainty.summary import Draws
 # more than it minds padding.
 _CPU_BATCH_TOKENS, _CPU_PADDING = 512, 16
 _GPU_BATCH_TOKENS, _GPU_PADDING = 16384, 4096
-# A graph with less of the work than this gets no thread pool, whose idle spinning would slow
-# the graph that has the rest.
-_LIGHT_WORK = 0.02
 
 Values = list[dict[str, Tensor]]  # for each encoder that has run, its inputs and outputs by name
 
@@ -57,7 +60,7 @@ class Engine:
         max_batch_tokens: int | None = None,
     ) -> None:
         manifest = bundle.manifest
-        on_cpu = device.kind in ("cpu", "openvino")
+        on_cpu = device.is_processor
         self.bundle = bundle
         self.device = device
         self.threads = threads
@@ -66,26 +69,22 @@ class Engine:
         self.prepare = self.modality.preprocessor(bundle.path)
         pads = self.modality.lengths.pads
         self._padding = (_CPU_PADDING if on_cpu else _GPU_PADDING) if pads else 0
-        self._sessions: dict[str, Session] = {}
-        self._opening = threading.Lock()
+        self._shapes = None if on_cpu else FixedShapes(manifest)
+        self._most_rows = MOST_ROWS
+        if device.kind == "tensorrt":  # whose one range of shapes spans all rows at all lengths
+            self._most_rows = self._rows_that_fit((), self.modality.lengths.most)
+        self.session = Sessions(bundle, device, threads, self._most_rows)
+        self._sessions = self.session.by_file
         # An ensemble's other encoders are loaded only for a method that reads them.
-        self._stages = functools.cache(self._open_encoder)
-        self.method: Callable[[Sampling], Method] = functools.lru_cache(8)(self._method)
-        self.capacity = functools.lru_cache(1024)(self._rows_that_fit)
+        self._stages = functools.cache(weakly(self._open_encoder))
+        self.method: Callable[[Sampling], Method] = functools.lru_cache(8)(weakly(self._method))
+        self.capacity: Callable[[tuple[Method, ...], int], int]
+        self.capacity = functools.lru_cache(1024)(weakly(self._batch_rows))
         self._plain = self.method(Sampling())
 
     @property
     def methods(self) -> tuple[str, ...]:
         return tuple(self.bundle.manifest.heads)
-
-    def session(self, graph: Graph) -> Session:
-        with self._opening:
-            if graph.file not in self._sessions:
-                threads = 1 if graph.work < _LIGHT_WORK else self.threads
-                path = self.bundle.path(graph.file)
-                spins = self.bundle.manifest.early_exit is None  # stages take turns on the cores
-                self._sessions[graph.file] = Session(path, self.device, threads, spins=spins)
-            return self._sessions[graph.file]
 
     def draw(
         self,
@@ -98,18 +97,18 @@ class Engine:
         count = prepared.count
         outputs: list[Array] = []
         for rows, tokens in self.batches(prepared, methods):
-            values = self.encode(prepared.feed(rows))
+            values = self.encode(self.feed(prepared, rows, tokens))
             size = len(rows) if isinstance(rows, np.ndarray) else min(rows.stop, count) - rows.start
             batch = [self.sample(values, method, tokens, size) for method in methods]
             batch += [self.view(values, name, tokens) for name in views]
-            if size == count and (count == 1 or prepared.lengths is None):
+            if size == count and isinstance(rows, slice):
                 outputs = batch  # the only batch, and already in order
             else:
                 outputs = outputs or [np.empty((count, *a.shape[1:]), a.dtype) for a in batch]
                 for whole, part in zip(outputs, batch, strict=True):
                     whole[rows] = part
             if on_progress is not None:
-                on_progress(size)
+                on_progress(size if self._shapes is None else np.unique(np.asarray(rows)).size)
         if not outputs:
             raise RowError("There are no rows to score. Pass at least one.")
         seen = dict(zip(views, outputs[len(methods) :], strict=True)) if views else {}
@@ -118,10 +117,17 @@ class Engine:
     def batches(
         self, prepared: Prepared, methods: tuple[Method, ...]
     ) -> list[tuple[Positions, int]]:
-        if prepared.count == 1:
+        """Each batch's rows and its length. On a GPU, its last row may be repeated."""
+        if prepared.count == 1 and self._shapes is None:
             return [(slice(0, 1), 0 if prepared.lengths is None else int(prepared.lengths[0]))]
         capacity = functools.partial(self.capacity, methods)
-        return list(plan_batches(prepared, capacity, self._padding))
+        plan = plan_batches if self._shapes is None else self._shapes.plan
+        return list(plan(prepared, capacity, self._padding))
+
+    def feed(self, prepared: Prepared, rows: Positions, tokens: int) -> dict[str, Array]:
+        """The model's inputs for one of `batches`."""
+        feed = prepared.feed(rows)
+        return feed if self._shapes is None else self._shapes.widened(feed, tokens)
 
     def encode(self, feed: Mapping[str, Array]) -> Values:
         """Runs the first encoder. `sample` adds any others, when a head first reads them."""
@@ -131,8 +137,8 @@ class Engine:
         """[rows, draws, outputs], with the noise-free draw first."""
         budget, sampler = self.budget / rows, method.head.sampler
         if len(method.runs) == 1 and sampler != "members":
-            return self._run_head(method.runs[0], values, tokens, budget)
-        members = [self._run_head(run, values, tokens, budget) for run in method.runs]
+            return self._run_head(method.runs[0], values, tokens, budget, rows)
+        members = [self._run_head(run, values, tokens, budget, rows) for run in method.runs]
         return _join_members(members, noisy=SAMPLERS[sampler].random)
 
     def full_pass(self, feed: Mapping[str, Array], tokens: int) -> Array:
@@ -147,7 +153,9 @@ class Engine:
             values.update(zip(stage.outputs, results, strict=True))
         return values
 
-    def _run_head(self, run: HeadRun, values: Values, tokens: int, budget: float) -> Array:
+    def _run_head(
+        self, run: HeadRun, values: Values, tokens: int, budget: float, rows: int = 1
+    ) -> Array:
         graph = run.graph
         while len(values) <= graph.encoder:
             feed = {item.name: values[0][item.name] for item in self.bundle.manifest.inputs}
@@ -156,7 +164,7 @@ class Engine:
         for name in graph.inputs:
             if name not in known:
                 self._add_plain_outputs(known, tokens)
-        return run(known, tokens, budget, graph.outputs[:1])[0]
+        return run(known, tokens, budget, graph.outputs[:1], rows)[0]
 
     def view(self, values: Values, view: str, tokens: int) -> Array:
         name = self.bundle.manifest.encoders[0].views[view]
@@ -174,11 +182,19 @@ class Engine:
         stages = self.bundle.manifest.encoders[encoder].stages
         return [(stage, self.session(stage)) for stage in stages]
 
+    def _batch_rows(self, methods: tuple[Method, ...], tokens: int) -> int:
+        return self._rows_that_fit((self._plain, *methods), tokens)
+
     def _rows_that_fit(self, methods: tuple[Method, ...], tokens: int) -> int:
         encoders = self.bundle.manifest.encoders
+        runs = [run for method in methods for run in method.runs]
         sizes = [row_size(stage, tokens) for encoder in encoders for stage in encoder.stages]
-        sizes += [run.size(tokens) for method in (self._plain, *methods) for run in method.runs]
-        return max(1, int(self.budget / max(*sizes, tokens)))
+        sizes += [run.size(tokens) for run in runs]
+        rows = min(int(self.budget / max([*sizes, tokens]) if sizes else 1), self._most_rows)
+        if self._shapes is None:
+            return max(1, rows)
+        samples = max((run.draws * run.graph.members for run in runs), default=1)
+        return power_of_two_within(min(rows, MOST_ROWS // samples))
 
     def _method(self, sampling: Sampling) -> Method:
         heads = self.bundle.manifest.heads

@@ -11,6 +11,7 @@ from edgeuq.bundle import Bundle, Graph
 from edgeuq.errors import OptionError
 from edgeuq.runtime.devices.providers import Device
 from edgeuq.runtime.devices.session import Session, Tensor, download
+from edgeuq.runtime.engine.batching import filled
 from edgeuq.runtime.engine.heads import HeadRun
 from edgeuq.runtime.engine.running import Engine, Method, Values
 from edgeuq.spelling import option
@@ -66,11 +67,14 @@ class StagedEngine(Engine):
             if leaving == len(rows):
                 break
             if leaving:
-                features = {name: download(values[name])[sure] for name in way_out.head.inputs}
-                groups.append(features | {_ROWS: rows[sure], EXIT: way_out.block})
-                rows = rows[~sure]
+                leave, stay = np.flatnonzero(sure), np.flatnonzero(~sure)
+                if self._shapes is not None:
+                    leave, stay = filled(leave), filled(stay)
+                features = {name: download(values[name])[leave] for name in way_out.head.inputs}
+                groups.append(features | {_ROWS: rows[leave], EXIT: way_out.block})
+                rows = rows[stay]
                 values = {
-                    name: download(values[name]).compress(~sure, axis)
+                    name: download(values[name]).take(stay, axis)
                     for name, axis in way_out.carried.items()
                 }
         return [*groups, values | {_ROWS: rows, EXIT: way_out.block if way_out else self._blocks}]
@@ -80,7 +84,7 @@ class StagedEngine(Engine):
         samples = []
         for group in values:
             run = method.exit_runs.get(group[EXIT], method.runs[0])
-            samples.append(run(group, tokens, self.budget / rows, run.graph.outputs[:1])[0])
+            samples.append(run(group, tokens, self.budget / rows, run.graph.outputs[:1], rows)[0])
         return _in_batch_order(values, samples)
 
     def _open_encoder(self, encoder: int) -> list[tuple[Graph, Session]]:
@@ -124,4 +128,6 @@ def refuse_deep_measure(measure: str | None) -> None:
 def _in_batch_order(groups: Values, results: list[Array]) -> Array:
     if len(results) == 1:
         return results[0]
-    return np.concatenate(results)[np.concatenate([each[_ROWS] for each in groups]).argsort()]
+    # A row that was repeated to fill a group is taken once.
+    _, firsts = np.unique(np.concatenate([each[_ROWS] for each in groups]), return_index=True)
+    return np.concatenate(results)[firsts]

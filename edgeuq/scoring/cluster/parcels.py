@@ -11,45 +11,34 @@ from typing import Any
 
 import ray
 
-from edgeuq.bundle import Bundle, Manifest, open_bundle
-from edgeuq.bundle.reading import MANIFEST_FILE
-from edgeuq.errors import BadRowError, BundleError, EdgeuqError, first_line
+from edgeuq.bundle import Bundle
+from edgeuq.errors import BadRowError, EdgeuqError, first_line
 from edgeuq.runtime.plan import ScorePlan, rows_at_once
 from edgeuq.runtime.stream import Scored, score_part
 from edgeuq.scoring.job import Job
 from edgeuq.spelling import spelling_flags
 from edgeuq.tables import Rows
 
-_PIECE_BYTES = 2**25  # of a bundle's file, or of the rows' files, in one object
+_PIECE_BYTES = 2**25  # of the rows' files, in one object
 
 
 @dataclass(frozen=True)
 class JobParcel:
     job: Job
-    name: str
-    manifest: Manifest
+    folder: Path  # on the driver, for messages
+    manifest_content: bytes
     files: dict[str, list[Any]]  # each one's pieces, in Ray's object store
 
     @classmethod
     def pack(cls, job: Job, bundle: Bundle) -> "JobParcel":
-        paths = [bundle.folder / MANIFEST_FILE, *map(bundle.path, bundle.manifest.files)]
-        files = {path.name: [ray.put(piece) for piece in _pieces(path)] for path in paths}
-        return cls(job, bundle.name, bundle.manifest, files)
+        files = {name: list(map(ray.put, bundle.pieces(name))) for name in bundle.manifest.files}
+        return cls(job, bundle.folder, bundle.manifest_content, files)
 
     def open(self) -> ScorePlan:
-        """The copy is needed only while it loads, so a worker that is killed leaves nothing."""
-        with tempfile.TemporaryDirectory(prefix="edgeuq-", ignore_cleanup_errors=True) as scratch:
-            folder = Path(scratch, self.name)
-            folder.mkdir()
-            for name, pieces in self.files.items():
-                with (folder / name).open("wb") as file:
-                    file.writelines(ray.get(piece) for piece in pieces)
-            bundle = open_bundle(folder)
-            if bundle.manifest != self.manifest:
-                raise BundleError(f"{self.name} was changed as the job began. Run it again.")
-            # The driver has given the warnings.
-            with warnings.catch_warnings(action="ignore"), spelling_flags(self.job.as_flags):
-                return self.job.open(bundle)
+        files = {name: map(ray.get, pieces) for name, pieces in self.files.items()}
+        # The driver has given the warnings.
+        with warnings.catch_warnings(action="ignore"), spelling_flags(self.job.as_flags):
+            return self.job.open(Bundle.from_pieces(self.folder, self.manifest_content, files))
 
 
 @dataclass(frozen=True)
@@ -115,9 +104,3 @@ def _largest_file(paths: Any) -> int:
         with suppress(OSError):  # reading it will say so
             largest = max(largest, path.stat().st_size)
     return largest
-
-
-def _pieces(path: Path) -> Iterator[bytes]:
-    with path.open("rb") as file:
-        while piece := file.read(_PIECE_BYTES):
-            yield piece
