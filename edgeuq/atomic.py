@@ -5,6 +5,7 @@ import glob
 import os
 import secrets
 import shutil
+import stat
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -33,7 +34,10 @@ def refuse_to_overwrite(output: Path | None, *inputs: Path | None) -> None:
 
 @contextmanager
 def atomic_file(path: Path) -> Iterator[BinaryIO]:
-    """Write a file that replaces `path` only when the block ends without an error."""
+    """Write a file that replaces `path` only when the block ends without an error.
+
+    It keeps the permissions of the file that it replaces.
+    """
     with _explaining_failure(path):
         if path.is_dir():
             raise EdgeuqError(f"Cannot write {path}: it is a folder. Name a file.")
@@ -46,7 +50,10 @@ def atomic_file(path: Path) -> Iterator[BinaryIO]:
     partial = _partial_path(target)
     try:
         with _explaining_failure(path):
-            with partial.open("xb") as stream:
+            # Private from the start: whoever had opened it could go on reading.
+            mode = 0o600 if target.exists() else 0o666
+            with open(partial, "xb", opener=lambda name, how: os.open(name, how, mode)) as stream:
+                _copy_access(target, partial)
                 yield stream
                 stream.flush()
                 os.fsync(stream.fileno())
@@ -62,11 +69,13 @@ def atomic_folder(target: Path) -> Iterator[Path]:
     """Give an empty folder that then takes the place of `target`. Use it inside `sole_writer`."""
     partial = _partial_path(target)
     try:
-        partial.mkdir()
+        partial.mkdir(0o700 if target.exists() else 0o777)
         yield partial
         for path in partial.iterdir():
             with path.open("rb+") as stream:
                 os.fsync(stream.fileno())
+            _copy_access(target / path.name, path)
+        _copy_access(target, partial)
         _sync_names(partial)
         if not target.exists():
             partial.rename(target)
@@ -110,6 +119,20 @@ def _recover(folder: Path) -> None:
         previous.rename(_partial_path(folder) if folder.exists() else folder)
     for partial in list(folder.parent.glob(f".{glob.escape(folder.name)}.{_ANY_TOKEN}.partial")):
         shutil.rmtree(partial, ignore_errors=True)
+
+
+def _copy_access(old: Path, new: Path) -> None:
+    """Give what replaces a file or a folder its mode and, as far as allowed, its owners."""
+    try:
+        status = old.stat()
+    except OSError:
+        return
+    if sys.platform != "win32":
+        for owners in ((-1, status.st_gid), (status.st_uid, -1)):
+            with suppress(OSError):
+                os.chown(new, *owners)
+    with suppress(OSError):  # FAT and some network file systems have no modes
+        new.chmod(stat.S_IMODE(status.st_mode))
 
 
 def _partial_path(path: Path) -> Path:

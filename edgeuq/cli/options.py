@@ -86,9 +86,12 @@ def reading(callback: Callback) -> Callback:
     @functools.wraps(callback)
     def gathered(**arguments: Any) -> Any:
         from edgeuq.tables import ReadOptions
+        from edgeuq.tables.remedies import offering
 
         options = ReadOptions(**{name: arguments.pop(name) for name in names})
-        return callback(reading=options, **arguments)
+        command = click.get_current_context().command
+        with offering({flag for each in command.params for flag in each.opts}):
+            return callback(reading=options, **arguments)
 
     return _all(
         click.option("--text-column", metavar="NAME", help="The column that holds the text."),
@@ -101,7 +104,7 @@ def reading(callback: Callback) -> Callback:
         click.option(
             "--input-format",
             metavar="FORMAT",
-            help="text, csv, tsv, jsonl, parquet or npy. Default: from the file's suffix.",
+            help="text, csv, tsv, jsonl, json, parquet, xlsx or npy. Default: by the suffix.",
         ),
     )(gathered)
 

@@ -112,10 +112,9 @@ def read_rows(values: Any, modality: Modality, options: ReadOptions = _DEFAULTS)
     """
     try:
         return Rows.numbered(read_values(values, modality, options))
-    except SomeRowsBad as found:
+    except SomeRowsBad as error:
         if options.on_error != "skip":
             raise
-        count = len(found.good) + len(found.reasons)
-        numbers = np.delete(np.arange(1, count + 1), list(found.reasons))
-        errors = {at + 1: str(BadRowError(at, why)) for at, why in found.reasons.items()}
-        return Rows(numbers, found.good, errors=errors)
+        numbers = np.arange(1, len(error.good) + len(error.reasons) + 1)
+        errors = {at + 1: str(BadRowError(at, why)) for at, why in sorted(error.reasons.items())}
+        return Rows(np.delete(numbers, list(error.reasons)), error.good, errors=errors)

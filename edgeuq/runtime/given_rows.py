@@ -1,14 +1,16 @@
 """The rows that a fit or a bench is given, from a file or from memory, and all their draws."""
 
 import os
+import warnings
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeAlias
 
 from edgeuq.arrays import Array
 from edgeuq.bundle import Manifest
-from edgeuq.errors import RowError
-from edgeuq.modalities.reading import read_all, read_values
+from edgeuq.errors import EdgeuqWarning, RowError
+from edgeuq.modalities.reading import read_all, read_rows
 from edgeuq.runtime.encoded import EncodedRows, draw
 from edgeuq.runtime.engine.running import Engine, Method, warn_of_truncation
 from edgeuq.runtime.given_labels import one_label_each, several_labels_each
@@ -38,26 +40,41 @@ def read_given(
     labelled: bool = True,
     takes_encoded: bool = True,
 ) -> Rows:
+    reading, several = reading or ReadOptions(), manifest.listed_labels
     if path := file_of(given):
-        return read_all(
-            path,
-            manifest.modality.reader,
-            reading or ReadOptions(),
-            labelled=labelled,
-            several=manifest.listed_labels,
+        reader = manifest.modality.reader
+        rows = read_all(path, reader, reading, labelled=labelled, several=several)
+    else:
+        rows = _read_memory(given, manifest, reading, labelled, takes_encoded)
+    if rows.errors:
+        warnings.warn(
+            f"Skipped {len(rows.errors):,} of the rows in {name_of_rows(given)}. "
+            f"{rows.errors[min(rows.errors)]}",
+            EdgeuqWarning,
+            stacklevel=3,
         )
+    return rows
+
+
+def _read_memory(
+    given: Any, manifest: Manifest, reading: ReadOptions, labelled: bool, takes_encoded: bool
+) -> Rows:
     if isinstance(given, tuple) and (len(given) != 2 or isinstance(given[1], str)):
         raise RowError("A tuple is read as (inputs, labels). Give rows alone as a list.")
     inputs, labels = given if isinstance(given, tuple) else (given, None)
     if not isinstance(inputs, EncodedRows):
-        inputs = read_values(inputs, manifest.modality, reading or ReadOptions())
-    elif not takes_encoded:
+        rows = read_rows(inputs, manifest.modality, reading)
+    elif takes_encoded:
+        rows = Rows.numbered(inputs)
+    else:
         raise RowError("This needs to run the encoder itself. Pass rows that are not encoded.")
-    if not len(inputs):
-        raise RowError("There are no rows. Pass at least one.")
+    if not len(rows):
+        why = rows.errors[min(rows.errors)] if rows.errors else "Pass at least one."
+        raise RowError(f"There are no rows. {why}")
     if not labelled or labels is None:
-        return Rows.numbered(inputs)
-    return Rows.numbered(inputs, as_written(labels, len(inputs), manifest.listed_labels))
+        return rows
+    written = as_written(labels, len(rows) + len(rows.errors), manifest.listed_labels)
+    return replace(rows, labels=[written[number - 1] for number in rows.numbers.tolist()])
 
 
 def as_written(labels: Any, count: int, several: Sequence[str] = ()) -> list[str]:
@@ -76,7 +93,7 @@ def require_truth(rows: Rows, manifest: Manifest, given: GivenRows) -> Array:
     if (truth := read_truth(rows, manifest)) is not None:
         return truth
     remedy = (
-        f"Name their column with {option('--label-column')}"
+        f"Add a column of them, or name theirs with {option('--label-column')}"
         if file_of(given)
         else "Pass (inputs, labels)"
     )

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from edgeuq.errors import RowError
 from edgeuq.spelling import option
+from edgeuq.tables.remedies import is_offered
 from edgeuq.tables.rows import ReadOptions
 from edgeuq.tables.table import Table, show, show_all
 
@@ -14,7 +15,7 @@ LABEL_NAMES = {"label", "labels", "goldlabel", "target", "class"}
 # As often a feature or a remark as a label: these count only where none of the above is there.
 WEAK_LABEL_NAMES = {"y", "sentiment", "category", "intent"}
 # What pandas calls a row index that it has saved.
-_INDEX_NAMES = {"", "Unnamed: 0", "__index_level_0__"}
+INDEX_NAME = re.compile(r"|Unnamed: 0(\.\d+)*|__index_level_\d+__")
 
 
 @dataclass(frozen=True)
@@ -58,7 +59,9 @@ def sort_columns(table: Table, options: ReadOptions) -> SortedColumns:
     if options.label_column:
         labels = [named_column(names, options.label_column, "--label-column")]
     aside = {*kept.values(), *labels, *table.set_aside}
-    free = [at for at, name in enumerate(names) if at not in aside and name not in _INDEX_NAMES]
+    free = [
+        at for at, name in enumerate(names) if at not in aside and not INDEX_NAME.fullmatch(name)
+    ]
     weak_labels = [] if labels else usual_columns(names, WEAK_LABEL_NAMES)
     return SortedColumns(names, free, labels, weak_labels, kept)
 
@@ -83,8 +86,9 @@ def named_column(names: Sequence[str], wanted: str, flag: str) -> int:
 
 def only_column(names: Sequence[str], candidates: list[int], role: str, flag: str) -> int:
     if len(candidates) > 1:
+        remedy = f"Choose one with {option(flag)}" if is_offered(flag) else "Pass only one of them"
         raise RowError(
             f"Several columns could hold the {role}: {show_all([names[at] for at in candidates])}. "
-            f"Choose one with {option(flag)}."
+            f"{remedy}."
         )
     return candidates[0]

@@ -12,10 +12,11 @@ from edgeuq.errors import RowError
 from edgeuq.spelling import option
 from edgeuq.tables.columns import Columns
 from edgeuq.tables.label_lists import label_columns, label_list_cells
-from edgeuq.tables.numbers import Problems
+from edgeuq.tables.numbers import Problems, label_of_table
 from edgeuq.tables.reader import Converter, RowReader
+from edgeuq.tables.remedies import is_offered
 from edgeuq.tables.rows import ReadOptions, Rows
-from edgeuq.tables.table import Block, Table, show
+from edgeuq.tables.table import Block, Table, show, show_all
 
 
 def table_chunks(
@@ -39,16 +40,18 @@ def table_chunks(
         inputs, problems = convert(block)
         labels = None
         if several and labelled and (own or columns.label is not None):
-            labels = label_list_cells(block, None if own else columns.label, own)
+            labels = _listed_labels(block, None if own else columns.label, own, several)
         elif columns.label is not None:
-            labels = [_label_text(cell) for cell in block.columns[columns.label]]
+            cells = block.columns[columns.label]
+            labels = [label_of_table(_label_text(cell), table) for cell in cells]
         reasons = _reasons(table, block, columns, problems, None if several else labels)
         errors = {first_row + at: f"Row {first_row + at}{reasons[at]}" for at in sorted(reasons)}
 
         rows = np.arange(first_row, first_row + count)
         if errors and options.on_error == "stop":
             row = min(errors)
-            raise RowError(f"{errors[row]}, or score with {option('--on-error', 'skip')}.", row)
+            skip = f", or add {option('--on-error', 'skip')}" if is_offered("--on-error") else ""
+            raise RowError(f"{errors[row]}{skip}.", row)
         if errors:
             good = ~np.isin(rows, list(errors))
             rows = rows[good]
@@ -63,6 +66,21 @@ def table_chunks(
             block.fraction_read,
         )
         first_row += count
+
+
+def _listed_labels(
+    block: Block, column: int | None, own: dict[str, int], several: Sequence[str]
+) -> list[str]:
+    marks = None if column is None else block.columns[column]
+    if not isinstance(marks, np.ndarray):
+        return label_list_cells(block, column, own)
+    if marks.shape[1:] != (len(several),):  # a NumPy file's 0 or 1 for each label
+        raise RowError(
+            f"Each row's labels have shape {list(marks.shape[1:])}, and the model has "
+            f"{len(several)} labels. Save a 0 or a 1 for each of {show_all(several)}."
+        )
+    places = {label: at for at, label in enumerate(several)}
+    return label_list_cells(Block(marks.T.tolist()), None, places)
 
 
 def _reasons(

@@ -7,7 +7,7 @@ import numpy as np
 
 from edgeuq.arrays import Array
 from edgeuq.errors import RowError
-from edgeuq.tables.numbers import as_number
+from edgeuq.tables.numbers import TRUTH_VALUES, as_number
 from edgeuq.tables.table import show, show_all
 
 
@@ -15,6 +15,7 @@ def match_labels(written: Sequence[str], rows: Array, names: Sequence[str]) -> A
     """Class indices [n] for labels written as names, in any letter case, or as indices.
 
     Where the model's names are themselves numbers, such as 1 to 5, a number means the name.
+    True and False are 1 and 0, unless a class has that name.
     """
     by_key: dict[str | float, list[int]] = {}
     for index, name in enumerate(names):
@@ -24,6 +25,8 @@ def match_labels(written: Sequence[str], rows: Array, names: Sequence[str]) -> A
     indices: dict[str, int] = {}
     for label in dict.fromkeys(written):
         key = _key(label)
+        if isinstance(key, str) and key not in by_key:
+            key = TRUTH_VALUES.get(key, key)
         found = by_key.get(key, [])
         found = [index for index in found if names[index] == label.strip()] or found
         if takes_indices and isinstance(key, float) and key.is_integer() and 0 <= key < len(names):

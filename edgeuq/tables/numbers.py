@@ -11,26 +11,56 @@ import numpy as np
 
 from edgeuq.arrays import Array
 from edgeuq.errors import EdgeuqWarning
-from edgeuq.tables.table import Cells, PlainLines, show
+from edgeuq.tables.table import Cells, Decimals, PlainLines, Table, show
 
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
 # `1,234` and `1.234` are a thousand in one country and about one in another.
 _MAYBE_THOUSANDS = re.compile(r"\s*[-+]?[1-9]\d{0,2}[.,]\d{3}\s*")
 
+TRUTH_VALUES = {"true": 1.0, "false": 0.0}
+
 Problems = dict[int, tuple[int, str]]  # a row's position: its first bad column, and what is wrong
 
 
-class NumberParser:
-    """Parses one file's numbers. A file has one decimal mark, which its first decimals show."""
+class UnclearNumber(str):
+    """A label such as `1.234`. If it is to be a number, only the rest of its file tells which."""
 
-    def __init__(self, separator: str | None = None) -> None:
+    separator: str | None
+    decimals: Decimals
+
+
+def label_of_table(text: str, table: Table) -> str:
+    if table.separator is None or not _MAYBE_THOUSANDS.fullmatch(text):
+        return text
+    label = UnclearNumber(text)
+    label.separator, label.decimals = table.separator, table.decimals
+    return label
+
+
+def parse_labels(labels: Sequence[str]) -> tuple[Array, Problems]:
+    """float64 [rows, 1]. Where they show no decimal mark themselves, their file's holds."""
+    unclear = next((label for label in labels if isinstance(label, UnclearNumber)), None)
+    if unclear is None:
+        return NumberParser().parse([labels])
+    mark = _told_mark(list(labels)) or unclear.decimals.mark
+    return NumberParser(unclear.separator, Decimals(mark)).parse([labels])
+
+
+class NumberParser:
+    """Parses one file's numbers, and notes its decimal mark in `decimals`."""
+
+    def __init__(self, separator: str | None = None, decimals: Decimals | None = None) -> None:
         self._separator = separator
-        self._mark: str | None = None
+        self._decimals = decimals or Decimals()
+
+    @property
+    def _mark(self) -> str | None:
+        return self._decimals.mark
 
     def parse(self, columns: Sequence[Cells]) -> tuple[Array, Problems]:
         """float64 [rows, columns], and the rows whose values must not be used."""
         cells = list(chain.from_iterable(columns))
-        self._mark = self._mark or self._find_mark(cells)
+        self._decimals.mark = self._mark or self._find_mark(cells)
         try:
             values = self._parse_clean(cells)
         except (ValueError, TypeError, OverflowError):
@@ -52,7 +82,7 @@ class NumberParser:
         except ValueError:
             return None
         if self._mark is None and (values != values.round()).any():
-            self._mark = "."
+            self._decimals.mark = "."
         is_whole = len(values) == len(rows.lines)  # NumPy passes over what it takes for blank
         return values if is_whole and not first_unusable(values) else None
 
@@ -61,10 +91,9 @@ class NumberParser:
         joined = "".join(texts)
         if "," not in joined and ("." not in joined or self._separator != ";"):
             return "." if "." in joined else None
-        marked = [text for text in texts if ("," in text or "." in text) and is_number(text)]
-        telling = [text for text in marked if not _MAYBE_THOUSANDS.fullmatch(text)]
-        if telling:
-            return "," if 2 * sum("," in text for text in telling) > len(telling) else "."
+        if told := _told_mark(texts):
+            return told
+        marked = [text for text in texts if _MAYBE_THOUSANDS.fullmatch(text)]
         if not marked or self._separator != ";":
             return None
         if any("," in text for text in marked):
@@ -84,6 +113,8 @@ class NumberParser:
 
     def _parse_cell(self, cell: Any) -> float:
         if isinstance(cell, str):
+            if (truth := TRUTH_VALUES.get(cell.strip().lower())) is not None:
+                return truth
             cell = cell.replace("\N{MINUS SIGN}", "-")
             if self._mark == ",":
                 cell = cell.replace(".", "?").replace(",", ".")
@@ -104,6 +135,14 @@ class NumberParser:
                 "and no thousands separator"
             )
         return f"{show(cell)} is not a finite number. Correct it"
+
+
+def _told_mark(texts: list[str]) -> str | None:
+    """The mark of most of the decimals that cannot be thousands."""
+    marked = (text for text in texts if ("," in text or "." in text) and is_number(text))
+    if not (telling := [text for text in marked if not _MAYBE_THOUSANDS.fullmatch(text)]):
+        return None
+    return "," if 2 * sum("," in text for text in telling) > len(telling) else "."
 
 
 def as_number(cell: str) -> float | None:

@@ -5,29 +5,40 @@ import re
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import cast
 
 from edgeuq.errors import OptionError, RowError
 from edgeuq.spelling import option
 from edgeuq.tables.formats.delimited import allow_long_cells, read_delimited
+from edgeuq.tables.formats.empty_rows import EmptyRows
 from edgeuq.tables.formats.header import SEARCHED_LINES
+from edgeuq.tables.formats.json_document import is_document, read_json_document
 from edgeuq.tables.formats.line_formats import read_json_lines, read_text_lines
 from edgeuq.tables.formats.lines import Lines
 from edgeuq.tables.formats.parquet import read_parquet
+from edgeuq.tables.formats.xlsx import open_xlsx
 from edgeuq.tables.reader import RowReader
 from edgeuq.tables.rows import ReadOptions
 from edgeuq.tables.table import Table
 
 FOLDER = "a folder"
-INPUT_FORMATS = ("text", "csv", "tsv", "jsonl", "parquet", "npy")
+INPUT_FORMATS = ("text", "csv", "tsv", "jsonl", "json", "parquet", "xlsx", "npy")
 _SUFFIX_FORMATS = {
     ".csv": "csv",
     **dict.fromkeys([".tsv", ".tab"], "tsv"),
-    **dict.fromkeys([".jsonl", ".ndjson", ".json"], "jsonl"),
+    **dict.fromkeys([".jsonl", ".ndjson"], "jsonl"),
+    ".json": "json",
+    **dict.fromkeys([".xlsx", ".xlsm"], "xlsx"),
     **dict.fromkeys([".parquet", ".pq"], "parquet"),
 }
-_UNREAD_SUFFIXES = {".xlsx", ".xls", ".ods", ".zip", ".bz2", ".xz", ".zst", ".pkl", ".pt", ".pdf"}
+_UNREAD_SUFFIXES = {
+    *(".xls", ".xlsb", ".ods", ".zip", ".bz2", ".xz", ".zst", ".pkl", ".pickle", ".pt", ".pdf"),
+    *(".feather", ".h5", ".rds", ".rdata"),
+}
+# An object, or an array of objects or strings. `[Verse 1]` is a text.
+_JSON_START = re.compile(r'\s*(\{\s*"|\[\s*(\{\s*"|"[^"]*"\s*[,\]]\s*("|$)))')
 
 
 def stated_format(
@@ -39,7 +50,7 @@ def stated_format(
         raise OptionError(
             f"{option('--input-format')} must be one of {', '.join(INPUT_FORMATS)}, not {form}."
         )
-    if source is None and form in ("parquet", "npy"):
+    if source is None and form in ("parquet", "xlsx", "npy"):
         raise OptionError(f"The {form} format cannot be read from standard input. Name the file.")
     if source is None or form:
         return form
@@ -62,6 +73,10 @@ def open_table(
         with source.open("rb") as stream:
             if form == "parquet":
                 yield read_parquet(stream)
+            elif form == "xlsx":
+                layout = partial(reader.layout, separator="\t", options=options)
+                with open_xlsx(stream, layout, options.on_error == "skip") as sheet:
+                    yield sheet
             else:
                 yield _table_of_lines(stream, form, reader, options)
     elif form and (own := reader.open_own(source, form)):
@@ -87,16 +102,21 @@ def _table_of_lines(
     stream: io.BufferedReader, form: str | None, reader: RowReader, options: ReadOptions
 ) -> Table | None:
     allow_long_cells()
-    lines = Lines(stream, options.encoding)
-    lines.skip_blank()
-    if not (first := lines.peek(1)):
+    lines = Lines(stream, options.encoding, limited=form != "json")
+    tabbed = lines.skip_blank()
+    if not (first := lines.peek(SEARCHED_LINES)):
         return None
-    if form is None and re.match(r'\s*\{\s*"', first[0]):
+    if form is None and _JSON_START.match("".join(line[:4096] for line in first[:3])):
         form = "jsonl"
-    form = reader.line_format(form, first[0], options)
-    if form == "jsonl":
+    form = reader.line_format(form, first, options)
+    if form in ("json", "jsonl"):
+        if is_document(lines, reader.is_row):
+            return read_json_document(lines, reader.is_row)
         return read_json_lines(lines)
     if form == "text":
         return read_text_lines(lines)
-    separator = "\t" if form == "tsv" else ","
-    return read_delimited(lines, reader.layout(lines.peek(SEARCHED_LINES), separator, options))
+    layout = reader.layout(first, "\t" if form == "tsv" else ",", options)
+    empty = EmptyRows(options.on_error == "skip")
+    for number in tabbed if layout.names is None and layout.separator == "\t" else ():
+        empty.hold(number)
+    return read_delimited(lines, layout, empty)

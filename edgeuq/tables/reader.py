@@ -23,8 +23,11 @@ class RowReader(Protocol):
     def open_own(self, source: Path, form: str) -> AbstractContextManager[Table] | None:
         """The table of a source that is none, such as a folder; None if it holds other rows."""
 
-    def line_format(self, stated: str | None, first: str, options: ReadOptions) -> str:
-        """The format of a file of lines: the stated one, else what its first line shows."""
+    def line_format(self, stated: str | None, lines: list[str], options: ReadOptions) -> str:
+        """The format of a file of lines: the stated one, else what its first lines show."""
+
+    def is_row(self, array: list[Any]) -> bool:
+        """Whether a JSON array is one row, and not a list of them."""
 
     def layout(self, lines: list[str], separator: str, options: ReadOptions) -> Layout:
         """Of a CSV or TSV file that starts with `lines`. One line is enough to decide."""

@@ -10,7 +10,7 @@ from typing import Any, Literal, Self
 import numpy as np
 
 from edgeuq.arrays import Array
-from edgeuq.errors import BadRowError, RowError
+from edgeuq.errors import BadRowError, OptionError, RowError
 
 Inputs = (
     list[Any] | Array
@@ -31,6 +31,11 @@ class ReadOptions:
     on_error: Literal["stop", "skip"] = "stop"
     sample_rate: int | None = None  # of audio that is given as arrays
     frames: Literal["rgb", "bgr"] = "rgb"  # the order of the colours of images given as arrays
+
+    def __post_init__(self) -> None:
+        for name, choices in (("on_error", ("stop", "skip")), ("frames", ("rgb", "bgr"))):
+            if (chosen := getattr(self, name)) not in choices:
+                raise OptionError(f"`{name}` must be {' or '.join(choices)}, not {chosen!r}.")
 
 
 @dataclass(frozen=True)

@@ -44,6 +44,13 @@ class Block:
         return len(self.columns[0]) if self.columns else 0
 
 
+@dataclass
+class Decimals:
+    """A file has one decimal mark, which its first decimals show."""
+
+    mark: str | None = None
+
+
 @dataclass(frozen=True)
 class Table:
     names: Sequence[str] | None  # None where the columns are known only by position
@@ -51,6 +58,9 @@ class Table:
     blocks: Iterator[Block]
     separator: str | None = None
     set_aside: tuple[int, ...] = ()  # columns that are known not to be inputs
+    has_index: bool = False  # a column of row names, which shows that the names are a header
+    whole_rows: int | None = None  # a column whose cells are known to be whole inputs
+    decimals: Decimals = field(default_factory=Decimals)
 
 
 def show(value: object, limit: int = 40) -> str:

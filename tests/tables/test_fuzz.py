@@ -83,7 +83,7 @@ def read_and_write(path, spec, rng):
     total = len(chunk) + len(chunk.errors)
     assert sorted([*chunk.numbers, *chunk.errors]) == list(range(1, total + 1))
     assert len(chunk.inputs) == len(chunk)
-    assert spec.kind != "numbers" or np.isfinite(chunk.inputs.astype(np.float32)).all()
+    assert spec.noun != "numbers" or np.isfinite(chunk.inputs.astype(np.float32)).all()
     with open_results(None, rng.choice(["csv", "jsonl", "table"]), (), skips=True) as results:
         results.write(chunk, {"prediction": np.zeros(len(chunk))})
     if chunk.labels and rng.random() < 0.5:

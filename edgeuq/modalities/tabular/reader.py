@@ -5,13 +5,16 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from edgeuq.arrays import Array
 from edgeuq.errors import EdgeuqWarning, OptionError, RowError
+from edgeuq.modalities.tabular.comments import named_by_comments
 from edgeuq.modalities.tabular.npy import open_npy
 from edgeuq.modalities.tabular.shapes import (
     RowShape,
     array_shape,
+    as_floats,
     column_count,
     fit_shape,
     holds_arrays,
@@ -20,13 +23,22 @@ from edgeuq.modalities.tabular.shapes import (
 )
 from edgeuq.spelling import option
 from edgeuq.tables import ReadOptions
-from edgeuq.tables.columns import LABEL_NAMES, Columns, fold, sort_columns, usual_columns
+from edgeuq.tables.columns import (
+    LABEL_NAMES,
+    Columns,
+    SortedColumns,
+    fold,
+    sort_columns,
+    usual_columns,
+)
 from edgeuq.tables.formats.header import (
     SEPARATORS,
     Layout,
     header_layout,
+    is_comment,
     is_data,
     plain_layout,
+    split_line,
     splits_of,
     trimmed,
 )
@@ -41,25 +53,40 @@ class NumberReader(RowShape):
     def open_own(self, source: Path, form: str) -> AbstractContextManager[Table] | None:
         return open_npy(source, self) if form == "npy" else None
 
-    def line_format(self, stated: str | None, first: str, options: ReadOptions) -> str:
+    def line_format(self, stated: str | None, lines: list[str], options: ReadOptions) -> str:
         if stated:
             return "csv" if stated == "text" else stated
-        if first.lstrip().startswith("["):
+        if lines[0].lstrip().startswith("["):
             return "jsonl"
-        return "tsv" if "\t" in first else "csv"
+        return "tsv" if "\t" in lines[0] else "csv"
+
+    def is_row(self, array: list[Any]) -> bool:
+        row = as_floats(array)
+        if row is not None and fit_shape(row.shape, self) is not None:
+            return True
+        is_flat = bool(array) and not any(isinstance(item, list | dict) for item in array)
+        return is_flat and column_count(self) != 1  # a bad row
 
     def layout(self, lines: list[str], separator: str, options: ReadOptions) -> Layout:
-        for end, line in enumerate(lines, 1):
-            is_header = partial(_is_header, spec=self, options=options)
-            if options.header and (found := header_layout(lines[:end], is_header)):
+        is_header = partial(_is_header, spec=self, options=options)
+        commented = None
+        for at, line in enumerate(lines):
+            found = header_layout(lines, at, is_header) if options.header else None
+            if is_comment(line):
+                commented = commented or found
+                continue
+            if found:
                 return found
-            if not line.startswith("#"):
-                splits = splits_of(line)
-                if found := _without_header(lines[:end], splits, self, options):
-                    return found
-                if any(is_data(cells) for _, cells in splits):
-                    break
-        return plain_layout(lines, separator, options)
+            splits = splits_of(line)
+            if found := _without_header(lines, at, splits, self, options):
+                comments = list(filter(is_comment, lines[:at])) if options.header else []
+                found = named_by_comments(found, comments, self.features, options)
+                if commented and not found.names and commented.separator == found.separator:
+                    return commented if commented.width > 1 else found
+                return found
+            if any(is_data(cells) for _, cells in splits):
+                break
+        return commented or plain_layout(lines, separator, options)
 
     def columns(self, table: Table, options: ReadOptions, labelled: bool) -> Columns:
         columns, width = sort_columns(table, options), column_count(self)
@@ -68,20 +95,16 @@ class NumberReader(RowShape):
                 f"This model takes numbers. Leave out {option('--text-column')} and "
                 f"{option('--pair-column')}."
             )
-        if self.features and table.names and not _may_hold_lists(table, columns.free, self):
+        if table.whole_rows is not None:
+            inputs = [table.whole_rows]
+        elif self.features and table.names and not _may_hold_lists(table, columns, self):
             inputs = _feature_columns(columns.names, self.features)
         elif len(columns.free) == width:
             inputs = columns.free
         else:
             inputs = [at for at in columns.free if at not in columns.weak_labels]
         if table.names and not self.features and 1 < len(inputs) == width:
-            warnings.warn(
-                f"The columns {show_all([columns.names[at] for at in inputs])} are read in that "
-                "order, since the bundle has no feature names. To match by name, export with "
-                f'"features" in {option("--preprocess")}.',
-                EdgeuqWarning,
-                stacklevel=2,
-            )
+            warn_of_order([columns.names[at] for at in inputs])
         return columns.with_inputs(inputs, options, labelled)
 
     def converter(self, first: Block, table: Table, columns: Columns, folder: Path) -> Converter:
@@ -93,7 +116,7 @@ class NumberReader(RowShape):
         shape = fit_shape(found, self)
         if shape is None:
             raise wrong_width([columns.names[at] for at in columns.inputs], self)
-        parser = NumberParser(table.separator)
+        parser = NumberParser(table.separator, table.decimals)
 
         def parse(block: Block) -> tuple[Array, Problems]:
             if is_array:
@@ -109,6 +132,15 @@ class NumberReader(RowShape):
             return values.reshape(-1, *shape), problems
 
         return convert
+
+
+def warn_of_order(names: Sequence[str]) -> None:
+    warnings.warn(
+        f"The columns {show_all(names)} are read in that order, since the bundle has no feature "
+        f'names. To match by name, export with "features" in {option("--preprocess")}.',
+        EdgeuqWarning,
+        stacklevel=2,
+    )
 
 
 def _is_header(cells: list[str], spec: RowShape, options: ReadOptions) -> bool:
@@ -130,11 +162,16 @@ def _counts_up(cells: list[str], width: int) -> bool:
 
 
 def _without_header(
-    lines: list[str], splits: list[tuple[str, list[str]]], spec: RowShape, options: ReadOptions
+    lines: list[str],
+    at: int,
+    splits: list[tuple[str, list[str]]],
+    spec: RowShape,
+    options: ReadOptions,
 ) -> Layout | None:
-    """The layout if the last line is a row of numbers, with only comments above it."""
-    if any(line.strip(SEPARATORS + " ") and not line.startswith("#") for line in lines[:-1]):
+    """The layout if the line at this place is a row of numbers, with only comments above it."""
+    if any(line.strip(SEPARATORS + ' "') and not is_comment(line) for line in lines[:at]):
         return None
+    start = max((place + 1 for place in range(at) if is_comment(lines[place])), default=0)
     width = column_count(spec)
     for separator, cells in splits:
         if is_data(cells):
@@ -146,14 +183,18 @@ def _without_header(
                     EdgeuqWarning,
                     stacklevel=2,
                 )
-            count = len(cells if len(cells) == width else trimmed(cells))
-            return Layout(separator, None, count, len(lines) - 1)
+            # An empty last cell is a column if a row of the same length fills it.
+            rows = (split_line(line, separator) for line in lines[at:] if not is_comment(line))
+            filled = max(len(trimmed(row)) for row in rows if len(row) == len(cells))
+            count = len(cells) if len(cells) == width else filled
+            return Layout(separator, None, count, start, has_comments=True)
     return None
 
 
-def _may_hold_lists(table: Table, free: list[int], spec: RowShape) -> bool:
+def _may_hold_lists(table: Table, columns: SortedColumns, spec: RowShape) -> bool:
     """Whether the features may all be in one column, as JSON and Parquet allow."""
     is_named = usual_columns(table.names or (), set(map(fold, spec.features)))
+    free = [at for at in columns.free if at not in columns.weak_labels]
     return table.separator is None and len(free) == 1 < len(spec.features) and not is_named
 
 

@@ -12,6 +12,7 @@ from edgeuq.arrays import Array
 from edgeuq.errors import EdgeuqError, RowError
 from edgeuq.spelling import option
 from edgeuq.tables.numbers import Problems, first_unusable
+from edgeuq.tables.remedies import is_offered
 from edgeuq.tables.table import Cells, show, show_all
 
 
@@ -46,10 +47,12 @@ def fit_shape(found: tuple[int, ...], spec: RowShape) -> tuple[int, ...] | None:
 
 
 def wrong_width(names: Sequence[str], spec: RowShape) -> EdgeuqError:
+    flags = " or ".join(map(option, filter(is_offered, ("--label-column", "--keep"))))
+    aside = f", or set them aside with {flags}" if flags else ""
     return RowError(
         f"The model takes {describe_row(spec)}, but the data has {len(names)} input "
         f"{'column' if len(names) == 1 else 'columns'}: {show_all(names) or 'none'}. Add what is "
-        f"missing, or set others aside with {option('--label-column')} or {option('--keep')}."
+        f"missing, or remove the others{aside}."
     )
 
 
@@ -75,11 +78,11 @@ def holds_arrays(cells: Cells) -> bool:
 def parse_arrays(cells: Cells, shape: tuple[int, ...]) -> tuple[Array, Problems]:
     """float64 [rows, *shape] from cells that are arrays, and the rows that must not be used."""
     problems: Problems = {}
-    values = _as_floats(cells)
+    values = as_floats(cells)
     if values is None or values.shape[1:] != shape:
         values = np.zeros((len(cells), *shape))
         for at, cell in enumerate(cells):
-            row = _as_floats(cell)
+            row = as_floats(cell)
             if row is not None and row.shape == shape:
                 values[at] = row
             else:
@@ -92,7 +95,7 @@ def parse_arrays(cells: Cells, shape: tuple[int, ...]) -> tuple[Array, Problems]
 
 def array_shape(cells: Cells, spec: RowShape) -> tuple[int, ...]:
     """The shape of the first cell that fits the model. Every other must have it too."""
-    shapes = (row.shape for row in map(_as_floats, cells) if row is not None and row.ndim)
+    shapes = (row.shape for row in map(as_floats, cells) if row is not None and row.ndim)
     first = None
     for shape in shapes:
         if fit_shape(shape, spec) is not None:
@@ -103,7 +106,7 @@ def array_shape(cells: Cells, spec: RowShape) -> tuple[int, ...]:
     raise RowError(f"The model takes {describe_row(spec)}, but the rows {found}. Reshape them.")
 
 
-def _as_floats(value: Any) -> Array | None:
+def as_floats(value: Any) -> Array | None:
     try:
         return np.array(value, np.float64, order="C")
     except (ValueError, TypeError, OverflowError):

@@ -1,32 +1,170 @@
 """Python values as rows of numbers."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from typing import Any
 
 import numpy as np
 
 from edgeuq.arrays import Array
-from edgeuq.errors import RowError, first_line
+from edgeuq.errors import RowError
+from edgeuq.modalities.checking import SomeRowsBad
+from edgeuq.modalities.named_values import Named, as_named, listed
+from edgeuq.modalities.tabular.reader import NumberReader, warn_of_order
+from edgeuq.modalities.tabular.shapes import RowShape, wrong_width
+from edgeuq.tables import ReadOptions
+from edgeuq.tables.columns import fold
+from edgeuq.tables.numbers import NumberParser, first_unusable
+from edgeuq.tables.remedies import offering
+from edgeuq.tables.table import Decimals, show
+
+_DEFAULTS = ReadOptions()
+_NOT_REAL = (bytes, bytearray, complex, np.complexfloating, np.datetime64, np.timedelta64)
+
+Reasons = dict[int, str]  # by a bad row's position
 
 
-def number_rows(rows: Any, row_shape: tuple[int, ...], features: Sequence[str]) -> Array:
+def number_rows(
+    rows: Any, row_shape: tuple[int, ...], features: Sequence[str], options: ReadOptions = _DEFAULTS
+) -> Array:
     """float64 [rows, numbers]."""
     width = math.prod(row_shape)
+    reasons: Reasons = {}
+    if type(rows) is np.ndarray and rows.dtype.kind in "fiub":
+        table = _flat(np.asarray(rows, np.float64), row_shape)
+    else:
+        table, reasons = _of_any(rows, NumberReader(row_shape, tuple(features)), row_shape, options)
+    if reasons or options.on_error == "skip":  # otherwise the preprocessor finds these, faster
+        for at, column in first_unusable(table):
+            name = repr(features[column]) if len(features) == width else column + 1
+            reason = f"the value in column {name} is not a finite 32-bit number. Correct it."
+            reasons.setdefault(at, reason)
+    if reasons:
+        raise SomeRowsBad(reasons, np.delete(table, list(reasons), axis=0))
+    return table
+
+
+def _of_any(
+    rows: Any, reader: NumberReader, row_shape: tuple[int, ...], options: ReadOptions
+) -> tuple[Array, Reasons]:
+    width = math.prod(row_shape)
+    takes = f"an array of shape {_shape_text(row_shape)}, one such row, a data frame or dicts"
+    rows = listed(rows, takes)
+    # A column of a frame holds the rows of a model that takes one number.
+    known = set(map(fold, reader.features)) if width == 1 else None
+    named = as_named(rows, known)
+    is_numbered = named and named.keys == list(range(len(named.keys)))  # pandas' names for none
+    if named and (not is_numbered or {*named.names} == {*reader.features}):
+        return _of_named(named, reader, row_shape, options)
+    if named and not hasattr(rows, "iloc"):
+        return _of_columns([named.column(at) for at in named.keys], named.names, row_shape)
+    if not isinstance(rows, str) and (table := _as_numbers(rows)) is not None:
+        return _flat(table, row_shape), {}
+    if _is_cell(rows) or isinstance(rows, Set):
+        raise RowError(f"This model takes numbers, not {type(rows).__name__}. Pass {takes}.")
+    rows = rows.to_numpy() if hasattr(rows, "to_numpy") else rows
+    is_one_row = width > 1 and all(map(_is_cell, rows))
+    return _one_by_one([rows] if is_one_row else rows, row_shape)
+
+
+def _of_named(
+    named: Named, reader: NumberReader, row_shape: tuple[int, ...], options: ReadOptions
+) -> tuple[Array, Reasons]:
+    width, names = math.prod(row_shape), named.names
+    exact = {name: at for at, name in enumerate(names)}
+    if reader.features and len(exact) == len(names) and exact.keys() >= {*reader.features}:
+        places = [exact[name] for name in reader.features]
+    elif not reader.features and len(names) == width and not options.label_column:
+        places = list(range(width))
+        if width > 1:
+            warn_of_order(names)
+    else:
+        places = named.input_places(reader, options)
+    if hasattr(named.source, "iloc") and len(places) == width:  # at once, as pandas is slow to ask
+        table = np.atleast_2d(named.source.take(places, axis=named.source.ndim - 1))
+        if table.dtype.kind in "fiub":
+            return table.astype(np.float64), {}
+    return _of_columns([named.column(at) for at in places], [names[at] for at in places], row_shape)
+
+
+def _of_columns(
+    columns: list[Any], names: list[str], row_shape: tuple[int, ...]
+) -> tuple[Array, Reasons]:
+    width = math.prod(row_shape)
+    if len(columns) == 1 and not all(map(_is_cell, columns[0])):  # each cell is a whole row
+        return _one_by_one(columns[0], row_shape)
+    found = (len(columns[0]) if columns else 0, len(columns))
+    if len(columns) != width and row_shape not in (found, found[:1] * (len(columns) == 1)):
+        with offering(()):
+            raise wrong_width(names, RowShape(row_shape))
+    table = np.empty(found)
+    reasons: Reasons = {}
+    for at, cells in enumerate(columns):
+        if (array := _as_numbers(cells)) is None or array.shape != found[:1]:
+            array, problems = NumberParser(None, Decimals(".")).parse([_plain(cells)])
+            for row, (_, why) in problems.items():
+                reasons.setdefault(row, f"in column {show(names[at])}, {why}.")
+        table[:, at] = array.ravel()
+    if len(columns) == width:
+        return table, reasons
+    return table.reshape(1, width), {0: reasons[min(reasons)]} if reasons else {}  # one window
+
+
+def _one_by_one(rows: Any, row_shape: tuple[int, ...]) -> tuple[Array, Reasons]:
+    width = math.prod(row_shape)
+    table = np.zeros((len(rows), width))
+    reasons: Reasons = {}
+    for at, row in enumerate(rows):
+        array = _as_numbers(row)
+        if array is not None and (array.shape in (row_shape, (width,)) or array.size == width == 1):
+            table[at] = array.ravel()
+        else:
+            reasons[at] = f"{show(row)} is not real numbers of shape {list(row_shape)}. Correct it."
+    return table, reasons
+
+
+def _as_numbers(values: Any) -> Array | None:
+    """float64, with NaN for what is missing; None for anything that is not real numbers."""
+    if isinstance(values, bytes | bytearray):
+        return None
     try:
-        if features and hasattr(rows, "columns"):  # a data frame, in any column order
-            rows = rows[list(features)]
-        table = np.asarray(rows, np.float64)
-    except (KeyError, TypeError, ValueError) as error:
-        raise RowError(
-            f"This model takes rows of {width} numbers, but: {first_line(error)}. "
-            "Pass an array with one row per input."
-        ) from error
+        values = values.toarray() if hasattr(values, "toarray") else values  # SciPy's sparse ones
+        values = values.detach().cpu().double() if hasattr(values, "detach") else values
+        array = np.asarray(values)
+        # NumPy would drop an imaginary part, and count a date in its own units.
+        if array.dtype.kind not in "fiubOU":
+            return None
+        if array.dtype.kind == "O" and any(isinstance(cell, _NOT_REAL) for cell in array.flat):
+            return None
+        array = array.astype(np.float64)
+    except (TypeError, ValueError, OverflowError):
+        return None
+    return np.where(values.mask, np.nan, array) if hasattr(values, "filled") else array
+
+
+def _plain(cells: Any) -> list[Any]:
+    """With a text for each cell that `float` would misread."""
+    return [
+        str(cell) if isinstance(cell, _NOT_REAL) or not _is_cell(cell) else cell for cell in cells
+    ]
+
+
+def _is_cell(value: Any) -> bool:
+    return isinstance(value, str) or not hasattr(value, "__len__") or getattr(value, "ndim", 1) == 0
+
+
+def _flat(table: Array, row_shape: tuple[int, ...]) -> Array:
+    width = math.prod(row_shape)
     if table.ndim == 2 and table.shape[1] == width:
         return table
-    if row_shape not in (table.shape, table.shape[1:]) and table.shape != (0,):
+    is_flat = table.ndim < 2 and (width == 1 or table.size in (0, width))
+    if row_shape not in (table.shape, table.shape[1:]) and not is_flat:
         raise RowError(
             f"This model takes rows of shape {list(row_shape)}, but the input has shape "
-            f"{list(table.shape)}. Pass an array of shape {['rows', *row_shape]}."
+            f"{list(table.shape)}. Pass an array of shape {_shape_text(row_shape)}."
         )
     return table.reshape(-1, width)
+
+
+def _shape_text(row_shape: tuple[int, ...]) -> str:
+    return f"[{', '.join(['rows', *map(str, row_shape)])}]"

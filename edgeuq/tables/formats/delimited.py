@@ -1,26 +1,30 @@
 """CSV and TSV. A stray quote or a ragged row never costs a row silently."""
 
 import csv
+import re
 import warnings
 from collections.abc import Iterator
 from itertools import repeat
 
 from edgeuq import limits
 from edgeuq.errors import EdgeuqError, EdgeuqWarning, RowError
+from edgeuq.tables.formats.empty_rows import EmptyRows
 from edgeuq.tables.formats.header import Layout
 from edgeuq.tables.formats.lines import Lines, row_too_long
 from edgeuq.tables.table import BLOCK_BYTES, BLOCK_ROWS, Block, PlainLines, Table
 
 _QUOTING_REMEDY = 'Put the whole cell in quotes, and double each quote inside it ("")'
+_BACKSLASHED = re.compile(r'"(?:[^"]|(?<=\\)")*"')
 
 
 class _BrokenRow(Exception):
     """A row that cannot be split, though the next one can still be found."""
 
 
-def read_delimited(lines: Lines, layout: Layout) -> Table:
+def read_delimited(lines: Lines, layout: Layout, empty: EmptyRows) -> Table:
     lines.take(layout.lines_above_data)
-    return Table(layout.names, layout.width, _blocks(lines, layout), layout.separator)
+    blocks = _blocks(lines, layout, empty)
+    return Table(layout.names, layout.width, blocks, layout.separator, has_index=layout.has_index)
 
 
 def allow_long_cells() -> None:
@@ -28,13 +32,13 @@ def allow_long_cells() -> None:
     csv.field_size_limit(max(csv.field_size_limit(), 2 * limits.MAX_ROW_CHARACTERS))
 
 
-def _blocks(lines: Lines, layout: Layout) -> Iterator[Block]:
+def _blocks(lines: Lines, layout: Layout, empty: EmptyRows) -> Iterator[Block]:
     while ahead := lines.peek():
-        if plain := _as_plain(ahead, layout):
+        if not empty.held and (plain := _as_plain(ahead, layout)):
             lines.take(len(ahead))
             yield Block(plain, {}, lines.fraction_read)
         else:
-            yield _split_row_by_row(lines, layout)
+            yield _split_row_by_row(lines, layout, empty)
 
 
 def _as_plain(batch: list[str], layout: Layout) -> PlainLines | None:
@@ -42,8 +46,10 @@ def _as_plain(batch: list[str], layout: Layout) -> PlainLines | None:
     separator = layout.separator
     if separator == " ":
         batch = [" ".join(line.split()) for line in batch]
+    text = "".join(batch)
     if (
-        '"' in "".join(batch)
+        '"' in text
+        or (layout.has_comments and "#" in text)
         or layout.spaced
         or set(map(str.count, batch, repeat(separator))) != {layout.width - 1}
         or not all(map(str.strip, batch, repeat(separator + " \t")))
@@ -52,21 +58,33 @@ def _as_plain(batch: list[str], layout: Layout) -> PlainLines | None:
     return PlainLines(batch, separator, layout.width)
 
 
-def _split_row_by_row(lines: Lines, layout: Layout) -> Block:
+def _split_row_by_row(lines: Lines, layout: Layout, empty: EmptyRows) -> Block:
     rows: list[list[str] | list[None]] = []
     broken: dict[int, str] = {}
+    nothing = [None] * layout.width
     size = 0
     while lines.waiting and len(rows) < BLOCK_ROWS and size < BLOCK_BYTES:
         line = lines.pop() or ""
+        if layout.has_comments and line.startswith("# "):
+            continue
+        row: list[str] | list[None]
         try:
             cells = _cells(line, lines, layout)
             text = "".join(cells)
             size += len(text)
-            if text.strip() or line == '""':  # how a lone column spells a missing value
-                rows.append(_fit(cells, layout, lines.number))
+            if not text.strip() and line != '""':  # how a lone column spells a missing value
+                if len(cells) > 1 or layout.width == 1:
+                    empty.hold(lines.number)
+                continue
+            row, why = _fit(cells, layout, lines.number), None
         except _BrokenRow as problem:
-            broken[len(rows)] = str(problem)
-            rows.append([None] * layout.width)
+            row, why = nothing, str(problem)
+        if empty.held:
+            broken |= (missing := empty.release(len(rows)))
+            rows += [nothing] * len(missing)
+        if why:
+            broken[len(rows)] = why
+        rows.append(row)
     return Block(list(zip(*rows, strict=True)), broken, lines.fraction_read)
 
 
@@ -86,12 +104,12 @@ def _fit(cells: list[str], layout: Layout, line: int) -> list[str]:
 
 def _cells(line: str, lines: Lines, layout: Layout) -> list[str]:
     """The cells of the row that starts with `line`, taking more lines if its quotes ask."""
-    if layout.separator == " ":
+    if layout.separator == " " and '"' not in line:
         return line.split()
     plain = line.split(layout.separator)
     if '"' not in line:
         return [cell.lstrip(" ") for cell in plain] if layout.spaced else plain
-    if layout.separator == "\t":
+    if layout.separator == "\t" and not layout.backslashes:
         # Some programs quote TSV cells and others never do, so a quote may be just a character.
         try:
             cells = _unquote(iter([line.rstrip(" ")]), layout)
@@ -100,8 +118,15 @@ def _cells(line: str, lines: Lines, layout: Layout) -> list[str]:
             return plain
         except csv.Error:
             if len(plain) == layout.width and not _runs_on(line, lines, layout):
-                return plain
+                return _without_backslashes(plain) if '\\"' in line else plain
     return _quoted_row(line, lines, layout)
+
+
+def _without_backslashes(cells: list[str]) -> list[str]:
+    """Cells as R's write.table quotes them, if all that hold a quote are of that kind."""
+    if not all(_BACKSLASHED.fullmatch(cell) for cell in cells if '"' in cell):
+        return cells
+    return [cell[1:-1].replace('\\"', '"') if '"' in cell else cell for cell in cells]
 
 
 def _runs_on(line: str, lines: Lines, layout: Layout) -> bool:
@@ -124,6 +149,7 @@ def _quoted_row(line: str, lines: Lines, layout: Layout) -> list[str]:
             size += len(line) + 1
             if size > limits.MAX_ROW_CHARACTERS + 1:
                 raise row_too_long(start)
+            line = line.replace('\\"', '""') if layout.backslashes else line
             quotes += line.count('"')
             closed = quotes % 2 == 0 and line.rstrip(" ").endswith('"')
             yield (line.rstrip(" ") if closed else line) + "\n"
@@ -149,9 +175,8 @@ def _quoted_row(line: str, lines: Lines, layout: Layout) -> list[str]:
 
 
 def _unquote(source: Iterator[str], layout: Layout) -> list[str]:
-    reader = csv.reader(
-        source, delimiter=layout.separator, skipinitialspace=layout.spaced, strict=True
-    )
+    spaced = layout.spaced or layout.separator == " "
+    reader = csv.reader(source, delimiter=layout.separator, skipinitialspace=spaced, strict=True)
     return next(reader)
 
 

@@ -1,7 +1,6 @@
 """One value a line: JSON Lines, and plain text."""
 
 import json
-import re
 from collections.abc import Iterator
 from itertools import chain
 from typing import Any
@@ -12,7 +11,6 @@ from edgeuq.tables.formats.lines import Lines
 from edgeuq.tables.table import Block, Table
 
 _REMEDY = "Put one whole JSON value on each line"
-_ARRAY_OF_ROWS = re.compile(r"\s*\[\s*(\{|$)")  # of objects, or spread over lines
 
 
 def read_text_lines(lines: Lines) -> Table:
@@ -25,20 +23,17 @@ def read_text_lines(lines: Lines) -> Table:
 
 def read_json_lines(lines: Lines) -> Table:
     """Objects give a column for each key of the first rows; bare values give one column."""
-    if _ARRAY_OF_ROWS.match(lines.peek(1)[0]):
-        raise RowError(f"The data is one JSON array. {_REMEDY}, as jq -c '.[]' does.")
     values, broken = _parse(lines)
     first = next((value for value in values if value is not None), None)
     if 0 in broken and not isinstance(first, dict) and len(broken) * 2 > len(values):
         raise RowError(
             f"Row 1: {broken[0]}, or name another format with {option('--input-format')}."
         )
-    keys = chain.from_iterable(value for value in values if isinstance(value, dict))
-    names = list(dict.fromkeys(keys)) if isinstance(first, dict) else []
+    names = json_names(values)
 
     def blocks(values: list[Any], broken: dict[int, str]) -> Iterator[Block]:
         while True:
-            yield Block(_columns(values, names, broken), broken, lines.fraction_read)
+            yield Block(json_columns(values, names, broken), broken, lines.fraction_read)
             if not lines.peek(1):
                 return
             values, broken = _parse(lines)
@@ -46,7 +41,14 @@ def read_json_lines(lines: Lines) -> Table:
     return Table(names or None, len(names) or 1, blocks(values, broken))
 
 
-def _parse_line(line: str) -> Any:
+def json_names(values: list[Any]) -> list[str]:
+    """Every key, if the first value is an object."""
+    first = next((value for value in values if value is not None), None)
+    keys = chain.from_iterable(value for value in values if isinstance(value, dict))
+    return list(dict.fromkeys(keys)) if isinstance(first, dict) else []
+
+
+def parse_line(line: str) -> Any:
     """The line's value, or None if it is not JSON."""
     try:
         return json.loads(line)
@@ -56,7 +58,7 @@ def _parse_line(line: str) -> Any:
 
 def _parse(lines: Lines) -> tuple[list[Any], dict[int, str]]:
     batch = list(filter(str.strip, lines.take()))
-    values = list(map(_parse_line, batch))
+    values = list(map(parse_line, batch))
     problem = f"it is not valid JSON. {_REMEDY}"
     return values, {
         at: problem
@@ -65,7 +67,7 @@ def _parse(lines: Lines) -> tuple[list[Any], dict[int, str]]:
     }
 
 
-def _columns(values: list[Any], names: list[str], broken: dict[int, str]) -> list[list[Any]]:
+def json_columns(values: list[Any], names: list[str], broken: dict[int, str]) -> list[list[Any]]:
     if not names:
         return [values]
     for at, value in enumerate(values):

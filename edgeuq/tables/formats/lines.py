@@ -7,6 +7,7 @@ import os
 import select
 import stat
 import zlib
+from json import detect_encoding
 
 from edgeuq import limits
 from edgeuq.errors import EdgeuqError, OptionError, RowError, first_line
@@ -22,7 +23,8 @@ _REFILL_SECONDS = 0.005
 class Lines:
     """A queue of lines without their line ends. It waits for input only when it is empty."""
 
-    def __init__(self, stream: io.BufferedReader, encoding: str) -> None:
+    def __init__(self, stream: io.BufferedReader, encoding: str, limited: bool = True) -> None:
+        self._limited = limited  # whether a line is at most one row
         self._stream = stream
         self._encoding = encoding
         self._decoder = _decoder(encoding)
@@ -32,7 +34,7 @@ class Lines:
         self._ended = not start
         self._queue: list[str] = []  # the lines of the last read
         self._taken = 0  # of those
-        self._unfinished = ""
+        self._unfinished: list[str] = []  # the pieces of the last line
         self._decoded = 0  # lines so far
         self._span = (0, 0)  # the last read, in bytes of the file
 
@@ -72,26 +74,38 @@ class Lines:
     def pop(self) -> str | None:
         return next(iter(self.take(1)), None)
 
-    def skip_blank(self) -> None:
+    def skip_blank(self) -> list[int]:
+        """The numbers of those that hold a tab, which may be rows of empty cells."""
+        tabbed = []
         while (ahead := self.peek(1)) and not ahead[0].strip():
             self._taken += 1
+            tabbed += [self.number] if "\t" in ahead[0] else []
+        return tabbed
 
     def _fill(self) -> None:
         data = self._read()
+        is_open = self._encoding == "utf-8" and not self._unfinished  # nothing is read yet
+        # Given three bytes, the call goes by the byte-order mark and guesses nothing.
+        if is_open and detect_encoding(data[:3].ljust(3)) == "utf-16":
+            self._encoding, self._decoder = "utf-16", _decoder("utf-16")
         try:
-            text = self._unfinished + self._decoder.decode(data, final=self._ended)
+            text = self._decoder.decode(data, final=self._ended)
         except UnicodeError as error:
             raise self._undecodable(data[: getattr(error, "start", 0)]) from error
-        if not self._decoded:
+        if not self._decoded and not any(self._unfinished):
             text = text.removeprefix("\ufeff")
             if "\0" in text[:16]:
                 raise self._undecodable(b"")
         lines = text.split("\n")
-        if len(lines[0]) > limits.MAX_ROW_CHARACTERS:  # the others are shorter than one read
+        self._unfinished.append(lines[0])  # the others are shorter than one read
+        if self._limited and sum(map(len, self._unfinished)) > limits.MAX_ROW_CHARACTERS:
             raise row_too_long(self._decoded + 1)
-        self._unfinished = lines.pop()
-        if self._ended and self._unfinished:
-            lines.append(self._unfinished)
+        if len(lines) == 1 and not self._ended:
+            lines = []
+        else:
+            lines[0] = "".join(self._unfinished)
+            self._unfinished = [lines.pop()]
+            lines += filter(None, self._unfinished) if self._ended else []
         self._queue, self._taken = lines, 0
         self._decoded += len(lines)
         if self._size:

@@ -1,5 +1,6 @@
 """Writing results in input order, to a file that appears whole or to standard output."""
 
+import re
 import shutil
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -21,6 +22,8 @@ _SUFFIX_FORMATS = {".csv": "csv", ".jsonl": "jsonl", ".ndjson": "jsonl", ".txt":
 # A file with such a name and JSON Lines inside would fool whatever opens it next.
 _MISLEADING_SUFFIXES = {".tsv", ".parquet", ".xlsx", ".npy", ".gz", ".html"}
 _TABLE_WIDTH = 100
+# What a terminal acts on instead of showing, and the marks that turn a line's direction round.
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 
 class ResultWriter:
@@ -130,11 +133,13 @@ def _default_format(path: Path | None) -> str:
 def _destination(path: Path | None, for_people: bool) -> Iterator[Callable[[str], object]]:
     if path is not None:
         with atomic_file(path) as file:
-            yield lambda text: file.write(text.encode("utf-8", "replace"))
+            shown = _spelled_out if file.isatty() else str
+            yield lambda text: file.write(shown(text).encode("utf-8", "replace"))
         return
 
     def send(text: str) -> None:
         encoding = sys.stdout.encoding if for_people else "utf-8"
+        text = _spelled_out(text) if sys.stdout.isatty() else text
         try:
             sys.stdout.buffer.write(text.encode(encoding, "replace"))
             sys.stdout.buffer.flush()
@@ -147,6 +152,11 @@ def _destination(path: Path | None, for_people: bool) -> Iterator[Callable[[str]
 
     sys.stdout.flush()
     yield send
+
+
+def _spelled_out(text: str) -> str:
+    """In JSON's notation, so that JSON Lines keep their meaning."""
+    return _CONTROLS.sub(lambda found: f"\\u{ord(found[0]):04x}", text)
 
 
 def _errors(chunk: Rows) -> list[str]:

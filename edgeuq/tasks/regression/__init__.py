@@ -9,7 +9,7 @@ from edgeuq.arrays import Array
 from edgeuq.errors import OptionError, RowError
 from edgeuq.spelling import option
 from edgeuq.tables import Rows
-from edgeuq.tables.numbers import NumberParser
+from edgeuq.tables.numbers import parse_labels
 from edgeuq.tables.table import show_some
 from edgeuq.tasks.regression.metrics import gaussian_log_losses, root_mean_squared_error
 from edgeuq.tasks.regression.noise import tune_noise
@@ -113,7 +113,7 @@ class Regression:
 
 def parse_targets(written: Sequence[str], rows: Array) -> Array:
     """Regression targets as float64 [n]."""
-    values, problems = NumberParser().parse([written])
+    values, problems = parse_labels(written)
     if problems:
         at = min(problems)
         raise RowError(f"Row {rows[at]}, label column: {problems[at][1]}.", int(rows[at]))
