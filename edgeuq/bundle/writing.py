@@ -3,15 +3,13 @@
 import dataclasses
 import hashlib
 import json
-import os
 import secrets
 import stat
-import sys
 from collections.abc import Callable, Container, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from edgeuq.atomic import atomic_file, atomic_folder, partial_files, sole_writer
+from edgeuq.atomic import _copy_access, atomic_file, atomic_folder, partial_files, sole_writer
 from edgeuq.bundle.manifest import FORMAT, Manifest
 from edgeuq.bundle.reading import MANIFEST_FILE, Bundle, open_bundle, parse_manifest
 from edgeuq.bundle.stored_files import describe_file
@@ -132,8 +130,7 @@ def _write_file(path: Path, content: bytes) -> None:
     beside = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
     written = beside if path.is_symlink() else path
     with atomic_file(written) as stream:
-        if earlier.exists():
-            _take_permissions(Path(stream.name), earlier)
+        _copy_access(earlier, Path(stream.name))
         stream.write(content)
     if written != path:
         written.replace(path)
@@ -141,22 +138,11 @@ def _write_file(path: Path, content: bytes) -> None:
 
 def _take_all_permissions(staging: Path, folder: Path) -> None:
     """Their owner may write them, as a staged bundle has yet to be flushed and moved."""
-    for path in staging.iterdir():
-        same = folder / path.name
-        _take_permissions(path, same if same.is_file() else folder / MANIFEST_FILE, stat.S_IWUSR)
-    _take_permissions(staging, folder, stat.S_IRWXU)
-
-
-def _take_permissions(path: Path, like: Path, also: int = 0) -> None:
-    """The mode, and the group and owner too, so that root's update locks no service out."""
-    if sys.platform == "win32":  # where a new file has its folder's
-        return
-    wanted = like.stat()
-    for owner in (-1, wanted.st_uid):
-        with suppress(OSError):  # only root gives a file away, and only members choose a group
-            os.chown(path, owner, wanted.st_gid)
-    with suppress(OSError):  # FAT has no modes
-        path.chmod(stat.S_IMODE(wanted.st_mode) & ~(0 if path.is_dir() else 0o7000) | also)
+    for path in (*staging.iterdir(), staging):
+        same = folder / path.relative_to(staging)
+        _copy_access(same if same.exists() else folder / MANIFEST_FILE, path)
+        with suppress(OSError):  # FAT has no modes
+            path.chmod(path.stat().st_mode | stat.S_IWUSR)
 
 
 def _remove_unlisted(folder: Path, once_listed: Container[str] = ()) -> None:

@@ -86,6 +86,8 @@ def test_the_gpu_wheel_without_a_gpu_never_passes_for_cuda(mlp_bundle, gpu_wheel
     asked = run_python(*score, "--device", "cuda", first_path=[gpu_wheel])
     assert (asked.returncode, asked.stdout, asked.stderr.count("\n")) == (1, "", 1)
     assert "did not load" in asked.stderr and "nvidia-smi" in asked.stderr
+    assert "could not start" not in asked.stderr  # the loader or the driver says what is missing
+    assert all(hint in asked.stderr for hint in ("driver 580", "cudnn]<1.27", "JetPack"))
     auto = run_python(*score, first_path=[gpu_wheel])
     assert auto.returncode == 0 and auto.stdout.startswith('{"row"')
     assert auto.stderr.startswith("Warning: Using the CPU")

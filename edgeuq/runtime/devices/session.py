@@ -1,9 +1,6 @@
 """The one place where ONNX Runtime sessions are made and run."""
 
 import ctypes
-import os
-import sys
-import threading
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -13,6 +10,7 @@ from edgeuq.bundle.forking import watch_for_forks
 from edgeuq.errors import BundleError, DeviceError, EdgeuqError, first_line
 from edgeuq.runtime.devices import tensorrt
 from edgeuq.runtime.devices.installation import onnxruntime
+from edgeuq.runtime.devices.process import PROCESS
 from edgeuq.runtime.devices.providers import Device
 from edgeuq.spelling import option
 from edgeuq.uncertainty.lazy import cached_property
@@ -21,42 +19,6 @@ Tensor = Any  # a NumPy array, or an OrtValue that stays on the device
 
 # On a CPU, the fused operator takes several times as long as the two that it replaces.
 _SLOW_ON_CPU = ["SkipLayerNormFusion"]
-
-
-class _Process:
-    """What a forked child must know of its parent."""
-
-    def __init__(self) -> None:
-        # A fork waits for this, or the child could inherit ONNX Runtime's own locks held.
-        self.starting = threading.RLock()
-        self.had_other_threads = False
-        self.drivers: dict[str, int] = {}  # for each kind of device, the process that started it
-
-    def before_fork(self) -> None:
-        self.starting.acquire()
-        # `threading` does not know of threads that a server written in C has started.
-        self.had_other_threads = len(sys._current_frames()) > 1
-
-    def after_fork(self) -> None:
-        self.starting.release()
-
-    def claim(self, device: Device) -> None:
-        driver = "cuda" if device.provider.memory == "cuda" else device.kind
-        if self.drivers.setdefault(driver, os.getpid()) != os.getpid():
-            raise DeviceError(
-                f"The device {device} was started before this process was forked, and its driver "
-                "does not survive a fork. Call edgeuq.load only after the fork, start processes "
-                f'with the "spawn" method, or use {option("--device", "cpu")}.'
-            )
-
-
-_PROCESS = _Process()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=_PROCESS.before_fork,
-        after_in_parent=_PROCESS.after_fork,
-        after_in_child=_PROCESS.after_fork,
-    )
 
 
 class Session:
@@ -102,9 +64,9 @@ class Session:
         return "native" in vars(self)
 
     def start(self, model: Path | bytes) -> None:
-        with _PROCESS.starting:
+        with PROCESS.starting:
             if not self._on_cpu:
-                _PROCESS.claim(self.device)
+                PROCESS.claim(self.device)
             try:
                 native = self._open(model, self._engine_options)
             except EdgeuqError:
@@ -121,11 +83,11 @@ class Session:
             # A provider whose libraries are missing is dropped with no more than a log line.
             if self.device.provider.name not in native.get_providers():
                 raise self.device.failure(self.device.why_not_started())
-            self.native = native
+            self.native, PROCESS.has_started = native, True
 
     def forked(self) -> None:
         """One with no threads of its own still works, and shares its weights with the parent."""
-        survives = self._on_cpu and self._threads == 1 and not _PROCESS.had_other_threads
+        survives = self._on_cpu and self._threads == 1 and not PROCESS.had_other_threads
         if self.is_started and not survives:
             # It is never freed, not even at exit: that would wait for threads that have gone.
             ctypes.pythonapi.Py_IncRef(ctypes.py_object(vars(self).pop("native")))
@@ -194,7 +156,7 @@ class Session:
         """Copy an array to the device once, for use in many runs."""
         if self._on_cpu:
             return array
-        _PROCESS.claim(self.device)
+        PROCESS.claim(self.device)
         return onnxruntime().OrtValue.ortvalue_from_numpy(array, *self._memory())
 
     def _memory(self) -> tuple[str, int]:
