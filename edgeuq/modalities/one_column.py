@@ -1,10 +1,11 @@
 """Reading rows that lie in one column of a table, which a usual name marks."""
 
 import re
+import warnings
 from collections.abc import Collection
 from typing import Any
 
-from edgeuq.errors import RowError
+from edgeuq.errors import EdgeuqWarning, RowError
 from edgeuq.spelling import option
 from edgeuq.tables import ReadOptions
 from edgeuq.tables.columns import (
@@ -19,6 +20,7 @@ from edgeuq.tables.formats.header import (
     Layout,
     header_layout,
     is_all_quoted,
+    is_data,
     plain_layout,
     split_line,
     splits_of,
@@ -46,6 +48,13 @@ class OneColumnReader:
         if names_columns or options.keep or self._is_plainly_header(lines, options):
             return "tsv" if "\t" in lines[0] else "csv"
         self._refuse_cells([line.strip() for line in lines if line.strip()])
+        if options.header and lines[1:] and fold(lines[0]) in self.usual_names:
+            warnings.warn(
+                f"The first line, {show(lines[0])}, is read as a row. If it is a header, add "
+                f"{option('--input-format', 'tsv')}; if not, {option('--no-header')}.",
+                EdgeuqWarning,
+                stacklevel=2,
+            )
         return "text"
 
     def is_row(self, array: list[Any]) -> bool:
@@ -53,8 +62,12 @@ class OneColumnReader:
 
     def layout(self, lines: list[str], separator: str, options: ReadOptions) -> Layout:
         wanted = self._wanted(options)
+
+        def is_header(cells: list[str]) -> bool:
+            return bool(wanted & {*map(fold, cells)})
+
         for at in range(len(lines)) if options.header else ():
-            if found := header_layout(lines, at, lambda cells: bool(wanted & {*map(fold, cells)})):
+            if found := header_layout(lines, at, separator, is_header):
                 if at and not options.text_column:
                     self._refuse_two_headers(lines[at - 1], found, options)
                 return found
@@ -93,11 +106,11 @@ class OneColumnReader:
 
     def _refuse_cells(self, lines: list[str]) -> None:
         """Lines that nearly all have a second cell, which would be read as part of the first."""
-        marks = {found[1] if (found := _LAST_CELL.search(line[-64:])) else "" for line in lines}
+        marks = [found[1] if (found := _LAST_CELL.search(line[-64:])) else "" for line in lines]
         if 2 * sum("\t" in line for line in lines) > len(lines):
             mark = "a tab"
-        elif len(lines) >= _FEWEST_ALIKE and len(marks) == 1 and all(marks):
-            mark = repr(marks.pop())
+        elif len(lines) >= _FEWEST_ALIKE and all(marks):
+            mark = repr(marks[0])
         else:
             return
         raise RowError(
@@ -128,10 +141,10 @@ class OneColumnReader:
         is_counted = "".join(lines[1:2]).startswith('"1"')
         if is_all_quoted(line) and (is_counted or wanted & {*map(fold, split_line(line, " "))}):
             return True  # as R writes it
-        for _, cells in splits_of(line):
+        for separator, cells in splits_of(line):
             names = [fold(cell) for cell in cells]
             if len(trimmed(cells)) > 1 and wanted.intersection(names):
-                all_identifiers = re.fullmatch(r'[\w"\t;|,-]+', line.strip())
-                if all_identifiers or len(known.intersection(names)) > 1:
+                is_no_prose = separator == "\t" or re.fullmatch(r'[\w"\t;|,-]+', line.strip())
+                if (is_no_prose and not is_data(cells)) or len(known.intersection(names)) > 1:
                     return True
         return False

@@ -68,7 +68,7 @@ def _are_marks(rows: list[Any], width: int, is_array: bool) -> bool:
         return True
     if not all(cell in (0, 1) for row in rows for cell in row):
         return False
-    return len(rows[0]) == width or any(len({*row}) < len(row) for row in rows)
+    return any(len({*row}) < len(row) or bool in map(type, row) for row in rows)
 
 
 def _plain(value: Any) -> Any:

@@ -43,6 +43,12 @@ def parquet(rows, **options):
     return saved(lambda stream: pyarrow.parquet.write_table(table, stream, **options))
 
 
+def workbook(rows):
+    import pandas
+
+    return saved(pandas.DataFrame(rows).to_excel, index=False)
+
+
 TEXT_CSV = b'id,text,label\n1,"a ""fine"",\nfilm",1\n2,dull,0\r\n3,good \xc3\xa9,1\n'
 SAMPLES = {
     "csv": lambda: [
@@ -57,6 +63,16 @@ SAMPLES = {
         (TEXTS, json_lines(TEXT_ROWS)),
         *((NUMBERS, json_lines(rows)) for rows in (NUMBER_ROWS, LIST_ROWS, ARRAY.tolist())),
     ],
+    "json": lambda: [
+        (TEXTS, json.dumps(TEXT_ROWS, indent=1).encode()),
+        *((NUMBERS, json.dumps(rows).encode()) for rows in (NUMBER_ROWS, ARRAY.tolist())),
+        (NUMBERS, b'{"a": {"0": 1, "1": 2}, "b": {"0": 3, "1": 4}}'),
+    ],
+    "xlsx": lambda: [(TEXTS, workbook(TEXT_ROWS)), (NUMBERS, workbook(NUMBER_ROWS))],
+    "dat": lambda: [
+        (TEXTS, b'"text" "label"\n"1" "a \\"fine\\" film" 1\n"2" "dull" 0\n'),
+        (NUMBERS, b"# b a label\n1.5 2 0\n3 4 1\n# end\n"),
+    ],
     "parquet": lambda: [
         (TEXTS, parquet(TEXT_ROWS, compression=None, store_schema=False)),
         (NUMBERS, parquet(NUMBER_ROWS)),
@@ -66,6 +82,7 @@ SAMPLES = {
     "npz": lambda: [
         (NUMBERS, saved(np.savez, ARRAY)),
         (NUMBERS, saved(np.savez_compressed, ARRAY.copy("F"))),
+        (NUMBERS, saved(np.savez, X=ARRAY, y=[0, 1, 0, 1], id=list("abcd"), columns=["b", "a"])),
     ],
 }
 
@@ -101,7 +118,7 @@ def test_damaged_bytes(suffix, tmp_path):
         path.write_bytes(damaged_bytes(content, rng) if rng.random() < 0.97 else content)
         read_and_write(path, rng.choice(specs), rng)
 
-    fuzz(400, attempt)
+    fuzz(150 if suffix == "xlsx" else 400, attempt)
 
 
 def test_valid_json_with_the_wrong_values(tmp_path):

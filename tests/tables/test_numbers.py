@@ -118,7 +118,7 @@ def test_axes_in_another_order_are_not_scrambled(read):
         ("a.npy", saved(np.array([{}])), "holds object, not real numbers"),
         ("a.npy", saved(np.zeros((9, 2)))[:-8], "not a whole NumPy file"),
         ("a.npy", saved(np.zeros((0, 2))), "no data rows"),
-        ("a.npz", saved(0, lambda file, x: np.savez(file, x=x, y=x)), r"2 arrays \('x', 'y'\)"),
+        ("a.npz", saved(0, lambda file, x: np.savez(file, x=x, y=x)), "differ in length"),
     ],
 )
 def test_bad_input_names_its_cause(read, name, content, message):

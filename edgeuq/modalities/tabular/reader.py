@@ -71,7 +71,7 @@ class NumberReader(RowShape):
         is_header = partial(_is_header, spec=self, options=options)
         commented = None
         for at, line in enumerate(lines):
-            found = header_layout(lines, at, is_header) if options.header else None
+            found = header_layout(lines, at, separator, is_header) if options.header else None
             if is_comment(line):
                 commented = commented or found
                 continue
@@ -173,7 +173,8 @@ def _without_header(
         return None
     start = max((place + 1 for place in range(at) if is_comment(lines[place])), default=0)
     width = column_count(spec)
-    for separator, cells in splits:
+    # In `1,2,a;b` the semicolon is inside a cell.
+    for separator, cells in sorted(splits, key=lambda split: len(split[1]) < (width or 0)):
         if is_data(cells):
             if options.header and _counts_up(cells, len(cells)):
                 warnings.warn(

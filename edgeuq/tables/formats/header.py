@@ -35,10 +35,10 @@ class Layout:
 
 
 def header_layout(
-    lines: list[str], at: int, is_header: Callable[[list[str]], bool]
+    lines: list[str], at: int, default: str, is_header: Callable[[list[str]], bool]
 ) -> Layout | None:
     """The layout if the line at this place is a header, with no more than a title above it."""
-    splits = splits_of(lines[at])
+    splits = splits_of(lines[at], default)
     if _is_set_out_by_spaces(lines[at : at + 2]):
         splits = [(" ", split_line(lines[at], " "))]
     for separator, cells in splits:
@@ -74,12 +74,12 @@ def is_all_quoted(line: str) -> bool:
     return '"' in line and not _QUOTED.sub("", line).strip(SEPARATORS + " ")
 
 
-def splits_of(line: str) -> list[tuple[str, list[str]]]:
+def splits_of(line: str, default: str = ",") -> list[tuple[str, list[str]]]:
     """Each way to split a line, the likeliest first."""
     splits = [(mark, cells) for mark in SEPARATORS if len(cells := split_line(line, mark)) > 1]
     if len(words := line.split()) > 1 and all(map(_is_value, words)):
         splits.append((" ", words))
-    return splits or [(",", split_line(line, ","))]
+    return splits or [(default, split_line(line, default))]
 
 
 def trimmed(cells: list[str]) -> list[str]:
@@ -112,10 +112,12 @@ def _is_set_out_by_spaces(lines: list[str]) -> bool:
     if any(mark in bare for mark in SEPARATORS):
         return False
     names, cells = split_line(header, " "), split_line(row, " ")
-    if is_data(names) or len(cells) < 2:
+    if is_data(names):
         return False
     if is_all_quoted(header):
-        return len(names) > 1 or row.startswith('"')
+        return len(names) > 1 or (len(cells) > 1 and row.startswith('"'))
+    if len(cells) < 2:
+        return False
     return len(cells) - len(names) in (0, 1) and 2 * sum(map(_is_value, cells)) > len(cells)
 
 
@@ -136,7 +138,7 @@ def _with_header(lines: list[str], separator: str, at: int) -> Layout:
 def _has_row_names(lines: list[str], separator: str, names: int, is_quoted: bool) -> bool:
     """Whether each row starts with a name that the header leaves out, as in R's write.table."""
     if is_quoted and lines and lines[0].startswith('"'):
-        text = (line.replace('\\"', "") + "\n" for line in lines)
+        text = (line.replace('\\"', '""') + "\n" for line in lines)
         first = next(csv.reader(text, delimiter=separator, skipinitialspace=True))
         return len(first) == names + 1 and bool(first[-1].strip())
     # Without quotes, only counting tells them from a cell that holds the separator.
