@@ -51,7 +51,7 @@ class Named:
     def input_places(self, reader: RowReader, options: ReadOptions) -> list[int]:
         """The columns that the reader would take from a file with these names."""
         if not self.keys:
-            raise RowError("The rows have no columns. Pass at least one.")
+            raise RowError(f"The rows have no columns. Pass a column of {reader.noun} input.")
         with offering(()):  # `Predictor.score` takes no options of reading
             table = Table(self.names, len(self.keys), iter(()))
             return reader.columns(table, options, False).inputs
@@ -94,6 +94,12 @@ def listed(values: Any, takes: str) -> Any:
     if hasattr(values, "to_pylist") and not hasattr(values, "column_names"):
         return values.to_pylist()
     return list(values) if hasattr(values, "__next__") else values
+
+
+def holds_rows(values: Any) -> bool:
+    if isinstance(values, np.generic):
+        return bool(values.dtype.names)
+    return isinstance(values, Iterable) or hasattr(values, "__getitem__")
 
 
 def one_column_rows(

@@ -1,7 +1,7 @@
 """Python values as images: paths, Pillow images, or arrays of pixels."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,7 @@ import numpy as np
 from edgeuq.arrays import Array
 from edgeuq.errors import BadRowError, RowError
 from edgeuq.modalities.files import FileReader
-from edgeuq.modalities.named_values import listed, one_column_rows
+from edgeuq.modalities.named_values import holds_rows, listed, one_column_rows
 from edgeuq.tables import ReadOptions
 
 IMAGE_NAMES = ("image", "imagepath", "imagefile", "img")
@@ -43,7 +43,7 @@ def image_rows(images: Any, options: ReadOptions = _DEFAULTS, channels: int = 3)
 
 
 def _is_one(images: Any, channels: int) -> bool:
-    if isinstance(images, str | os.PathLike) or not isinstance(images, Iterable | np.void):
+    if isinstance(images, str | os.PathLike) or not holds_rows(images):
         return True
     if (pixels := _pixels(images)) is None or pixels.ndim > 3:
         return False

@@ -53,12 +53,18 @@ def _of_any(
     # A column of a frame holds the rows of a model that takes one number.
     known = set(map(fold, reader.features)) if width == 1 else None
     named = as_named(rows, known)
-    is_numbered = named and named.keys == list(range(len(named.keys)))  # pandas' names for none
+    is_numbered = (
+        named and named.keys and named.keys == list(range(len(named.keys)))
+    )  # pandas' names for none
     if named and (not is_numbered or {*named.names} == {*reader.features}):
         return _of_named(named, reader, row_shape, options)
     if named and not hasattr(rows, "iloc"):
         return _of_columns([named.column(at) for at in named.keys], named.names, row_shape)
     if not isinstance(rows, str) and (table := _as_numbers(rows)) is not None:
+        is_list_of_rows = isinstance(rows, list) and table.ndim > 1 and table.shape != row_shape
+        is_misfit = table.shape[1:] not in (row_shape, (width,))
+        if is_list_of_rows and is_misfit and options.on_error == "skip":
+            return _one_by_one(rows, row_shape)  # as each would be refused beside a good one
         return _flat(table, row_shape), {}
     if _is_cell(rows) or isinstance(rows, Set):
         raise RowError(f"This model takes numbers, not {type(rows).__name__}. Pass {takes}.")
@@ -74,9 +80,9 @@ def _of_named(
     exact = {name: at for at, name in enumerate(names)}
     if reader.features and len(exact) == len(names) and exact.keys() >= {*reader.features}:
         places = [exact[name] for name in reader.features]
-    elif not reader.features and len(names) == width and not options.label_column:
-        places = list(range(width))
-        if width > 1:
+    elif not reader.features and _all_fit(named, row_shape) and not options.label_column:
+        places = list(range(len(names)))
+        if len(names) > 1:
             warn_of_order(names)
     else:
         places = named.input_places(reader, options)
@@ -85,6 +91,13 @@ def _of_named(
         if table.dtype.kind in "fiub":
             return table.astype(np.float64), {}
     return _of_columns([named.column(at) for at in places], [names[at] for at in places], row_shape)
+
+
+def _all_fit(named: Named, row_shape: tuple[int, ...]) -> bool:
+    """Whether there is a column for each number of a row, or for each channel of one window."""
+    count = len(named.keys)
+    is_window = row_shape[1:] == (count,) and len(named.column(0)) == row_shape[0]
+    return is_window or count == math.prod(row_shape)
 
 
 def _of_columns(

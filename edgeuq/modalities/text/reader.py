@@ -19,6 +19,7 @@ from edgeuq.tables.columns import (
 )
 from edgeuq.tables.numbers import Problems
 from edgeuq.tables.reader import Converter
+from edgeuq.tables.remedies import is_offered
 from edgeuq.tables.table import Block, Cells, Table, show
 
 # Spelled as `fold` leaves them.
@@ -60,10 +61,13 @@ class TextReader(OneColumnReader):
             if partners := [at for at in usual_columns(names, usual) if at != text]:
                 pair = only_column(names, partners, "second text", "--pair-column")
         if pair is not None and not self.pairs:
+            remedy = "Pass the first text's column alone"
+            if is_offered("--text-column"):
+                flag = option("--text-column", show(names[text]))
+                remedy = f"To score one column alone, give only {flag}"
             raise RowError(
                 f"Column {show(names[pair])} holds a second text, but this model takes no pairs. "
-                "To score one column alone, give only "
-                f"{option('--text-column', show(names[text]))}."
+                f"{remedy}."
             )
         return columns.with_inputs([text] if pair is None else [text, pair], options, labelled)
 

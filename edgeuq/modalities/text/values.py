@@ -1,6 +1,5 @@
 """Python values as texts, or pairs of texts."""
 
-from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
@@ -9,7 +8,7 @@ import numpy as np
 from edgeuq.errors import BadRowError, RowError
 from edgeuq.limits import MAX_ROW_CHARACTERS
 from edgeuq.modalities.checking import each_checked
-from edgeuq.modalities.named_values import listed, one_column_rows
+from edgeuq.modalities.named_values import holds_rows, listed, one_column_rows
 from edgeuq.modalities.text.reader import TextReader
 from edgeuq.tables import ReadOptions
 
@@ -24,7 +23,7 @@ def text_rows(texts: Any, pairs: bool, options: ReadOptions = _DEFAULTS) -> list
     if isinstance(texts, list) and texts and isinstance(texts[0], str):
         return each_checked(texts, check)
     texts = listed(texts, _TAKEN)
-    if not isinstance(texts, Iterable | np.void) and not hasattr(texts, "__getitem__"):
+    if not holds_rows(texts):
         raise RowError(f"This model takes text, not {type(texts).__name__}. Pass {_TAKEN}.")
     return one_column_rows(texts, TextReader(pairs), options, check)
 
