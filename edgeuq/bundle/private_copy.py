@@ -168,7 +168,7 @@ def _remove_if_abandoned(folder: Path) -> None:
     if sys.platform == "win32":
         (folder / _CLAIM).unlink(missing_ok=True)  # refused while its owner has it open
     else:
-        with (folder / _CLAIM).open("rb+") as claim:
+        with (folder / _CLAIM).open("ab") as claim:
             _lock(claim)
     shutil.rmtree(folder)
 

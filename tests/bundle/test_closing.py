@@ -53,7 +53,7 @@ def test_an_export_has_closed_every_file_that_it_moves(members, precision, tmp_p
     moves, rename = [], Path.rename
 
     def watched(path, target):
-        moves.append(held_under(path if path.is_file() else work))
+        moves.append(held_under(path))
         return rename(path, target)
 
     monkeypatch.setattr(Path, "rename", watched)
