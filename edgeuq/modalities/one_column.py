@@ -30,6 +30,7 @@ from edgeuq.tables.remedies import is_offered
 from edgeuq.tables.table import Table, show, show_all
 
 _UNNAMED_INDEX = re.compile(r'("")?,[^\s,]|"";"')  # how pandas and R start a header
+_INDEXED_ROW = re.compile(r'"?\d+"?[,;]')
 _LAST_CELL = re.compile(r"\S([,;|])[\w.+-]+\s*$")
 _FEWEST_ALIKE = 3
 
@@ -66,7 +67,9 @@ class OneColumnReader:
         def is_header(cells: list[str]) -> bool:
             return bool(wanted & {*map(fold, cells)})
 
-        for at in range(len(lines)) if options.header else ():
+        # Under pandas' own header, whatever a later line looks like, it is a row.
+        is_indexed = _UNNAMED_INDEX.match(lines[0]) and _INDEXED_ROW.match("".join(lines[1:2]))
+        for at in range(1 if is_indexed else len(lines)) if options.header else ():
             if found := header_layout(lines, at, separator, is_header):
                 if at and not options.text_column:
                     self._refuse_two_headers(lines[at - 1], found, options)

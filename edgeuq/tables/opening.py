@@ -5,7 +5,6 @@ import re
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from functools import partial
 from pathlib import Path
 from typing import cast
 
@@ -74,8 +73,7 @@ def open_table(
             if form == "parquet":
                 yield read_parquet(stream)
             elif form == "xlsx":
-                layout = partial(reader.layout, separator="\t", options=options)
-                with open_xlsx(stream, layout, options.on_error == "skip") as sheet:
+                with open_xlsx(stream, reader, options) as sheet:
                     yield sheet
             else:
                 yield _table_of_lines(stream, form, reader, options)

@@ -56,6 +56,16 @@ def test_an_index_beside_one_column_costs_no_row(read, name, content):
     assert read(content, TEXT, name).inputs == TEXTS
 
 
+def test_no_row_under_an_unnamed_index_is_taken_for_the_header(read):
+    assert read(",words\n0,fine\n1,a;text\n", TEXT).inputs == ["fine", "a;text"]
+
+
+def test_a_row_that_only_resembles_a_saved_table_is_one_row(read):
+    assert read('{"text": "a", "data": [{"text": "b"}]}', TEXT, "a.json").inputs == ["a"]
+    assert read('"text"\n"Hi," she\n', TEXT, "a.tsv").inputs == ['"Hi," she']
+    assert read("top marks\n10 10\n", TEXT, header=False).inputs == ["top marks", "10 10"]
+
+
 def test_a_header_that_may_be_a_title_is_not_guessed(read):
     content = ",review body\nx,review\ny,fine\n"
     with pytest.raises(RowError, match=r"header could be .* --text-column"):
@@ -274,6 +284,8 @@ def test_a_workbook(read):
     assert (found.inputs, found.labels) == (['a\t"b"\nc', "42"], ["True", "0"])
     with pytest.warns(EdgeuqWarning, match="Only the sheet 'Sheet1' is read, not 'Sheet2'"):
         assert read(workbook(X.tolist(), rows), THREE, "a.xlsx").inputs.tolist() == X.tolist()
+    with pytest.warns(EdgeuqWarning, match="Only the sheet 'Sheet2' is read, not 'Sheet1'"):
+        assert read(workbook(rows, X.tolist()), THREE, "a.xlsx").inputs.tolist() == X.tolist()
     with pytest.raises(RowError, match="Row 1, column 'c': the value is missing"):
         read(workbook([list("abc"), [1, 2, "=A2+B2"]]), ABC, "a.xlsx")  # it was never calculated
     with pytest.raises(RowError, match="no data rows"):

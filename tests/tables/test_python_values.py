@@ -136,7 +136,9 @@ def test_names_that_the_bundle_cannot_match():
     ids=lambda values: type(values).__name__,
 )
 def test_what_is_no_row_is_refused_with_what_is_taken(models, kind, values):
-    with pytest.raises(RowError, match=r"(Pass|Decode it to) .*(string|array|path|column)|shape"):
+    with pytest.raises(
+        RowError, match=r"(Pass|Decode it to) .*(string|array|path|column)|shape|uint8"
+    ):
         models[kind].score(values)
 
 

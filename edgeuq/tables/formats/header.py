@@ -49,9 +49,9 @@ def header_layout(
 
 def plain_layout(lines: list[str], default: str, options: ReadOptions) -> Layout:
     """For a header that is not a known one: choosing the columns will say what is missing."""
-    separator = " " if _is_set_out_by_spaces(lines[:2]) else _even_separator(lines, default)
+    separator = _even_separator(lines, default)
     if options.header:
-        return _with_header(lines, separator, 0)
+        return _with_header(lines, " " if _is_set_out_by_spaces(lines[:2]) else separator, 0)
     cells = split_line(lines[0], separator)
     rows = [split_line(line, separator) for line in lines]
     # An empty last cell is a column if a row of the same length fills it.
@@ -115,7 +115,8 @@ def _is_set_out_by_spaces(lines: list[str]) -> bool:
     if is_data(names):
         return False
     if is_all_quoted(header):
-        return len(names) > 1 or (len(cells) > 1 and row.startswith('"'))
+        is_named = len(cells) == 2 and (row.startswith('"1" ') or is_all_quoted(row))
+        return len(names) > 1 or is_named
     if len(cells) < 2:
         return False
     return len(cells) - len(names) in (0, 1) and 2 * sum(map(_is_value, cells)) > len(cells)

@@ -48,11 +48,14 @@ def _rows(value: Any, is_row: IsRow) -> list[Any]:
     if not isinstance(value, dict) or not value:
         return [value]
     data, names = value.get("data", ()), value.get("columns")
-    if _holds(data, dict):
+    if value.keys() <= {"schema", "data"} and _holds(data, dict):
         return list(data)
-    if _holds(data, list) and isinstance(names, list) and {*map(len, data)} == {len(names)}:
+    is_split = value.keys() <= {"columns", "index", "data"} and _holds(data, list)
+    if is_split and isinstance(names, list) and {*map(len, data)} == {len(names)}:
         return [dict(zip(map(str, names), row, strict=True)) for row in data]
     parts = list(value.values())
+    if len(parts) == 1 and _holds(parts[0], dict):  # as in {"reviews": [...]}
+        return list(parts[0])
     if _holds(parts, dict) and all(part and part.keys() == parts[0].keys() for part in parts):
         if all(map(str.isdigit, value)) and not all(map(str.isdigit, parts[0])):
             return parts  # by row, then by column

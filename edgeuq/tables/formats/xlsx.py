@@ -2,24 +2,25 @@
 
 import re
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from itertools import chain, dropwhile, islice
+from pathlib import Path
 from typing import Any, BinaryIO
 
 from edgeuq.errors import EdgeuqWarning, RowError, first_line, needs_extra
 from edgeuq.tables.formats.empty_rows import EmptyRows
 from edgeuq.tables.formats.header import SEARCHED_LINES, Layout
+from edgeuq.tables.reader import RowReader
+from edgeuq.tables.rows import ReadOptions
 from edgeuq.tables.table import BLOCK_ROWS, Block, Table, show, show_all
 
 _Row = tuple[int, list[str]]  # its number in the sheet, and its cells
 
 
 @contextmanager
-def open_xlsx(
-    stream: BinaryIO, find_layout: Callable[[list[str]], Layout], skips: bool
-) -> Iterator[Table | None]:
-    """The first visible sheet that holds anything, or None if there is none."""
+def open_xlsx(stream: BinaryIO, reader: RowReader, options: ReadOptions) -> Iterator[Table | None]:
+    """The first visible sheet that has the model's columns, or None if all are empty."""
     with needs_extra("xlsx", "Reading an Excel workbook"):
         import openpyxl
 
@@ -28,22 +29,36 @@ def open_xlsx(
     with closing(book):
         visible = (sheet for sheet in book.worksheets if sheet.sheet_state == "visible")
         sheets = [sheet for sheet in visible if any(_is_filled(row) for row in _rows(sheet))]
-        if len(sheets) > 1:
+        chosen = next(iter(sheets), None)
+        if chosen is not None and len(sheets) > 1:
+            chosen = next((each for each in sheets if _suits(each, reader, options)), chosen)
+            others = [sheet.title for sheet in sheets if sheet is not chosen]
             warnings.warn(
-                f"Only the sheet {show(sheets[0].title)} is read, not "
-                f"{show_all([sheet.title for sheet in sheets[1:]])}. Put the one to read first.",
+                f"Only the sheet {show(chosen.title)} is read, not {show_all(others)}. "
+                "To read another, put it first.",
                 EdgeuqWarning,
                 stacklevel=2,
             )
-        yield _table(_rows(sheets[0]), find_layout, skips) if sheets else None
+        yield None if chosen is None else _table(chosen, reader, options)
 
 
-def _table(rows: Iterator[_Row], find_layout: Callable[[list[str]], Layout], skips: bool) -> Table:
-    rows = dropwhile(lambda row: not _is_filled(row), rows)
+def _suits(sheet: Any, reader: RowReader, options: ReadOptions) -> bool:
+    try:
+        with warnings.catch_warnings(action="ignore"):  # those of the chosen sheet come later
+            table = _table(sheet, reader, options)
+            columns = reader.columns(table, options, False)
+            first = next((block for block in table.blocks if block.row_count), None)
+            return first is not None and bool(reader.converter(first, table, columns, Path()))
+    except RowError:
+        return False
+
+
+def _table(sheet: Any, reader: RowReader, options: ReadOptions) -> Table:
+    rows = dropwhile(lambda row: not _is_filled(row), _rows(sheet))
     first = list(islice(rows, SEARCHED_LINES))
     width = max(len(cells) for _, cells in first)
-    layout = find_layout([_as_line(_padded(cells, width)) for _, cells in first])
-    empty = EmptyRows(skips, "Sheet row")
+    layout = reader.layout([_as_line(_padded(cells, width)) for _, cells in first], "\t", options)
+    empty = EmptyRows(options.on_error == "skip", "Sheet row")
     if layout.names is None:
         for number in range(1, first[0][0]):
             empty.hold(number)
@@ -81,7 +96,8 @@ def _rows(sheet: Any) -> Iterator[_Row]:
 
 
 def _text(cell: Any) -> str:
-    return "" if cell.value is None else str(cell.value)
+    text = "" if cell.value is None else str(cell.value)
+    return text.replace("_x000D_", "\r")  # Excel's spelling of it, which openpyxl leaves
 
 
 def _is_filled(row: _Row) -> bool:
