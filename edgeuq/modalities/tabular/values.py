@@ -11,7 +11,7 @@ from edgeuq.errors import RowError
 from edgeuq.modalities.checking import SomeRowsBad
 from edgeuq.modalities.named_values import Named, as_named, listed
 from edgeuq.modalities.tabular.reader import NumberReader, warn_of_order
-from edgeuq.modalities.tabular.shapes import RowShape, wrong_width
+from edgeuq.modalities.tabular.shapes import RowShape, describe_row, wrong_width
 from edgeuq.tables import ReadOptions
 from edgeuq.tables.columns import fold
 from edgeuq.tables.numbers import NumberParser, first_unusable
@@ -132,7 +132,8 @@ def _one_by_one(rows: Any, row_shape: tuple[int, ...]) -> tuple[Array, Reasons]:
         if array is not None and (array.shape in (row_shape, (width,)) or array.size == width == 1):
             table[at] = array.ravel()
         else:
-            reasons[at] = f"{show(row)} is not real numbers of shape {list(row_shape)}. Correct it."
+            takes = describe_row(RowShape(row_shape))
+            reasons[at] = f"this model takes {takes}, not {show(row)}. Pass an array or a list."
     return table, reasons
 
 

@@ -49,6 +49,6 @@ def _checked(pairs: bool, position: int, row: Any) -> str | tuple[str, ...]:
 
 def _not_text(value: Any) -> str:
     if value is None or (isinstance(value, float) and value != value):
-        return f"the text is missing ({value}). Pass a string."
+        return f"this model takes text, and it is missing ({value}). Pass a string."
     remedy = "Decode it to a string" if isinstance(value, bytes) else "Pass a string"
     return f"this model takes text, not {type(value).__name__}. {remedy}."
