@@ -136,7 +136,9 @@ def test_names_that_the_bundle_cannot_match():
     ids=lambda values: type(values).__name__,
 )
 def test_what_is_no_row_is_refused_with_what_is_taken(models, kind, values):
-    with pytest.raises(RowError, match=r"(Pass|Decode it to) .*(string|array|path|column)|shape"):
+    with pytest.raises(
+        RowError, match=r"(Pass|Decode it to) .*(string|array|path|column)|shape|uint8"
+    ):
         models[kind].score(values)
 
 
@@ -146,12 +148,12 @@ def test_what_is_no_row_is_refused_with_what_is_taken(models, kind, values):
         ("text", REVIEWS.assign(body="x"), "'Review Text', 'body'. Pass only one of them"),
         ("text", {"p": "a", "q": "b"}, "the columns are 'p', 'q'. Pass that column alone"),
         ("text", {"text": TEXTS, "id": [1]}, "differ in length"),
-        ("text", pd.Series(["a", np.nan]), "Row 2: the text is missing"),
+        ("text", pd.Series(["a", np.nan]), "Row 2: this model takes text, and it is missing"),
         ("numbers", SHUFFLED.drop(columns="b").iloc[0], "no column for the model's features 'b'"),
         ("numbers", SHUFFLED[list("abcda")], "Several columns are named 'a'"),
         ("numbers", SHUFFLED.assign(b=["1", "n/a", "2"]), "Row 2: in column 'b', 'n/a' is not"),
         ("numbers", SHUFFLED.assign(b=pd.Timestamp(0)), "Row 1: in column 'b'"),
-        ("numbers", ROWS + 1j, "not real numbers"),
+        ("numbers", ROWS + 1j, "Row 1: this model takes rows of 4 numbers"),
         ("numbers", np.ma.masked_equal(ROWS, -6), "Row 2: the value in column 'b'"),
         ("numbers", "1,2,3,4", "takes numbers, not str"),
         ("numbers", {1, 2, 3, 4}, "takes numbers, not set"),
