@@ -143,7 +143,7 @@ def test_without_an_exchange_the_next_writer_puts_the_old_bundle_back(original, 
             gaps += 1
             with pytest.raises(EdgeuqError, match=r"Rename .*\.previous"):
                 open_bundle(folder)
-        with pytest.raises(EdgeuqError, match="--force"), staged_bundle(folder):
+        with pytest.raises(EdgeuqError, match="force=True"), staged_bundle(folder):
             pass
         assert not litter(folder)
         fresh()

@@ -48,7 +48,7 @@ def test_an_interrupted_export_leaves_the_earlier_bundle(number, mlp_bundle, cop
 
 def test_only_a_bundle_is_replaced_and_only_with_force(mlp_bundle, text_bundle, copy_of, tmp_path):
     bundle = copy_of(mlp_bundle)
-    with pytest.raises(EdgeuqError, match="--force"), staged_bundle(bundle):
+    with pytest.raises(EdgeuqError, match="force=True"), staged_bundle(bundle):
         pass
     with pytest.raises(EdgeuqError, match="not a bundle"), staged_bundle(tmp_path, force=True):
         pass

@@ -75,14 +75,14 @@ def test_the_measure_fills_uncertainty(mlp_bundle):
     ("rows", "options", "message"),
     [
         (ROWS[:, :3], {}, r"shape \[4\].*\[300, 3\]"),
-        (["a film"], {}, "rows of 4 numbers"),
+        (["a film"], {}, r"Row 1: .*numbers of shape \[4\]"),
         ([], {}, "no rows"),
         ([[0, 0, 0, 0], [0, 0, np.nan, 0]], {}, "Row 2.*column 3"),
         ([[0, 1e39, 0, 0]], {}, "Row 1.*column 2"),
         ([[0, 0, 0, 0], [3e38, -3e38, 3e38, 3e38]], {}, "Row 2.*output is not finite"),
         (ROWS, {"method": "bayes"}, "softmax, mc"),
         (ROWS, {"measure": "dropout-entropy"}, "--method mc"),
-        (ROWS, {"dropout_rate": 0.2}, "--method mc"),
+        (ROWS, {"dropout_rate": 0.2}, 'method="mc"'),
     ],
 )
 def test_bad_numbers_and_options_are_named(mlp_bundle, rows, options, message):
@@ -92,7 +92,7 @@ def test_bad_numbers_and_options_are_named(mlp_bundle, rows, options, message):
 
 @pytest.mark.parametrize(
     ("row", "message"),
-    [(None, "takes text"), (float("nan"), "takes text"), ("\ud800", "Unicode"), (1, "characters")],
+    [(None, "is missing"), (float("nan"), "is missing"), ("\ud800", "Unicode"), (1, "characters")],
     ids=["none", "nan", "surrogate", "too long"],
 )
 def test_a_bad_text_is_named(text_bundle, row, message):
