@@ -35,7 +35,7 @@ class JobParcel:
         return cls(job, bundle.folder, bundle.manifest_content, files)
 
     def open(self) -> ScorePlan:
-        files = {name: map(ray.get, pieces) for name, pieces in self.files.items()}
+        files: dict[str, Any] = {name: map(ray.get, each) for name, each in self.files.items()}
         # The driver has given the warnings.
         with warnings.catch_warnings(action="ignore"), spelling_flags(self.job.as_flags):
             return self.job.open(Bundle.from_pieces(self.folder, self.manifest_content, files))
