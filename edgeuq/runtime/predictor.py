@@ -133,7 +133,10 @@ class Predictor:
             method, k, seed, dropout_rate, masks, measure, raw, coverage, max_error, keep_top
         )
         if on_error == "stop":
-            scores = plan.score(self._read(plan.engine, inputs, sample_rate))
+            as_given = sample_rate is None and self._frames == "rgb"
+            scores = plan.score(
+                inputs if as_given else self._read(plan.engine, inputs, sample_rate)
+            )
         elif on_error == "skip":
             scores = self._score_skipping(plan, inputs, sample_rate)
         else:
@@ -143,7 +146,7 @@ class Predictor:
         return scores
 
     def _read(self, engine: Engine, inputs: Any, sample_rate: int | None) -> Any:
-        if (sample_rate is None and self._frames == "rgb") or isinstance(inputs, EncodedRows):
+        if isinstance(inputs, EncodedRows):
             return inputs
         reading = ReadOptions(sample_rate=sample_rate, frames=self._frames)
         return read_values(inputs, engine.modality, reading)

@@ -28,6 +28,7 @@ class HeadRun:
         self.draws = 1 + sampling.k * sampler.random
         self._session = session
         self._most_samples = math.inf if session.device.is_processor else MOST_ROWS // graph.members
+        self._size_without_tokens = row_size(graph, 0)
         self._sampler = sampler
         self._sampling = sampling
         self._over_tokens = any("tokens" in noise.shape for noise in graph.noise)
@@ -47,9 +48,10 @@ class HeadRun:
     ) -> list[Array]:
         """The samples [rows, draws, outputs], then any views. `budget` is for each row."""
         feed = {name: values[name] for name in self.graph.inputs}
-        at_once = min(self.draws, max(1, int(budget / row_size(self.graph, tokens))))
-        if at_once * rows > self._most_samples:
-            at_once = max(1, int(self._most_samples / rows))
+        at_once = self.draws
+        if at_once > 1:
+            size = tokens if self.graph.per_token else self._size_without_tokens
+            at_once = int(min(at_once, budget / size, self._most_samples / rows)) or 1
         calls = [self._session.run(feed | noise, outputs) for noise in self._noise(tokens, at_once)]
         if len(calls) == 1:
             return calls[0]
