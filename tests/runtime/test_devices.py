@@ -23,9 +23,14 @@ PARITY = """
 import sys, numpy as np, edgeuq
 from tests.blobs import sentences
 bundle, device = sys.argv[1:]
-texts = sentences([2, 7, 7, 20])
+texts = sentences([2, 7, 7, 14])
 models = [edgeuq.load(bundle, device=name) for name in ("cpu", device)]
 cpu, other = (model.score(texts, method="mc", k=4).probabilities for model in models)
+try:  # a software driver's attention is wrong from 32 tokens, which must not pass unnoticed
+    long = [model.score(sentences([40] * 4), method="mc", k=4).probabilities for model in models]
+    cpu, other = np.vstack([cpu, long[0]]), np.vstack([other, long[1]])
+except edgeuq.DeviceError as error:
+    assert device == "webgpu" and "at 64 tokens" in str(error), error
 sessions = models[1]._engine._sessions.values()
 print(np.abs(cpu - other).max(), *{each.native.get_providers()[0] for each in sessions})
 """

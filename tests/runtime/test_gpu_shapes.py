@@ -162,3 +162,19 @@ def test_a_model_that_minds_padding_gets_none():
     prepared = engine.prepare(sentences([3, 3, 3, 5]))
     fed = [engine.feed(prepared, *batch)["input_ids"] for batch in engine.batches(prepared, ())]
     assert [each.shape for each in fed] == [(1, 7), (4, 5)]
+
+
+def test_a_device_that_is_wrong_only_for_long_texts_is_refused_there(shapes, monkeypatch):
+    run = Session._run_bound
+
+    def forgets_the_mask(session, feed, *more):
+        if "attention_mask" in feed and feed["attention_mask"].shape[1] >= 32:
+            feed = feed | {"attention_mask": np.ones_like(feed["attention_mask"])}
+        return run(session, feed, *more)
+
+    monkeypatch.setattr(Session, "_run_bound", forgets_the_mask)
+    model = edgeuq.load(TEXT, device="gpu")
+    assert len(model.score(sentences([5]))) == 1
+    for _ in range(2):
+        with pytest.raises(edgeuq.DeviceError, match="at 32 tokens"):
+            model.score(sentences([20]))

@@ -55,13 +55,13 @@ class FixedShapes:
         self._lengths = manifest.modality.lengths
         self._growing = [item for item in manifest.inputs if "tokens" in item.shape]
         self._pad_id = getattr(manifest.preprocess, "pad_id", 0)
-        self._widens = self._lengths.pads and all(i.role != "values" for i in self._growing)
+        self.widens = self._lengths.pads and all(i.role != "values" for i in self._growing)
 
     def plan(
         self, prepared: Prepared, capacity: Callable[[int], int], padding_allowance: int
     ) -> Iterator[tuple[Positions, int]]:
         """As `plan_batches`, but a batch's last row may be repeated to fill it."""
-        if prepared.lengths is not None and self._widens and padding_allowance:
+        if prepared.lengths is not None and self.widens and padding_allowance:
             steps = 2 ** np.ceil(np.log2(np.maximum(prepared.lengths, _FEWEST_FIXED_TOKENS)))
             widths = np.minimum(steps.astype(np.int64), self._lengths.most)
             prepared = replace(prepared, lengths=np.maximum(widths, prepared.lengths))
@@ -72,7 +72,7 @@ class FixedShapes:
     def widened(self, feed: Mapping[str, Array], tokens: int) -> dict[str, Array]:
         """The inputs with more padding, up to the length that `plan` gave."""
         wide = dict(feed)
-        for item in self._growing if self._widens else ():
+        for item in self._growing if self.widens else ():
             values = feed[item.name]
             if item.role == "position_ids":
                 wide[item.name] = np.tile(np.arange(tokens, dtype=values.dtype), (len(values), 1))

@@ -2,11 +2,12 @@
 
 import io
 import warnings
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
-from edgeuq.arrays import DAMAGED_FILE
+from edgeuq.arrays import DAMAGED_FILE, Array
 from edgeuq.bundle import Bundle
 from edgeuq.errors import (
     BundleError,
@@ -91,10 +92,26 @@ def self_check(engine: Engine) -> None:
             f"Cannot read {path}: {first_line(error)}. Check it with `edgeuq info --verify`."
         ) from error
     tokens = max(feed[i.name].shape[1] if "tokens" in i.shape else 0 for i in manifest.inputs)
+    _compare(engine, feed, tokens, expected)
+    engine.check_length = partial(_check_length, feed, tokens, expected)
+
+
+def _check_length(
+    feed: dict[str, Array], stored_tokens: int, expected: Array, engine: Engine, tokens: int
+) -> None:
+    """Padding changes no output, but a GPU has other kernels for long texts, which may be wrong."""
+    if engine.shapes is not None and engine.shapes.widens and tokens > stored_tokens:
+        _compare(engine, engine.shapes.widened(feed, tokens), tokens, expected)
+
+
+def _compare(engine: Engine, feed: dict[str, Array], tokens: int, expected: Array) -> None:
     difference = float(np.abs(engine.full_pass(feed, tokens) - expected).max())
-    if not difference <= _TOLERANCE[manifest.precision] * max(float(np.abs(expected).max()), 1):
+    tolerance = _TOLERANCE[engine.bundle.manifest.precision]
+    if not difference <= tolerance * max(float(np.abs(expected).max()), 1):
+        length = f" at {tokens} tokens" if tokens else ""
         raise DeviceError(
             f"On {engine.device}, {engine.bundle.name} does not give the outputs stored at its "
-            f"export: they differ by {difference:.3g}. Check it with `edgeuq info --verify`; if "
-            f"it is intact, use an fp32 bundle with {option('--device', 'cpu')} on this machine."
+            f"export: they differ by {difference:.3g}{length}. Check it with `edgeuq info "
+            f"--verify`; if it is intact, use an fp32 bundle with {option('--device', 'cpu')} on "
+            "this machine."
         )

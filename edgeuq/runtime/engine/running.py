@@ -69,7 +69,9 @@ class Engine:
         self.prepare = self.modality.preprocessor(bundle.path)
         pads = self.modality.lengths.pads
         self._padding = (_CPU_PADDING if on_cpu else _GPU_PADDING) if pads else 0
-        self._shapes = None if on_cpu else FixedShapes(manifest)
+        self.shapes = None if on_cpu else FixedShapes(manifest)
+        self.check_length: Callable[[Engine, int], None] | None = None  # `self_check` sets it
+        self._checked_lengths: set[int] = set()
         self._most_rows = MOST_ROWS
         if device.kind == "tensorrt":  # whose one range of shapes spans all rows at all lengths
             self._most_rows = self._rows_that_fit((), self.modality.lengths.most)
@@ -108,7 +110,7 @@ class Engine:
                 for whole, part in zip(outputs, batch, strict=True):
                     whole[rows] = part
             if on_progress is not None:
-                on_progress(size if self._shapes is None else np.unique(np.asarray(rows)).size)
+                on_progress(size if self.shapes is None else np.unique(np.asarray(rows)).size)
         if not outputs:
             raise RowError("There are no rows to score. Pass at least one.")
         seen = dict(zip(views, outputs[len(methods) :], strict=True)) if views else {}
@@ -118,16 +120,21 @@ class Engine:
         self, prepared: Prepared, methods: tuple[Method, ...]
     ) -> list[tuple[Positions, int]]:
         """Each batch's rows and its length. On a GPU, its last row may be repeated."""
-        if prepared.count == 1 and self._shapes is None:
+        if prepared.count == 1 and self.shapes is None:
             return [(slice(0, 1), 0 if prepared.lengths is None else int(prepared.lengths[0]))]
         capacity = functools.partial(self.capacity, methods)
-        plan = plan_batches if self._shapes is None else self._shapes.plan
+        plan = plan_batches if self.shapes is None else self.shapes.plan
         return list(plan(prepared, capacity, self._padding))
 
     def feed(self, prepared: Prepared, rows: Positions, tokens: int) -> dict[str, Array]:
         """The model's inputs for one of `batches`."""
         feed = prepared.feed(rows)
-        return feed if self._shapes is None else self._shapes.widened(feed, tokens)
+        if self.shapes is None:
+            return feed
+        if self.check_length is not None and tokens not in self._checked_lengths:
+            self.check_length(self, tokens)
+            self._checked_lengths.add(tokens)
+        return self.shapes.widened(feed, tokens)
 
     def encode(self, feed: Mapping[str, Array]) -> Values:
         """Runs the first encoder. `sample` adds any others, when a head first reads them."""
@@ -191,7 +198,7 @@ class Engine:
         sizes = [row_size(stage, tokens) for encoder in encoders for stage in encoder.stages]
         sizes += [run.size(tokens) for run in runs]
         rows = min(int(self.budget / max([*sizes, tokens]) if sizes else 1), self._most_rows)
-        if self._shapes is None:
+        if self.shapes is None:
             return max(1, rows)
         samples = max((run.draws * run.graph.members for run in runs), default=1)
         return power_of_two_within(min(rows, MOST_ROWS // samples))

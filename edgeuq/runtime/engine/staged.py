@@ -68,7 +68,7 @@ class StagedEngine(Engine):
                 break
             if leaving:
                 leave, stay = np.flatnonzero(sure), np.flatnonzero(~sure)
-                if self._shapes is not None:
+                if self.shapes is not None:
                     leave, stay = filled(leave), filled(stay)
                 features = {name: download(values[name])[leave] for name in way_out.head.inputs}
                 groups.append(features | {_ROWS: rows[leave], EXIT: way_out.block})
