@@ -27,10 +27,13 @@ class Command(click.Command):
         )
 
     def invoke(self, ctx: click.Context) -> Any:
+        from edgeuq.tables.remedies import offering  # not for --help, since it loads NumPy
+
+        flags = {flag for each in self.params for flag in each.opts}
         debug = ctx.params.pop("debug") or ctx.find_root().params.get("debug")
         previous = signal.signal(signal.SIGTERM, _terminate)
         try:
-            with warnings.catch_warnings(), spelling_flags():
+            with warnings.catch_warnings(), spelling_flags(), offering(flags):
                 if not debug:
                     warnings.simplefilter("ignore")
                     warnings.showwarning = _show_warning
@@ -49,7 +52,7 @@ class Command(click.Command):
         except Exception as error:
             if debug:
                 raise
-            raise click.ClickException(_explain(error)) from error
+            raise click.ClickException(_explain(error, flags)) from error
         finally:
             signal.signal(signal.SIGTERM, previous)
 
@@ -62,11 +65,12 @@ def _show_warning(message: Warning | str, *where: Any, **more: Any) -> None:
     click.echo(f"Warning: {message}", err=True)
 
 
-def _explain(error: Exception) -> str:
+def _explain(error: Exception, flags: set[str]) -> str:
     if isinstance(error, EdgeuqError):
         return str(error)
     if isinstance(error, MemoryError):
-        return "Out of memory. Lower --max-batch-tokens or --k."
+        lower = " or ".join(flag for flag in ("--max-batch-tokens", "--k") if flag in flags)
+        return f"Out of memory. {f'Lower {lower}' if lower else 'Close other programs'}."
     if isinstance(error, OSError):
         return f"{first_line(error)}. Check the path, its permissions and the free space."
     return (

@@ -86,12 +86,9 @@ def reading(callback: Callback) -> Callback:
     @functools.wraps(callback)
     def gathered(**arguments: Any) -> Any:
         from edgeuq.tables import ReadOptions
-        from edgeuq.tables.remedies import offering
 
         options = ReadOptions(**{name: arguments.pop(name) for name in names})
-        command = click.get_current_context().command
-        with offering({flag for each in command.params for flag in each.opts}):
-            return callback(reading=options, **arguments)
+        return callback(reading=options, **arguments)
 
     return _all(
         click.option("--text-column", metavar="NAME", help="The column that holds the text."),

@@ -9,7 +9,7 @@ import numpy as np
 
 from edgeuq.modalities.files import FileReader
 from edgeuq.modalities.image.pixels import FILTERS, ImagePreprocessor, ImageSettings
-from edgeuq.modalities.image.values import image_rows
+from edgeuq.modalities.image.values import IMAGE_NAMES, image_rows
 from edgeuq.modalities.modality import Lengths, Locate, ModelInput
 from edgeuq.modalities.tensors import made_up_shape, row_width, tensor_faults
 from edgeuq.tables import Inputs, ReadOptions
@@ -32,7 +32,7 @@ class Images:
 
     @property
     def reader(self) -> FileReader:
-        return FileReader("image", self.suffixes, ("image", "imagepath", "imagefile", "img"))
+        return FileReader("image", self.suffixes, IMAGE_NAMES)
 
     @property
     def lengths(self) -> Lengths:
@@ -60,7 +60,7 @@ class Images:
         return f"an image, brought to {self.settings.size[0]} x {self.settings.size[1]}"
 
     def rows(self, values: Any, options: ReadOptions) -> Inputs:
-        return image_rows(values)
+        return image_rows(values, options, self.settings.channels)
 
     def made_up_rows(self, rng: np.random.Generator) -> Inputs:
         shape = made_up_shape((*self.settings.size, self.settings.channels))

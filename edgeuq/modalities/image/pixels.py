@@ -45,7 +45,7 @@ class ImagePreprocessor(TensorPreprocessor):
 
     def __call__(self, values: Any) -> Prepared:
         """Images are decoded a batch at a time, since thousands would not fit in memory."""
-        images, item = image_rows(values), self.inputs[0]
+        images, item = image_rows(values, channels=self._settings.channels), self.inputs[0]
 
         def decode(position: int) -> Array:
             try:

@@ -55,7 +55,7 @@ class Tabular:
         return f"{row_width(self.inputs):,} numbers{names}; {scaling}"
 
     def rows(self, values: Any, options: ReadOptions) -> Inputs:
-        return number_rows(values, self._scaler.row_shape, self.settings.features)
+        return number_rows(values, self._scaler.row_shape, self.settings.features, options)
 
     def made_up_rows(self, rng: np.random.Generator) -> Inputs:
         # Inputs that are whole numbers may index a table, where only 0 is sure to be in range.

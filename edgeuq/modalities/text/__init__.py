@@ -56,7 +56,7 @@ class Text:
         return f"{texts}, up to {self.lengths.limit}"
 
     def rows(self, values: Any, options: ReadOptions) -> Inputs:
-        return text_rows(values, self.settings.pairs)
+        return text_rows(values, self.settings.pairs, options)
 
     def made_up_rows(self, rng: np.random.Generator) -> Inputs:
         lengths = rng.integers(8, 33, MADE_UP_ROWS).clip(max=max(self.settings.max_tokens // 2, 1))
