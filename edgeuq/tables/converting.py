@@ -28,8 +28,10 @@ def table_chunks(
     several: Sequence[str] = (),
 ) -> Iterator[Rows]:
     """`several` names the model's labels, where a row may have any number of them."""
-    own = {} if options.label_column else label_columns(table.names or (), several)
+    own = {} if options.label_column else label_columns(table.names or (), several, labelled)
     columns = reader.columns(replace(table, set_aside=tuple(own.values())), options, labelled)
+    if not set(own.values()).isdisjoint(columns.inputs):  # features that are named as labels are
+        own = {}
     convert: Converter | None = None
     first_row = 1
     for block in table.blocks:

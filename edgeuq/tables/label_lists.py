@@ -4,12 +4,15 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from edgeuq.tables.columns import fold
+from edgeuq.tables.columns import LABEL_NAMES, fold, usual_columns
 from edgeuq.tables.table import Block
 
 
-def label_columns(names: Sequence[str], labels: Sequence[str]) -> dict[str, int]:
+def label_columns(names: Sequence[str], labels: Sequence[str], labelled: bool) -> dict[str, int]:
     """Each label's own column, if every label has one."""
+    # A model without names has the labels 0, 1, ..., which is also how pandas names features.
+    if all(map(str.isdigit, labels)) and (not labelled or usual_columns(names, LABEL_NAMES)):
+        return {}
     exact = {name: at for at, name in enumerate(names)}
     folded = {fold(name): at for at, name in enumerate(names)}
     found = {label: exact.get(label, folded.get(fold(label))) for label in labels}

@@ -12,6 +12,8 @@ from sklearn.linear_model import LogisticRegression
 from edgeuq import EdgeuqWarning, OptionError, RowError
 from edgeuq.bundle import Head
 from edgeuq.calibration.method import split_rows
+from edgeuq.modalities.reading import read_all
+from edgeuq.modalities.tabular.reader import NumberReader
 from edgeuq.pack.nodes.summary import FLOOR
 from edgeuq.tasks.multi_label import MultiLabel
 from edgeuq.tasks.multi_label.labels import read_label_lists
@@ -178,6 +180,16 @@ def test_too_few_labelled_rows_are_refused_however_many_have_no_label():
     fit, _ = calibrate_draws(HEAD, draws, truth, LABELS)
     with pytest.raises(OptionError, match="needs 19 calibration rows that set thresholds and have"):
         MultiLabel().cover(fit, ScoreOptions(coverage=0.95), LABELS)
+
+
+@pytest.mark.filterwarnings("ignore:.*read in that order")
+@pytest.mark.parametrize(
+    ("header", "features", "labels"), [("a,b", ("a", "b"), ("a", "b")), ("0,1", (), ("0", "1"))]
+)
+def test_features_are_never_taken_for_columns_of_labels(header, features, labels, tmp_path):
+    (path := tmp_path / "rows.csv").write_text(f"{header},labels\n1,0,{labels[1]}\n1,1,\n")
+    rows = read_all(path, NumberReader((2,), features), several=labels)
+    assert rows.inputs.tolist() == [[1, 0], [1, 1]] and rows.labels == [labels[1], ""]
 
 
 NAMES = ("hot", "worn out", "a;b")
