@@ -53,7 +53,7 @@ def atomic_file(path: Path) -> Iterator[BinaryIO]:
             # Private from the start: whoever had opened it could go on reading.
             mode = 0o600 if target.exists() else 0o666
             with open(partial, "xb", opener=lambda name, how: os.open(name, how, mode)) as stream:
-                _copy_access(target, partial)
+                copy_access(target, partial)
                 yield stream
                 stream.flush()
                 os.fsync(stream.fileno())
@@ -74,8 +74,8 @@ def atomic_folder(target: Path) -> Iterator[Path]:
         for path in partial.iterdir():
             with path.open("rb+") as stream:
                 os.fsync(stream.fileno())
-            _copy_access(target / path.name, path)
-        _copy_access(target, partial)
+            copy_access(target / path.name, path)
+        copy_access(target, partial)
         _sync_names(partial)
         if not target.exists():
             partial.rename(target)
@@ -121,7 +121,7 @@ def _recover(folder: Path) -> None:
         shutil.rmtree(partial, ignore_errors=True)
 
 
-def _copy_access(old: Path, new: Path) -> None:
+def copy_access(old: Path, new: Path) -> None:
     """Give what replaces a file or a folder its mode and, as far as allowed, its owners."""
     try:
         status = old.stat()

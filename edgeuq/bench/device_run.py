@@ -72,7 +72,7 @@ def run_on_device(
         on_progress("measuring memory", len(methods) / len(measured))
         rows = sample.take(np.arange(each.latency.batch_rows))
         own = loading._replace(device=str(device), early_exit=each.sampling.early_exit)
-        job = Workload(bundle.folder, own, each.sampling, rows)
+        job = Workload(bundle.whole_folder(), own, each.sampling, rows)
         methods.append(
             MethodResult(
                 name=each.name,

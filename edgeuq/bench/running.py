@@ -58,8 +58,9 @@ def bench(
     check_share("--coverage", coverage)
     check_share("--max-error", max_error)
     opened = open_bundles(_several(bundle))
-    folders = [each.folder for each in opened.values()]
-    refuse_to_overwrite(target, file_of(data), file_of(ood), *folders)
+    for each in opened.values():
+        each.hold()  # now, since the last one's turn may be hours away
+        refuse_to_overwrite(target, file_of(data), file_of(ood), *each.places)
     if target and (target.is_dir() or not target.absolute().parent.is_dir()):
         raise OptionError(f"Cannot write {target}. Name a file in a folder that exists.")
     device_names = _distinct_devices(_several(device))

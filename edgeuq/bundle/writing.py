@@ -9,7 +9,7 @@ from collections.abc import Callable, Container, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from edgeuq.atomic import _copy_access, atomic_file, atomic_folder, partial_files, sole_writer
+from edgeuq.atomic import atomic_file, atomic_folder, copy_access, partial_files, sole_writer
 from edgeuq.bundle.manifest import FORMAT, Manifest
 from edgeuq.bundle.reading import MANIFEST_FILE, Bundle, open_bundle, parse_manifest
 from edgeuq.bundle.stored_files import describe_file
@@ -130,7 +130,7 @@ def _write_file(path: Path, content: bytes) -> None:
     beside = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
     written = beside if path.is_symlink() else path
     with atomic_file(written) as stream:
-        _copy_access(earlier, Path(stream.name))
+        copy_access(earlier, Path(stream.name))
         stream.write(content)
     if written != path:
         written.replace(path)
@@ -140,7 +140,7 @@ def _take_all_permissions(staging: Path, folder: Path) -> None:
     """Their owner may write them, as a staged bundle has yet to be flushed and moved."""
     for path in (*staging.iterdir(), staging):
         same = folder / path.relative_to(staging)
-        _copy_access(same if same.exists() else folder / MANIFEST_FILE, path)
+        copy_access(same if same.exists() else folder / MANIFEST_FILE, path)
         with suppress(OSError):  # FAT has no modes
             path.chmod(path.stat().st_mode | stat.S_IWUSR)
 

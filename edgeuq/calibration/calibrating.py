@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Sequence
 
-from edgeuq.bundle import Bundle, BundlePath, open_bundle
+from edgeuq.bundle import Bundle, BundlePath, open_snapshot
 from edgeuq.bundle.parts import check_output, pack_part, store_parts
 from edgeuq.calibration.method import MIN_ROWS_TO_TUNE, CalibratedMethod, MethodFit
 from edgeuq.calibration.passes import RepeatedDraws
@@ -48,7 +48,7 @@ def calibrate(
     The fits go into the bundle, or into a copy at `output`. Each replaces an earlier one for the
     same sampling options, of which `early_exit` is one.
     """
-    opened, options = open_bundle(bundle), CalibrationOptions(calibrator, sets, per_class)
+    opened, options = open_snapshot(bundle), CalibrationOptions(calibrator, sets, per_class)
     opened.manifest.task.check_calibration(options)
     target = check_output(opened, output, force)
     engine = open_engine(opened, LoadOptions(device, threads, max_batch_tokens, early_exit))

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from edgeuq.arrays import Array
-from edgeuq.bundle import BundlePath, open_bundle
+from edgeuq.bundle import BundlePath, open_snapshot
 from edgeuq.bundle.parts import check_output, pack_part, store_parts
 from edgeuq.errors import OptionError, RowError
 from edgeuq.runtime import fitted_parts
@@ -55,7 +55,7 @@ def fit_novelty(
     Labels are optional. `novelty` is a rank among the rows of `holdout`, else among a part of
     `data` that is set aside. The fit goes into the bundle, or into a copy at `output`.
     """
-    opened = open_bundle(bundle)
+    opened = open_snapshot(bundle)
     target = check_output(opened, output, force)
     if not (views := tuple(opened.manifest.encoders[0].views)):
         raise OptionError(

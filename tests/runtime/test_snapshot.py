@@ -19,6 +19,7 @@ import pytest
 
 import edgeuq
 from edgeuq import BundleError, EdgeuqWarning
+from edgeuq.bench import bench, device_run
 from edgeuq.bundle import open_bundle, open_snapshot, private_copy, reading
 from edgeuq.calibration import calibrate
 from edgeuq.scoring import score
@@ -306,3 +307,14 @@ def test_an_error_names_the_bundles_file_and_not_the_copy(copy_of):
     edgeuq.bundle.seal(folder, manifest)
     with pytest.raises(BundleError, match=f"Cannot read {folder}/tokenizer.json"):
         edgeuq.load(folder)
+
+
+def test_bench_measures_the_version_that_it_began_with(copy_of, hurried, monkeypatch):
+    folder, measured = copy_of(NUMBERS), []
+    monkeypatch.setattr(
+        device_run,
+        "measure_footprint",
+        lambda job: measured.append(open_bundle(job.bundle).version),
+    )
+    bench(None, folder, method="softmax", on_progress=lambda *_: truncate(folder))
+    assert measured == [open_bundle(NUMBERS).version]

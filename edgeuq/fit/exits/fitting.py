@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from edgeuq.bundle import Bundle, BundlePath, EarlyExit, Manifest, open_bundle, update_bundle
+from edgeuq.bundle import Bundle, BundlePath, EarlyExit, Manifest, open_snapshot, update_bundle
 from edgeuq.bundle.parts import check_output, pack_part
 from edgeuq.errors import EdgeuqWarning, OptionError, RowError, needs_extra
 from edgeuq.fit.exits.threshold import Rule, choose_rule, logit_scales, rows_needed
@@ -61,7 +61,7 @@ def fit_exits(
     must be new to the model. The exits go into the bundle, or into a copy at `output`.
     """
     check_share("--agreement", agreement)
-    opened = open_bundle(bundle)
+    opened = open_snapshot(bundle)
     target = check_output(opened, output, force)
     _check_suitable(opened)
     with needs_extra("export", "Fitting exits"):

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from edgeuq.arrays import Array
-from edgeuq.bundle import Bundle, BundlePath, Head, Manifest, open_bundle, update_bundle
+from edgeuq.bundle import Bundle, BundlePath, Head, Manifest, open_snapshot, update_bundle
 from edgeuq.bundle.parts import check_output, pack_part
 from edgeuq.errors import EdgeuqError, EdgeuqWarning, needs_extra
 from edgeuq.fit.heads.examples import read_examples
@@ -61,7 +61,7 @@ def fit_head(
     rows of `holdout`, else by a part of `data` that is set aside. The head goes into the bundle,
     or into a copy at `output`, and replaces one fitted before. Needs the `export` extra.
     """
-    opened = open_bundle(bundle)
+    opened = open_snapshot(bundle)
     recipe = make_recipe(
         opened,
         method,
