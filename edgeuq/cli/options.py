@@ -101,7 +101,7 @@ def reading(callback: Callback) -> Callback:
         click.option(
             "--input-format",
             metavar="FORMAT",
-            help="text, csv, tsv, jsonl, parquet or npy. Default: from the file's suffix.",
+            help="text, csv, tsv, jsonl, json, parquet, xlsx or npy. Default: by the suffix.",
         ),
     )(gathered)
 

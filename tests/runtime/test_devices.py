@@ -23,9 +23,14 @@ PARITY = """
 import sys, numpy as np, edgeuq
 from tests.blobs import sentences
 bundle, device = sys.argv[1:]
-texts = sentences([2, 7, 7, 20])
+texts = sentences([2, 7, 7, 14])
 models = [edgeuq.load(bundle, device=name) for name in ("cpu", device)]
 cpu, other = (model.score(texts, method="mc", k=4).probabilities for model in models)
+try:  # a software driver's attention is wrong from 32 tokens, which must not pass unnoticed
+    long = [model.score(sentences([40] * 4), method="mc", k=4).probabilities for model in models]
+    cpu, other = np.vstack([cpu, long[0]]), np.vstack([other, long[1]])
+except edgeuq.DeviceError as error:
+    assert device == "webgpu" and "at 64 tokens" in str(error), error
 sessions = models[1]._engine._sessions.values()
 print(np.abs(cpu - other).max(), *{each.native.get_providers()[0] for each in sessions})
 """
@@ -86,6 +91,8 @@ def test_the_gpu_wheel_without_a_gpu_never_passes_for_cuda(mlp_bundle, gpu_wheel
     asked = run_python(*score, "--device", "cuda", first_path=[gpu_wheel])
     assert (asked.returncode, asked.stdout, asked.stderr.count("\n")) == (1, "", 1)
     assert "did not load" in asked.stderr and "nvidia-smi" in asked.stderr
+    assert "could not start" not in asked.stderr  # the loader or the driver says what is missing
+    assert all(hint in asked.stderr for hint in ("driver 580", "cudnn]<1.27", "JetPack"))
     auto = run_python(*score, first_path=[gpu_wheel])
     assert auto.returncode == 0 and auto.stdout.startswith('{"row"')
     assert auto.stderr.startswith("Warning: Using the CPU")
@@ -135,7 +142,7 @@ def test_telemetry_is_off_unless_the_user_has_chosen(value, monkeypatch):
     monkeypatch.delenv("ORT_DISABLE_TELEMETRY", raising=False)
     # The import is blocked, so that a choice to send telemetry is never acted on.
     code = """
-import os, sys, contextlib, edgeuq.runtime.wheels as wheels
+import os, sys, contextlib, edgeuq.runtime.devices.installation as wheels
 sys.modules["onnxruntime"] = None
 with contextlib.suppress(Exception): wheels.onnxruntime()
 print(os.environ["ORT_DISABLE_TELEMETRY"])"""

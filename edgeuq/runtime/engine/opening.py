@@ -1,11 +1,13 @@
 """Putting a bundle on a device, and checking that it computes there what it did at export."""
 
+import io
 import warnings
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
-from edgeuq.arrays import DAMAGED_FILE
+from edgeuq.arrays import DAMAGED_FILE, Array
 from edgeuq.bundle import Bundle
 from edgeuq.errors import (
     BundleError,
@@ -36,6 +38,13 @@ class LoadOptions(NamedTuple):
 
 
 def open_engine(bundle: Bundle, options: LoadOptions) -> Engine:
+    """This holds the bundle, so that neither the engine nor its caller sees it change."""
+    bundle.hold()
+    with bundle.loading():
+        return _open_engine(bundle, options)
+
+
+def _open_engine(bundle: Bundle, options: LoadOptions) -> Engine:
     counts = {"--threads": options.threads, "--max-batch-tokens": options.max_batch_tokens}
     for flag, count in counts.items():
         if count is not None and count < 1:
@@ -50,11 +59,11 @@ def open_engine(bundle: Bundle, options: LoadOptions) -> Engine:
         device = "cpu"
         if is_built_in(PROVIDERS["cuda"]) and bundle.manifest.precision != "int8":
             try:
-                return open_engine(bundle, options._replace(device="cuda"))
+                return _open_engine(bundle, options._replace(device="cuda"))
             except EdgeuqError as error:
-                warnings.warn(f"Using the CPU. {error}", EdgeuqWarning, stacklevel=4)
+                warnings.warn(f"Using the CPU. {error}", EdgeuqWarning, stacklevel=6)
         elif conflict := wheel_conflict():
-            warnings.warn(f"Using the CPU. {conflict}", EdgeuqWarning, stacklevel=4)
+            warnings.warn(f"Using the CPU. {conflict}", EdgeuqWarning, stacklevel=6)
     on_cuda = device.lower().partition(":")[0] in ("cuda", "tensorrt")
     if on_cuda and bundle.manifest.precision == "int8":
         raise DeviceError(
@@ -73,9 +82,9 @@ def self_check(engine: Engine) -> None:
     manifest = engine.bundle.manifest
     if manifest.self_check is None:
         return
-    path = engine.bundle.path(manifest.self_check)
+    path = engine.bundle.folder / manifest.self_check
     try:
-        with np.load(path, allow_pickle=False) as stored:
+        with np.load(io.BytesIO(engine.bundle.read(path.name)), allow_pickle=False) as stored:
             feed = {item.name: stored[item.name] for item in manifest.inputs}
             expected = stored[EXPECTED]
     except DAMAGED_FILE as error:
@@ -83,10 +92,26 @@ def self_check(engine: Engine) -> None:
             f"Cannot read {path}: {first_line(error)}. Check it with `edgeuq info --verify`."
         ) from error
     tokens = max(feed[i.name].shape[1] if "tokens" in i.shape else 0 for i in manifest.inputs)
+    _compare(engine, feed, tokens, expected)
+    engine.check_length = partial(_check_length, feed, tokens, expected)
+
+
+def _check_length(
+    feed: dict[str, Array], stored_tokens: int, expected: Array, engine: Engine, tokens: int
+) -> None:
+    """Padding changes no output, but a GPU has other kernels for long texts, which may be wrong."""
+    if engine.shapes is not None and engine.shapes.widens and tokens > stored_tokens:
+        _compare(engine, engine.shapes.widened(feed, tokens), tokens, expected)
+
+
+def _compare(engine: Engine, feed: dict[str, Array], tokens: int, expected: Array) -> None:
     difference = float(np.abs(engine.full_pass(feed, tokens) - expected).max())
-    if not difference <= _TOLERANCE[manifest.precision] * max(float(np.abs(expected).max()), 1):
+    tolerance = _TOLERANCE[engine.bundle.manifest.precision]
+    if not difference <= tolerance * max(float(np.abs(expected).max()), 1):
+        length = f" at {tokens} tokens" if tokens else ""
         raise DeviceError(
             f"On {engine.device}, {engine.bundle.name} does not give the outputs stored at its "
-            f"export: they differ by {difference:.3g}. Check it with `edgeuq info --verify`; if "
-            f"it is intact, use an fp32 bundle with {option('--device', 'cpu')} on this machine."
+            f"export: they differ by {difference:.3g}{length}. Check it with `edgeuq info "
+            f"--verify`; if it is intact, use an fp32 bundle with {option('--device', 'cpu')} on "
+            "this machine."
         )
