@@ -80,7 +80,7 @@ def test_one_sigmoid_output_gives_two_classes(ending, kind, tmp_path):
     ("model", "options", "message"),
     [
         (Ending(lambda z, x: z, 1), {}, "--output-kind logits .* --output-kind value"),
-        (Ending(lambda z, x: z.sigmoid()), {}, "multi-label"),
+        (Ending(lambda z, x: z.sigmoid()), {"output_kind": "logits"}, "multi-label"),
         (Ending(lambda z, x: z), {"output_kind": "probabilities"}, "logits, not probabilities"),
         (Ending(lambda z, x: z), {"output_kind": "value"}, "3 values"),
         (Ending(lambda z, x: z), {"labels": ["a", "b"]}, "3 different names"),

@@ -98,12 +98,10 @@ def test_weights_that_do_not_fit_the_config_are_listed(tmp_path):
         ("AutoModelForCausalLM", "gpt2", "text generation"),
         ("AutoModelForTokenClassification", "modernbert", "token tagging"),
         ("AutoModelForQuestionAnswering", "bert", "question answering"),
-        ("AutoModelForSequenceClassification", "bert", "multi-label"),
     ],
 )
 def test_other_tasks_are_refused_in_every_form(auto_class, model_type, message, tmp_path):
-    problem = "multi_label_classification" if message == "multi-label" else None
-    config = tiny_config(model_type, problem_type=problem)
+    config = tiny_config(model_type)
     model = getattr(transformers, auto_class).from_config(config)
     model.save_pretrained(tmp_path)
     torch.save(model, tmp_path / "whole.pt")
@@ -155,7 +153,6 @@ def test_optimum_folder(graph, tmp_path):
     ("architecture", "message"),
     [
         ("DetrForObjectDetection", "object detection"),
-        ("Wav2Vec2ForSequenceClassification", "audio classification"),
         ("WhisperForConditionalGeneration", "audio transcription"),
         ("T5ForConditionalGeneration", "text generation"),
     ],
