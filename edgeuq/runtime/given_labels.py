@@ -33,7 +33,7 @@ def several_labels_each(labels: Any, count: int, several: Sequence[str]) -> list
 
 def _cells(labels: Any, several: Sequence[str]) -> list[Any]:
     names = list(labels if isinstance(labels, Mapping) else getattr(labels, "columns", ()))
-    if own := label_columns([str(name) for name in names], several):
+    if own := label_columns([str(name) for name in names], several, labelled=True):
         columns = [_plain(labels[names[at]]) for at in own.values()]
         if all(isinstance(cells, list) and len(cells) == len(columns[0]) for cells in columns):
             return [dict(zip(own, row, strict=True)) for row in zip(*columns, strict=True)]
