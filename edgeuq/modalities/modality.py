@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar, Literal, Protocol
+from typing import Any, ClassVar, Literal, Protocol, TypeVar
 
 import numpy as np
 
@@ -16,8 +16,11 @@ MOST_VALUES = 2**26  # in one row of an input, or in one draw of noise
 MOST_PADDING = 2**16  # in tokens
 
 
-Role = Literal["ids", "attention_mask", "segment_ids", "position_ids", "lengths", "values"]
+Role = Literal[
+    "ids", "attention_mask", "segment_ids", "position_ids", "lengths", "values", "sample_mask"
+]
 Positions = Array | slice
+Width = TypeVar("Width", int, Array)
 Locate = Callable[[str], Path]  # a file of the bundle, by its name
 
 
@@ -26,7 +29,14 @@ class ModelInput:
     name: str
     role: Role
     dtype: Literal["float32", "float64", "int64", "int32", "uint8", "bool"]
-    shape: tuple[int | Literal["batch", "tokens"], ...]
+    shape: tuple[int | Literal["batch", "tokens", "samples"], ...]
+
+    @property
+    def growing_axis(self) -> int | None:
+        """The one whose size depends on the rows. `Lengths.tokens_in` counts its tokens."""
+        return next(
+            (at for at, size in enumerate(self.shape) if at and isinstance(size, str)), None
+        )
 
 
 @dataclass(slots=True)
@@ -35,6 +45,7 @@ class Prepared:
     feed: Callable[[Positions], dict[str, Array]]  # the model's inputs for those rows
     lengths: Array | None = None  # tokens a row; None where all rows have one shape
     truncated_rows: Sequence[int] = ()  # the positions of rows cut to the model's limit
+    widths: Array | None = None  # of the growing axis, where a token spans several of its values
 
     @property
     def truncated(self) -> int:
@@ -49,9 +60,15 @@ class Lengths:
     most: int = 0
     pads: bool = False  # whether rows of different lengths may share a batch
     limit: str = ""  # what longer rows are cut to, in words
+    # A token of sound is a frame. The first needs so many samples, and each other `step` more.
+    first: int = 1
+    step: int = 1
 
     def clip(self, tokens: int) -> int:
         return max(self.fewest, min(tokens, self.most))
+
+    def tokens_in(self, width: Width) -> Width:
+        return (width + (self.step - self.first)) // self.step
 
 
 class Preprocessor(Protocol):

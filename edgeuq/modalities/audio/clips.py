@@ -1,0 +1,112 @@
+"""From a file or an array to mono samples at a model's rate, reading no more than it takes."""
+
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from edgeuq.arrays import Array
+from edgeuq.errors import RowError, first_line, needs_extra
+
+_BLOCK_VALUES = 2**16  # read at once, and at most as many again once resampled
+_MOST_STRETCH = 1000  # between two rates; beyond it, one of them is damaged or in kHz
+# Readers pass over a WAV file that ends early, and libsndfile tells of it only in its log.
+_MISSING_DATA = re.compile(r"^data : (\d+) \(should be (\d+)\)", re.MULTILINE)
+_UNKNOWN_SIZE = 0x7FFF0000  # and above: what a recorder writes that cannot seek back
+
+
+@dataclass(frozen=True, eq=False)
+class Clip:
+    """An array that knows its rate."""
+
+    samples: Array  # [samples] or [samples, channels], as floats or as PCM integers
+    rate: int
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        """What its hash is taken of."""
+        return np.asarray(self.samples, dtype, copy=copy)
+
+
+def read_clip(clip: Path | Clip, rate: int, most: int) -> Array:
+    """Its first `most` samples, as float32, and one more if it goes on."""
+    if isinstance(clip, Path):
+        return _read_file(clip, rate, most)
+    samples = clip.samples.reshape(len(clip.samples), -1) if clip.samples.size else np.zeros((0, 1))
+    size = _block_size(clip.rate, rate, samples.shape[1])
+    blocks = (_as_floats(samples[at : at + size]) for at in range(0, len(samples), size))
+    return _start_of(blocks, clip.rate, rate, most, "the clip")
+
+
+def _read_file(path: Path, rate: int, most: int) -> Array:
+    with needs_extra("audio", "Reading audio files"):
+        import soundfile
+
+    try:
+        # Opened by its descriptor, so that its contents alone say what it is, as on a worker.
+        with (
+            path.open("rb") as named,
+            open(named.fileno(), "rb", closefd=False) as stream,
+            soundfile.SoundFile(stream) as file,
+        ):
+            sizes = _MISSING_DATA.search(file.extra_info)
+            if sizes and int(sizes[2]) + 1 < int(sizes[1]) < _UNKNOWN_SIZE:
+                raise RowError(f"{path} ends before its header says. Copy or record it again.")
+            blocks = _blocks(file, _block_size(file.samplerate, rate, file.channels))
+            return _start_of(blocks, file.samplerate, rate, most, str(path))
+    except soundfile.LibsndfileError as error:
+        raise RowError(
+            f"Cannot read {path} as audio: {error.error_string.rstrip('.')}. Give a whole WAV, "
+            "FLAC, OGG or MP3 file."
+        ) from error
+    except (OSError, ValueError) as error:
+        raise RowError(f"Cannot read {path}: {first_line(error)}. Check the path.") from error
+
+
+def _blocks(file: Any, size: int) -> Iterator[Array]:
+    """`SoundFile.blocks` trusts the header's length, which for MP3 is a guess."""
+    while len(block := file.read(size, "float32", always_2d=True)):
+        yield block
+
+
+def _block_size(own_rate: int, rate: int, channels: int) -> int:
+    return max(1, int(_BLOCK_VALUES * min(own_rate / rate, 1 / channels)))
+
+
+def _as_floats(samples: Array) -> Array:
+    """Integers are scaled as a WAV file's are."""
+    floats = samples.astype(np.float32)
+    if samples.dtype.kind == "f":
+        return floats
+    return floats / np.float32(2 ** (8 * samples.itemsize - 1)) - (samples.dtype.kind == "u")
+
+
+def _start_of(blocks: Iterable[Array], own_rate: int, rate: int, most: int, name: str) -> Array:
+    if max(own_rate / rate, rate / own_rate) > _MOST_STRETCH:
+        raise RowError(
+            f"{name} has a rate of {own_rate:,} Hz, too far from the model's {rate:,} Hz. "
+            "Correct its rate."
+        )
+    mono = (block.mean(axis=1) for block in blocks)
+    parts, count = [np.zeros(0, np.float32)], 0
+    for part in mono if own_rate == rate else _resampled(mono, own_rate, rate):
+        parts.append(part)
+        if (count := count + len(part)) > most:
+            break
+    samples = np.concatenate(parts)[: most + 1].copy()
+    if not count:
+        raise RowError(f"{name} is empty. Replace it, or leave it out.")
+    if not np.isfinite(samples).all():
+        raise RowError(f"{name} has samples that are not finite. Replace it.")
+    return samples
+
+
+def _resampled(blocks: Iterable[Array], own_rate: int, rate: int) -> Iterator[Array]:
+    with needs_extra("audio", f"Resampling audio from {own_rate:,} to {rate:,} Hz"):
+        import soxr
+
+    stream = soxr.ResampleStream(own_rate, rate, 1, "float32", "HQ")
+    yield from map(stream.resample_chunk, blocks)
+    yield stream.resample_chunk(np.zeros(0, np.float32), last=True)
