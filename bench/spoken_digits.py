@@ -6,7 +6,6 @@ python bench/spoken_digits.py DATA runs/digits
 import argparse
 import json
 import tarfile
-import warnings
 from pathlib import Path
 
 import numpy as np
@@ -18,6 +17,7 @@ from torch import nn
 from torchmetrics.functional.classification import multiclass_calibration_error
 
 import edgeuq
+from edgeuq.calibration import calibrate
 from edgeuq.export import export
 from edgeuq.fit import fit_novelty
 
@@ -174,10 +174,9 @@ def main() -> None:
     model = network().eval()
     model.load_state_dict(torch.load(weights))
 
-    warnings.filterwarnings("once", category=edgeuq.EdgeuqWarning)
     export(model, bundle, force=True, preprocess={"sample_rate": RATE, "seconds": 1})
     fit_novelty(clips / "train", bundle)
-    edgeuq.calibrate(clips / "validation", bundle)
+    calibrate(clips / "validation", bundle)
     predictor, test = edgeuq.load(bundle), listed(clips / "test")[0]
     figures = {
         "largest_difference_from_pytorch": parity(model, predictor, test),
