@@ -1,5 +1,6 @@
 """From a file or an array to mono samples at a model's rate, reading no more than it takes."""
 
+import functools
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -49,7 +50,7 @@ def _read_file(path: Path, rate: int, most: int) -> Array:
         with (
             path.open("rb") as named,
             open(named.fileno(), "rb", closefd=False) as stream,
-            soundfile.SoundFile(stream) as file,
+            _forward_only(soundfile.SoundFile)(stream) as file,
         ):
             sizes = _MISSING_DATA.search(file.extra_info)
             if sizes and int(sizes[2]) + 1 < int(sizes[1]) < _UNKNOWN_SIZE:
@@ -57,12 +58,18 @@ def _read_file(path: Path, rate: int, most: int) -> Array:
             blocks = _blocks(file, _block_size(file.samplerate, rate, file.channels))
             return _start_of(blocks, file.samplerate, rate, most, str(path))
     except soundfile.LibsndfileError as error:
+        cause = error.error_string.removeprefix("Error : ").rstrip(".")
         raise RowError(
-            f"Cannot read {path} as audio: {error.error_string.rstrip('.')}. Give a whole WAV, "
-            "FLAC, OGG or MP3 file."
+            f"Cannot read {path} as audio: {cause}. Give a whole WAV, FLAC, OGG or MP3 file."
         ) from error
     except (OSError, ValueError) as error:
         raise RowError(f"Cannot read {path}: {first_line(error)}. Check the path.") from error
+
+
+@functools.cache
+def _forward_only(sound_file: type) -> Any:
+    """soundfile seeks after each block if it can, which silences the next frames of an MP3."""
+    return type("ForwardOnly", (sound_file,), {"seekable": lambda self: False})
 
 
 def _blocks(file: Any, size: int) -> Iterator[Array]:

@@ -12,6 +12,7 @@ import numpy as np
 from edgeuq.arrays import Array
 from edgeuq.errors import BadRowError, EdgeuqWarning, OptionError, RowError
 from edgeuq.modalities.audio.clips import Clip
+from edgeuq.modalities.checking import each_checked
 from edgeuq.modalities.files import PATH_NAMES
 from edgeuq.tables.columns import usual_columns
 from edgeuq.tables.table import show_all
@@ -30,7 +31,7 @@ def clip_rows(values: Any, sample_rate: int | None) -> list[Path | Clip]:
     rows = [values] if _is_one_clip(values) else list(values)
     if rows and isinstance(rows[0], Real):  # a list of one clip's samples
         rows = [rows]
-    clips = [_clip(row, sample_rate, position) for position, row in enumerate(rows)]
+    clips = each_checked(rows, lambda position, row: _clip(row, sample_rate, position))
     new = (clip for clip, row in zip(clips, rows, strict=True) if clip is not row)
     if any(isinstance(clip, Clip) and _is_unscaled(clip.samples) for clip in new):
         warnings.warn(

@@ -188,6 +188,11 @@ def _of_any_length(model: SourceModel, settings: AudioSettings) -> AudioPlan:
     def runs(samples: int) -> bool:
         return _failure(model, AudioPlan(inputs, _with_length(settings, samples))) is None
 
+    if failure := _failure(model, AudioPlan(inputs, settings), rows=1):
+        raise EdgeuqError(
+            f"The model does not run on a clip of {settings.lengths.limit}: {failure}. Give the "
+            f'"seconds" that it takes in {option("--preprocess")}.'
+        )
     shortest = bisect.bisect_left(range(trial), True, lo=1, key=runs)
     return AudioPlan(inputs, replace(settings, min_samples=shortest))
 
@@ -233,9 +238,9 @@ def _inputs(
     return tuple(inputs)
 
 
-def _failure(model: SourceModel, plan: AudioPlan) -> str | None:
+def _failure(model: SourceModel, plan: AudioPlan, rows: int = _TRIED_ROWS) -> str | None:
     try:
-        model.run(plan.generate(_TRIED_ROWS, 0, 0).feed)
+        model.run(plan.generate(rows, 0, 0).feed)
     except Exception as error:
         if isinstance(error, EdgeuqError) and error.__cause__ is None:
             raise
