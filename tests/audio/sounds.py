@@ -99,7 +99,7 @@ def trained_listener():
 
 _SIZES = {
     "hidden_size": 16,
-    "num_hidden_layers": 2,
+    "num_hidden_layers": 1,
     "num_attention_heads": 2,
     "intermediate_size": 24,
     "initializer_range": 0.3,

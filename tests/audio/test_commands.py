@@ -12,6 +12,7 @@ import pytest
 import soundfile
 
 import edgeuq
+from edgeuq.bundle import open_bundle
 from edgeuq.calibration import calibrate
 from edgeuq.errors import OptionError
 from edgeuq.fit import fit_novelty
@@ -93,7 +94,6 @@ def test_the_manual_runs(run_cli, listener_bundle, copy_of, hurried):
     assert min(edgeuq.load().score(Path("DATA/noise").iterdir()).novelty) > 0.95
     assert "an audio clip, in mono at 8,000 Hz, brought to 0.25 s" in run_cli("info").stdout
     assert "laplace" in said["bench"].stdout and "laplace" in Path("report.html").read_text()
-    assert run_cli("bench", "--method", "softmax").exit_code == 0  # on made-up clips
     session = onnxruntime.InferenceSession("sounds.onnx", providers=["CPUExecutionProvider"])
     clip = soundfile.read(f"DATA/test/{scored[0]['file']}", 2000, dtype="float32", fill_value=0)[0]
     (found,) = session.run(["probabilities"], {"waveform": clip[None]})
@@ -117,6 +117,12 @@ def test_arrays_calibrate_and_fit_as_their_files_do(listener_bundle, tmp_path):
         scores = edgeuq.load(copy).score(tone(600, 0.2, 8000), sample_rate=8000)
         fields.append([*scores.probabilities[0], *scores.novelty])
     np.testing.assert_allclose(fields[1:], [fields[0]] * 2, atol=1e-4)
+
+
+def test_made_up_clips_serve_for_timing(meter_bundle):
+    model = edgeuq.load(meter_bundle)
+    clips = open_bundle(meter_bundle).manifest.modality.made_up_rows(np.random.default_rng(0))
+    assert np.ptp(model.score(clips[:9]).samples[:, 0, 0]) > 0
 
 
 def test_scoring_imports_no_training_library(listener_bundle, damaged):
