@@ -68,7 +68,8 @@ class Lengths:
         return max(self.fewest, min(tokens, self.most))
 
     def tokens_in(self, width: Width) -> Width:
-        return (width + (self.step - self.first)) // self.step
+        tokens: Width = (width + (self.step - self.first)) // self.step
+        return tokens
 
 
 class Preprocessor(Protocol):

@@ -41,7 +41,8 @@ class FilterBank:
     def triangles(self, rate: int) -> Array:
         """[bands, bins], evenly spaced and straight-sided on the mel scale."""
         bins = _mels(np.fft.rfftfreq(self.fft_size, 1 / rate))
-        edges = np.linspace(*_mels(np.array([_LOWEST_HZ, rate // 2])), self.bands + 2)
+        lowest, highest = _mels(np.array([_LOWEST_HZ, rate // 2]))
+        edges = np.linspace(lowest, highest, self.bands + 2)
         return np.array(
             [np.interp(bins, edges[at : at + 3], [0, 1, 0]) for at in range(self.bands)]
         )
