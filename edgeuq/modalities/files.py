@@ -18,7 +18,7 @@ from edgeuq.tables.opening import FOLDER
 from edgeuq.tables.reader import Converter
 from edgeuq.tables.table import Block, Cells, Table, show, show_all
 
-PATH_NAMES = ("path", "file", "filename", "filepath")
+_PATH_NAMES = ("path", "file", "filename", "filepath")
 _BLOCK_FILES = 256
 
 
@@ -27,7 +27,7 @@ class FileReader(OneColumnReader):
 
     def __init__(self, noun: str, suffixes: Mapping[str, str], names: Iterable[str]) -> None:
         self.noun = noun
-        self.usual_names = {*names, *PATH_NAMES}
+        self.usual_names = {*names, *_PATH_NAMES}
         self._suffixes = suffixes
 
     def open_own(self, source: Path, form: str) -> AbstractContextManager[Table] | None:

@@ -20,6 +20,7 @@ from edgeuq.modalities.audio import waveforms
 from edgeuq.modalities.audio.clips import Clip, read_clip
 from edgeuq.modalities.audio.filter_bank import FilterBank
 from edgeuq.modalities.audio.values import clip_rows
+from edgeuq.tables import ReadOptions
 from edgeuq.tables.rows import row_hashes
 from tests.audio.sounds import noisy_tones, tone
 
@@ -202,7 +203,9 @@ def test_a_missing_extra_is_no_bad_row(tmp_path, meter, monkeypatch):
 
 
 def test_arrays_are_hashed_by_their_samples():
-    hashes = row_hashes(clip_rows([CLIP, CLIP.astype(float), CLIP[:-1], -CLIP], 8000))
+    hashes = row_hashes(
+        clip_rows([CLIP, CLIP.astype(float), CLIP[:-1], -CLIP], ReadOptions(sample_rate=8000))
+    )
     assert hashes[0] == hashes[1] and len(set(hashes)) == 3
 
 

@@ -61,7 +61,7 @@ class Audio:
         )
 
     def rows(self, values: Any, options: ReadOptions) -> Inputs:
-        return clip_rows(values, options.sample_rate)
+        return clip_rows(values, options)
 
     def made_up_rows(self, rng: np.random.Generator) -> Inputs:
         rate, samples = self.settings.sample_rate, self.settings.max_samples

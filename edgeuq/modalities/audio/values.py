@@ -10,28 +10,29 @@ from typing import Any
 import numpy as np
 
 from edgeuq.arrays import Array
-from edgeuq.errors import BadRowError, EdgeuqWarning, OptionError, RowError
+from edgeuq.errors import BadRowError, EdgeuqWarning, OptionError
 from edgeuq.modalities.audio.clips import Clip
 from edgeuq.modalities.checking import each_checked
-from edgeuq.modalities.files import PATH_NAMES
-from edgeuq.tables.columns import usual_columns
-from edgeuq.tables.table import show_all
+from edgeuq.modalities.files import FileReader
+from edgeuq.modalities.named_values import as_named
+from edgeuq.tables import ReadOptions
 
 USUAL_COLUMNS = ("audio", "audiopath", "audiofile", "clip", "sound", "wav", "recording")
 
+_COLUMNS = FileReader("audio clip", {}, USUAL_COLUMNS)
 _MOST_CHANNELS = 8  # an axis this short is the channels
 _PCM = ("int8", "uint8", "int16", "int32")
 _LOUDEST = 16  # far past any overshoot of a filter, and far below a 16-bit recording's peak
 _TAKEN = "Pass paths, or arrays of [samples] or [samples, channels]"
 
 
-def clip_rows(values: Any, sample_rate: int | None) -> list[Path | Clip]:
-    if hasattr(values, "columns"):
-        values = _column(values)
+def clip_rows(values: Any, options: ReadOptions) -> list[Path | Clip]:
+    if hasattr(values, "columns") and (table := as_named(values, None)):
+        values = table.column(table.input_places(_COLUMNS, options)[0])
     rows = [values] if _is_one_clip(values) else list(values)
     if rows and isinstance(rows[0], Real):  # a list of one clip's samples
         rows = [rows]
-    clips = each_checked(rows, lambda position, row: _clip(row, sample_rate, position))
+    clips = each_checked(rows, lambda position, row: _clip(row, options.sample_rate, position))
     new = (clip for clip, row in zip(clips, rows, strict=True) if clip is not row)
     if any(isinstance(clip, Clip) and _is_unscaled(clip.samples) for clip in new):
         warnings.warn(
@@ -41,17 +42,6 @@ def clip_rows(values: Any, sample_rate: int | None) -> list[Path | Clip]:
             stacklevel=6,
         )
     return clips
-
-
-def _column(frame: Any) -> Any:
-    names = list(map(str, frame.columns))
-    usual = usual_columns(names, {*USUAL_COLUMNS, *PATH_NAMES}) if len(names) > 1 else [0]
-    if len(usual) != 1 or not names:
-        raise RowError(
-            f"Cannot tell which column holds the clips: the columns are {show_all(names)}. "
-            "Pass that column alone."
-        )
-    return frame[list(frame.columns)[usual[0]]]
 
 
 def _is_one_clip(values: Any) -> bool:

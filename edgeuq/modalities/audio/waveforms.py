@@ -13,7 +13,9 @@ from edgeuq.modalities.audio.clips import read_clip
 from edgeuq.modalities.audio.filter_bank import FilterBank, LogMels
 from edgeuq.modalities.audio.values import clip_rows
 from edgeuq.modalities.modality import MOST_VALUES, Lengths, ModelInput, Positions, Prepared
+from edgeuq.tables import ReadOptions
 
+_AS_READ = ReadOptions()  # arrays have been given their rate by now
 _KEPT_SAMPLES = 2**24  # 64 MB of decoded clips; the rest are decoded again for their batch
 _LEAST_VARIANCE = 1e-7
 _MOST_BANDS = _MOST_WINDOW = 2**12
@@ -83,7 +85,7 @@ class AudioPreprocessor:
 
     def __call__(self, values: Any) -> Prepared:
         """Only decoding tells a length for certain, but thousands of clips would fill memory."""
-        clips, rate = clip_rows(values, None), self._settings.sample_rate
+        clips, rate = clip_rows(values, _AS_READ), self._settings.sample_rate
         most = self._settings.max_samples
 
         def decode(position: int) -> Array:

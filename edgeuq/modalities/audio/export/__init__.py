@@ -257,7 +257,8 @@ def _example_clips(given: InputEvidence, plan: AudioPlan) -> Any:
         if (arrays := example_arrays(example)) is None:
             return given.example_rows(plan)
         example = next(iter(arrays.values()), [])
-    return clip_rows(example, given.reading.sample_rate or plan.settings.sample_rate)[:EXAMPLE_ROWS]
+    rate = given.reading.sample_rate or plan.settings.sample_rate
+    return clip_rows(example, replace(given.reading, sample_rate=rate))[:EXAMPLE_ROWS]
 
 
 EXPORT = InputExport(AudioKeys, _claims, _plan)
