@@ -69,5 +69,5 @@ class Audio:
         return [Clip(made_up_clip(samples, rng), rate) for _ in range(made_up_shape((samples,))[0])]
 
     def preprocessor(self, locate: Locate) -> AudioPreprocessor:
-        companions = {setting: locate(name) for setting, name in self.files.items()}
+        companions = {setting: locate(name).read_bytes() for setting, name in self.files.items()}
         return AudioPreprocessor(self.settings, self.inputs, companions)

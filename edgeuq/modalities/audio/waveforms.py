@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, ClassVar, Literal
 
 import numpy as np
@@ -75,7 +74,7 @@ class AudioSettings:
 
 class AudioPreprocessor:
     def __init__(
-        self, settings: AudioSettings, inputs: Sequence[ModelInput], companions: Mapping[str, Path]
+        self, settings: AudioSettings, inputs: Sequence[ModelInput], companions: Mapping[str, bytes]
     ) -> None:
         self._settings = settings
         self._inputs = inputs
@@ -118,7 +117,7 @@ class AudioPreprocessor:
         return self._prepared(np.array(counts), [made_up_clip(n, rng) for n in counts].__getitem__)
 
     def files(self) -> dict[str, bytes]:
-        return {setting: path.read_bytes() for setting, path in self._companions.items()}
+        return dict(self._companions)
 
     def features(self, samples: Array) -> Array:
         """What the model reads of one clip, which is at its rate and within its length."""
