@@ -3,6 +3,7 @@ DEVICE ?= cuda
 MODEL := distilbert/distilbert-base-uncased-finetuned-sst-2-english
 BIN := .venv/bin
 GPU_BIN := .venv-gpu/bin
+VISION_BIN := .venv-vision/bin
 # Compiling every module would double the install's time. Those in use are cached on first import.
 PINNED := --quiet --no-compile --constraint constraints.txt
 unexport PYTHONDONTWRITEBYTECODE
@@ -18,8 +19,9 @@ test: lint $(GPU_WHEEL)
 	OMP_NUM_THREADS=1 EDGEUQ_GPU_WHEEL=$(CURDIR)/build/gpu-wheel \
 		$(BIN)/pytest -q -n auto --dist loadfile -m "not slow"
 
-test-slow: .venv/installed
+test-slow: .venv/installed .venv-vision/installed
 	$(BIN)/pytest -q -m slow
+	$(VISION_BIN)/pytest -q tests/export/in_vision_environment.py
 
 lint: .venv/installed
 	$(BIN)/ruff check .
@@ -66,10 +68,18 @@ test-gpu: .venv-gpu/$(DEVICE)-installed
 		".[$(if $(filter cuda% tensorrt%,$(DEVICE)),cuda,cpu),$(EXTRAS)]"
 	touch $@
 
+# torchvision, and so timm, needs a newer torch than constraints.txt names.
+.venv-vision/installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv --clear .venv-vision
+	grep -v '^torch==' constraints.txt > .venv-vision/constraints.txt
+	$(VISION_BIN)/pip install --quiet --no-compile --constraint .venv-vision/constraints.txt \
+		torch==2.14.1 torchvision==0.29.1 timm==1.0.32 pytest --editable ".[cpu,export,images]"
+	touch $@
+
 # Without a GPU, this wheel falls back to the CPU in silence, which the tests must see refused.
 build/gpu-wheel/installed: constraints.txt | .venv/installed
 	$(BIN)/pip install $(PINNED) --upgrade --no-deps --target $(@D) onnxruntime-gpu
 	touch $@
 
 clean:
-	rm -rf .venv .venv-gpu build demo export/web/node_modules
+	rm -rf .venv .venv-gpu .venv-vision build demo export/web/node_modules

@@ -49,7 +49,7 @@ from edgeuq.errors import needs_extra
     "--preprocess",
     type=options.PATH,
     metavar="FILE.json",
-    help="What your code did around the model: columns, scaling, a vocabulary or an image size.",
+    help="What your code did around the model: columns, scaling, words, a size or a sample rate.",
 )
 @click.option("--labels", metavar="A,B", help="The classes' names, in the order of the outputs.")
 @click.option(

@@ -21,7 +21,7 @@ def pack(output: Path, early_exit: bool, **arguments: Any) -> None:
     """Write one ONNX file that scores without Python.
 
     It takes the model's own inputs, and gives the fields that `score` gives with these options.
-    The settings that make those inputs, and any tokenizer, are written beside it.
+    The settings that make those inputs, and any tokenizer or filter bank, are written beside it.
     """
     from edgeuq.pack import pack as write_pack
 
@@ -32,7 +32,7 @@ def pack(output: Path, early_exit: bool, **arguments: Any) -> None:
         )
     with progress() as show:
         result = write_pack(output, on_progress=show, **arguments)
-    beside = [str(path) for path in (result.settings_path, result.tokenizer_path) if path]
+    beside = [str(path) for path in (result.settings_path, *result.companion_paths)]
     check = f"within {result.parity_error:.1e} of score on {result.checked_rows} made-up rows"
     print_table(
         [

@@ -80,8 +80,8 @@ def score(
 ) -> None:
     """Predict each row, with its uncertainty.
 
-    INPUT is a data file or a folder of images. Without it, rows come from standard input, and
-    each is answered as it arrives.
+    INPUT is a data file or a folder of images or clips. Without it, rows come from standard
+    input, and each is answered as it arrives.
     """
     from edgeuq import scoring
 

@@ -13,6 +13,7 @@ from edgeuq.graph.sites import SCOPE
 
 _PRODUCTS = ("MatMul", "Gemm", "MatMulIntegerToFloat")
 _RECURRENT = ("LSTM", "GRU", "RNN")
+EXACT = "edgeuq.exact"  # on a node of fixed signal processing, which is no layer and stays fp32
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,7 @@ def weighted_layers(graph: ir.Graph) -> list[ir.Node]:
         if node.op_type in (*_PRODUCTS, *_RECURRENT, "Conv")
         and node.inputs[0] in from_rows
         and node.inputs[1] not in from_rows
+        and EXACT not in node.metadata_props
     ]
 
 

@@ -28,11 +28,17 @@ class JoinedGraph:
         self._plain = engine.method(Sampling())
         self._inputs = {name_of(value): value for value in model.graph.inputs}
         self._encoded: dict[int, dict[str, ir.Value]] = {}
-        self._max_tokens = engine.modality.lengths.most
-        growing = [item.name for item in engine.bundle.manifest.inputs if "tokens" in item.shape]
+        lengths = engine.modality.lengths
+        self._max_tokens = lengths.most
         self._tokens = None
-        if growing:
-            self._tokens = Term(self._build, self._inputs[growing[0]]).op("Shape", start=1, end=2)
+        for item in engine.bundle.manifest.inputs:
+            if (axis := item.growing_axis) and self._tokens is None:
+                width = Term(self._build, self._inputs[item.name]).op(
+                    "Shape", start=axis, end=axis + 1
+                )
+                self._tokens = width.op("Add", [lengths.step - lengths.first]).op(
+                    "Div", [lengths.step]
+                )
 
     def draws(self, method: Method, views: Sequence[str]) -> DrawNodes:
         members = [Term(self._build, self._head(graph, method)) for graph in method.head.graphs]

@@ -29,6 +29,7 @@ class PackResult:
     calibrated: bool
     checked_rows: int
     parity_error: float  # the largest difference from `score` in a probability or a value
+    companion_paths: tuple[Path, ...] = ()  # what makes the inputs: a tokenizer, or a filter bank
 
 
 def pack(
@@ -87,4 +88,5 @@ def pack(
         calibrated=plan.calibrated,
         checked_rows=checked_rows,
         parity_error=parity_error,
+        companion_paths=tuple(targets.companions.values()),
     )

@@ -110,13 +110,17 @@ class Rows:
 
 def row_hashes(inputs: Inputs) -> Array:
     """A uint64 for each row, which is the same in whatever file the row appears."""
-    digests = (hashlib.blake2b(_row_bytes(row), digest_size=8).digest() for row in inputs)
-    return np.frombuffer(b"".join(digests), "<u8")
+    return np.frombuffer(b"".join(map(_digest, inputs)), "<u8")
 
 
-def _row_bytes(row: str | tuple[str, str] | Path | Array) -> bytes:
-    if isinstance(row, Path):
-        return row.read_bytes()
+def _digest(row: Any) -> bytes:
+    if not isinstance(row, Path):
+        return hashlib.blake2b(_row_bytes(row), digest_size=8).digest()
+    with row.open("rb") as file:  # a recording may be larger than the memory
+        return hashlib.file_digest(file, lambda: hashlib.blake2b(digest_size=8)).digest()
+
+
+def _row_bytes(row: str | tuple[str, str] | Array) -> bytes:
     if isinstance(row, str | tuple):
         return ("\0".join(row) if isinstance(row, tuple) else row).encode("utf-8", "surrogatepass")
     return np.asarray(row, "<f4").tobytes()

@@ -105,7 +105,7 @@ def _cautions(results: Results, run: Run) -> Iterator[str]:
     for data, count in ((results.data, run.truncated), (results.ood, run.ood_truncated)):
         if data and count:
             yield (
-                f"{count:,} of the {data.rows:,} texts of {data.name} were cut to the token "
+                f"{count:,} of the {data.rows:,} rows of {data.name} were cut to the length "
                 f"limit of {run.bundle}."
             )
     if run.heavy_nodes_on_cpu:

@@ -24,6 +24,7 @@ from edgeuq.graph.passes.gelu import reorder_gelu
 from edgeuq.graph.passes.int8 import quantise
 from edgeuq.graph.passes.reshapes import drop_idle_reshapes
 from edgeuq.graph.passes.shorten import shorten
+from edgeuq.graph.passes.spectra import prepare_spectra
 from edgeuq.graph.passes.views import add_views
 from edgeuq.graph.shapes import Shapes, probe_shapes
 from edgeuq.graph.sites import marked
@@ -68,6 +69,8 @@ def convert(
     for item in inputs.inputs:
         by_name[item.name].shape = ir.Shape(item.shape)
     shapes = _probe(model, inputs, scratch)
+    if prepare_spectra(model, shapes):
+        shapes = _probe(model, inputs, scratch)
     blocks = find_blocks(graph)
     if add_dropout is not None:
         selection.add_dropout(graph, blocks, shapes, sample, add_dropout)

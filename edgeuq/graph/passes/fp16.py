@@ -5,7 +5,7 @@ import onnx_ir as ir
 
 from edgeuq.graph.edit import Builder, constant_of, downstream, name_of, prune
 from edgeuq.graph.shapes import Shapes
-from edgeuq.graph.structure import weighted_layers
+from edgeuq.graph.structure import EXACT, weighted_layers
 
 # LayerNormalization and Softmax accumulate in fp32 whatever they are given.
 _SAFE_IN_HALF = frozenset(
@@ -35,6 +35,7 @@ def to_half(model: ir.Model, shapes: Shapes) -> int:
             node.op_type in _SAFE_IN_HALF
             and output in from_rows
             and output not in stays_full
+            and EXACT not in node.metadata_props
             and not output.is_graph_output()
             and shapes.dtype(output) == _FLOAT
         )

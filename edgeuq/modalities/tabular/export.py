@@ -158,7 +158,10 @@ def _side_by_side(tables: Sequence[Array], limit: int) -> Array:
 
 
 def _needs_example() -> str:
-    return f"Add {option('--example', 'FILE.npy')}, with a few rows as the model takes them."
+    return (
+        f"Add {option('--example', 'FILE.npy')}, with a few rows as the model takes them. For "
+        f'audio files, give their "sample_rate" and "seconds" in {option("--preprocess")}.'
+    )
 
 
 def _unscaled_note() -> str:

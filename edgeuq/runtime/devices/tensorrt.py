@@ -55,6 +55,8 @@ def _profile(
         "opt": {"batch": most_rows, "tokens": lengths.clip(_TYPICAL_TOKENS)},
         "max": {"batch": most_rows, "tokens": lengths.most},
     }
+    for end, sizes in ranges.items():  # the longest clip that has so many frames, or the shortest
+        sizes["samples"] = lengths.first + (end != "min") * (sizes["tokens"] * lengths.step - 1)
     return {
         f"{_PROFILE}{end}_shapes": ",".join(
             f"{name}:{'x'.join(str(sizes.get(str(size), size)) for size in shape)}"

@@ -36,12 +36,13 @@ def plan_batches(
             yield slice(start, start + step), 0
         return
     # Longest first, so that the first batch sizes ONNX Runtime's arena for all the rest.
-    order = np.argsort(-prepared.lengths, kind="stable")
-    lengths = prepared.lengths[order]
+    widths = prepared.lengths if prepared.widths is None else prepared.widths
+    order = np.argsort(-widths, kind="stable")
+    lengths, widths = prepared.lengths[order], widths[order]
     start = 0
     while start < prepared.count:
         longest = int(lengths[start])
-        padding = np.cumsum(longest - lengths[start : start + capacity(longest)])
+        padding = np.cumsum(widths[start] - widths[start : start + capacity(longest)])
         end = start + int(np.searchsorted(padding, padding_allowance, side="right"))
         yield order[start:end], longest
         start = end

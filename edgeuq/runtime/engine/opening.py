@@ -91,7 +91,8 @@ def self_check(engine: Engine) -> None:
         raise BundleError(
             f"Cannot read {path}: {first_line(error)}. Check it with `edgeuq info --verify`."
         ) from error
-    tokens = max(feed[i.name].shape[1] if "tokens" in i.shape else 0 for i in manifest.inputs)
+    widths = [feed[i.name].shape[i.growing_axis] for i in manifest.inputs if i.growing_axis]
+    tokens = engine.modality.lengths.tokens_in(max(widths, default=0))
     _compare(engine, feed, tokens, expected)
     engine.check_length = partial(_check_length, feed, tokens, expected)
 
