@@ -5,8 +5,8 @@ import * as ort from "onnxruntime-web/wasm";
 
 export async function loadScorer(settingsUrl) {
   const settings = await (await fetchFile(settingsUrl)).json();
-  if (settings.format !== "edgeuq-pack" || settings.format_version !== 1) {
-    throw new Error("These settings are not in format 1 of edgeuq pack. Pack the model again.");
+  if (settings.format !== "edgeuq-pack" || ![1, 2].includes(settings.format_version)) {
+    throw new Error("These settings are not in format 1 or 2 of edgeuq pack. Pack the model again.");
   }
   if (settings.preprocess.kind !== "text") {
     throw new Error("This model does not take text. Pack one that does.");
@@ -20,9 +20,9 @@ export async function loadScorer(settingsUrl) {
   const tokenizer = new Tokenizer(stored, { unk_token: stored.model.unk_token });
   const session = await ort.InferenceSession.create(model);
 
-  // Gives each field as an array, and how many tokens were cut from the text's end.
+  // Gives each field as an array, and how many tokens were cut from the text.
   async function score(text) {
-    const { ids, segments, cut } = encode(tokenizer, text, settings.preprocess.max_tokens);
+    const { ids, segments, cut } = encode(tokenizer, text, settings.preprocess);
     const outputs = await session.run(makeFeed(ids, segments, settings));
     const fields = settings.outputs.map(({ name }) => [name, Array.from(outputs[name].data, Number)]);
     return { fields: Object.fromEntries(fields), cut };
@@ -49,10 +49,11 @@ async function fetchChecked(name, settingsUrl, sha256) {
 }
 
 // The library does not truncate, so the words are cut before the special tokens go around them.
-function encode(tokenizer, text, maxTokens) {
+function encode(tokenizer, text, { max_tokens: maxTokens, truncation_side: side }) {
   const frame = (tokens) => tokenizer.post_processor?.(tokens, null, true) ?? { tokens };
   const words = tokenizer.tokenize(text, { add_special_tokens: false });
-  const kept = words.slice(0, maxTokens - frame([]).tokens.length);
+  const room = Math.min(maxTokens - frame([]).tokens.length, words.length);
+  const kept = side === "left" ? words.slice(words.length - room) : words.slice(0, room);
   const { tokens, token_type_ids: segments = [] } = frame(kept);
   const ids = tokens.map((token) => tokenizer.token_to_id(token) ?? tokenizer.model.unk_token_id);
   return { ids, segments, cut: words.length - kept.length };
