@@ -80,7 +80,7 @@ def _other_head(path: Path, kind: str) -> EdgeuqError:
     )
 
 
-class _StoredArray:
+class _ArrayHeader:
     """joblib pickles this description, and writes the array's bytes straight after it."""
 
 
@@ -98,7 +98,7 @@ class _RecordReader(pickle._Unpickler):
             case ["sklearn", *_], _:
                 raise _other_head(self._path, name)
             case ["joblib", "numpy_pickle"], "NumpyArrayWrapper":
-                return type(name, (_StoredArray,), {})
+                return type(name, (_ArrayHeader,), {})
             case ["numpy"], "ndarray":
                 return None  # only named, as the class of what follows
             case ["numpy"], "dtype":
@@ -110,7 +110,7 @@ class _RecordReader(pickle._Unpickler):
     def _build(self) -> None:
         reader: Any = self
         reader.load_build()
-        if isinstance(reader.stack[-1], _StoredArray):
+        if isinstance(reader.stack[-1], _ArrayHeader):
             reader.stack[-1] = self._array(reader.stack[-1])
 
     def _array(self, stored: Any) -> Array:
