@@ -76,7 +76,7 @@ def test_a_row_that_the_model_cannot_score_is_skipped_in_place(mlp_bundle, run_c
     [
         (["--k", "0"], 2, "--k"),
         (["--k", "10001"], 2, "10000"),
-        (["--dropout-rate", "nan", "--method", "mc"], 1, "dropout rate"),
+        (["--dropout-rate", "nan", "--method", "mc"], 1, "--dropout-rate"),
         (["--text-column", "body"], 1, "'body'"),
         (["--keep", "name"], 1, "'name'"),
         (["--text", "a film"], 2, "--text"),

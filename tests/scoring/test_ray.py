@@ -215,7 +215,7 @@ def test_an_endless_input_is_read_a_bounded_way_ahead(address, mlp_bundle, tmp_p
 
     ahead, read = [], 0
 
-    def endless(*arguments):
+    def endless(*arguments, **options):
         nonlocal read
         while read < 1000:
             read += 1
@@ -256,7 +256,7 @@ def test_workers_with_another_edgeuq_say_so(address, text_bundle, monkeypatch):
 
 def test_a_cluster_with_another_ray_is_named(address, text_bundle):
     program = (
-        "from edgeuq.scoring.connection import import_ray; import_ray().__version__ = '2.0.0';"
+        "from edgeuq.scoring.cluster.connection import import_ray; import_ray().__version__ = '2.0.0';"
         "from edgeuq.cli import main; main()"
     )
     flags = ["-b", text_bundle, "--text", "a film", "--engine", "ray", "--address", address]
