@@ -77,7 +77,7 @@ class Preprocessor(Protocol):
         """From whatever `Predictor.score` takes."""
 
     def made_up(
-        self, rows: int, tokens: int, rng: np.random.Generator, positive: bool = False
+        self, rows: int, tokens: int, rng: "np.random.Generator", positive: bool = False
     ) -> Prepared:
         """Inputs to check a graph on. With `positive`, numbers lie near 1, for a log or a root."""
 
@@ -113,7 +113,7 @@ class Modality(Protocol):
     def rows(self, values: Any, options: ReadOptions) -> Inputs:
         """Whatever `Predictor.score` takes, in the form that a file's rows have."""
 
-    def made_up_rows(self, rng: np.random.Generator) -> Inputs:
+    def made_up_rows(self, rng: "np.random.Generator") -> Inputs:
         """Rows that serve for timing, and nothing else."""
 
     def preprocessor(self, locate: Locate) -> Preprocessor: ...

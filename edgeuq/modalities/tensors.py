@@ -38,7 +38,7 @@ class TensorPreprocessor:
         self.inputs = inputs
 
     def made_up(
-        self, rows: int, tokens: int, rng: np.random.Generator, positive: bool = False
+        self, rows: int, tokens: int, rng: "np.random.Generator", positive: bool = False
     ) -> Prepared:
         feed = {item.name: _values(item, rows, rng, positive) for item in self.inputs}
         return Prepared(rows, lambda chosen: {name: array[chosen] for name, array in feed.items()})
@@ -47,7 +47,7 @@ class TensorPreprocessor:
         return {}
 
 
-def _values(item: ModelInput, rows: int, rng: np.random.Generator, positive: bool) -> Array:
+def _values(item: ModelInput, rows: int, rng: "np.random.Generator", positive: bool) -> Array:
     shape = (rows, *map(int, item.shape[1:]))
     if np.dtype(item.dtype).kind != "f":  # they may be categories, of which only 0 surely exists
         return np.zeros(shape, item.dtype)

@@ -11,7 +11,7 @@ from edgeuq.bundle.reading import parse_manifest, version_of
 from edgeuq.errors import BundleError, OptionError
 from edgeuq.modalities.reading import read_rows, read_values
 from edgeuq.runtime.encoded import EncodedRows, encode_rows
-from edgeuq.runtime.engine.opening import LoadOptions, open_engine
+from edgeuq.runtime.engine.opening import LoadOptions, open_engine, open_to_run
 from edgeuq.runtime.engine.running import Engine, warn_of_truncation
 from edgeuq.runtime.plan import ScorePlan, make_plan
 from edgeuq.runtime.stream import score_good_rows
@@ -195,7 +195,7 @@ def load(
     `frames="bgr"` says that images given as arrays are blue first, as OpenCV's are.
     """
     options = LoadOptions(device, threads, max_batch_tokens, early_exit)
-    opened = open_snapshot(bundle)
+    opened = open_to_run(bundle)
     _check_frames(frames, opened)
     return Predictor(_Loaded(opened, options), options, frames)
 

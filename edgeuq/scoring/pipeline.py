@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import Literal
 
 from edgeuq.atomic import refuse_to_overwrite
-from edgeuq.bundle import BundlePath, open_snapshot
+from edgeuq.bundle import BundlePath
 from edgeuq.errors import OptionError
 from edgeuq.modalities.reading import read_chunks
-from edgeuq.runtime.engine.opening import LoadOptions
+from edgeuq.runtime.engine.opening import LoadOptions, open_to_run
 from edgeuq.runtime.engine.running import warn_of_truncation
 from edgeuq.runtime.given_rows import ShowStep
 from edgeuq.runtime.plan import ScorePlan
@@ -81,7 +81,7 @@ def score(
         ),
         skip_bad_rows=reading.on_error == "skip",
     )
-    opened = open_snapshot(bundle)
+    opened = open_to_run(bundle)
     refuse_to_overwrite(target, source, *opened.places)
     # Ray's driver scores nothing. It opens the model so that bad options fail at once.
     here = job if engine == "local" else job.on("cpu", 1)

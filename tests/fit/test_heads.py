@@ -122,7 +122,7 @@ def test_a_missing_method_names_the_command_that_fits_it(mlp_bundle, files, copy
         ("gaussian", {}, "classifies, so 'gaussian' cannot"),
         ("prior", {}, "ood=FILE"),
         ("ensemble", {"members": 1}, "from 2 to 100"),
-        ("ensemble", {"output_kind": "value"}, "logits or dirichlet"),
+        ("ensemble", {"output_kind": "value"}, "logits. or dirichlet"),
         ("laplace", {"ood": "ood.csv"}, "Only a Dirichlet"),
         ("laplace", {}, "no labels"),
     ],

@@ -256,7 +256,8 @@ def test_workers_with_another_edgeuq_say_so(address, text_bundle, monkeypatch):
 
 def test_a_cluster_with_another_ray_is_named(address, text_bundle):
     program = (
-        "from edgeuq.scoring.cluster.connection import import_ray; import_ray().__version__ = '2.0.0';"
+        "from edgeuq.scoring.cluster.connection import import_ray;"
+        "import_ray().__version__ = '2.0.0';"
         "from edgeuq.cli import main; main()"
     )
     flags = ["-b", text_bundle, "--text", "a film", "--engine", "ray", "--address", address]

@@ -63,7 +63,7 @@ class Audio:
     def rows(self, values: Any, options: ReadOptions) -> Inputs:
         return clip_rows(values, options)
 
-    def made_up_rows(self, rng: np.random.Generator) -> Inputs:
+    def made_up_rows(self, rng: "np.random.Generator") -> Inputs:
         rate, samples = self.settings.sample_rate, self.settings.max_samples
         samples = min(samples, _TIMED_SECONDS * rate) if self.settings.step else samples
         return [Clip(made_up_clip(samples, rng), rate) for _ in range(made_up_shape((samples,))[0])]

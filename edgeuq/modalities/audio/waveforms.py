@@ -109,7 +109,7 @@ class AudioPreprocessor:
         return self._prepared(counts, samples_of)
 
     def made_up(
-        self, rows: int, tokens: int, rng: np.random.Generator, positive: bool = False
+        self, rows: int, tokens: int, rng: "np.random.Generator", positive: bool = False
     ) -> Prepared:
         length = self._settings.samples_in(tokens)
         # Real clips seldom fill a fixed length, and the zeros after them are what a log minds.
@@ -148,7 +148,7 @@ class AudioPreprocessor:
         return Prepared(len(counts), feed, settings.lengths.tokens_in(widths), cut, widths)
 
 
-def made_up_clip(samples: int, rng: np.random.Generator) -> Array:
+def made_up_clip(samples: int, rng: "np.random.Generator") -> Array:
     """A swelling tone in noise. Clips differ in pitch and loudness, so that they score apart."""
     steps = np.arange(samples)
     tone = np.sin(rng.uniform(0.02, 1.5) * steps) * np.sin(rng.uniform(1, 9) * steps / samples)

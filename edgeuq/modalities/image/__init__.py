@@ -63,7 +63,7 @@ class Images:
     def rows(self, values: Any, options: ReadOptions) -> Inputs:
         return image_rows(values, options, self.settings.channels)
 
-    def made_up_rows(self, rng: np.random.Generator) -> Inputs:
+    def made_up_rows(self, rng: "np.random.Generator") -> Inputs:
         shape = made_up_shape((*self.settings.size, self.settings.channels))
         return list(rng.integers(0, 256, shape, np.uint8))
 

@@ -65,7 +65,8 @@ class ImagePreprocessor(TensorPreprocessor):
                 raise BadRowError(position, str(error)) from error
 
         def feed(rows: Positions) -> dict[str, Array]:
-            pixels = np.stack([decode(int(position)) for position in np.arange(len(images))[rows]])
+            chosen = range(len(images))[rows] if isinstance(rows, slice) else rows.tolist()
+            pixels = np.array([decode(position) for position in chosen])
             # A model of grey images may take them without a channel axis, or flat.
             return {item.name: pixels.reshape(len(pixels), *map(int, item.shape[1:]))}
 

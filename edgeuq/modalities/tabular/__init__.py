@@ -57,7 +57,7 @@ class Tabular:
     def rows(self, values: Any, options: ReadOptions) -> Inputs:
         return number_rows(values, self._scaler.row_shape, self.settings.features, options)
 
-    def made_up_rows(self, rng: np.random.Generator) -> Inputs:
+    def made_up_rows(self, rng: "np.random.Generator") -> Inputs:
         # Inputs that are whole numbers may index a table, where only 0 is sure to be in range.
         is_real = all(item.dtype.startswith("float") for item in self.inputs)
         rows = rng.normal(size=made_up_shape((row_width(self.inputs),))) * is_real

@@ -59,7 +59,7 @@ class Text:
     def rows(self, values: Any, options: ReadOptions) -> Inputs:
         return text_rows(values, self.settings.pairs, options)
 
-    def made_up_rows(self, rng: np.random.Generator) -> Inputs:
+    def made_up_rows(self, rng: "np.random.Generator") -> Inputs:
         lengths = rng.integers(8, 33, MADE_UP_ROWS).clip(max=max(self.settings.max_tokens // 2, 1))
         return [" ".join(rng.choice(_SENTENCE.split(), length)) for length in lengths]
 

@@ -60,7 +60,7 @@ class TextPreprocessor:
         return self._prepared(ids, segments, truncated)
 
     def made_up(
-        self, rows: int, tokens: int, rng: np.random.Generator, positive: bool = False
+        self, rows: int, tokens: int, rng: "np.random.Generator", positive: bool = False
     ) -> Prepared:
         """Random words in the tokenizer's frame. Lengths differ if the model ignores padding."""
         tokenizer, settings = self.tokenizer, self._settings

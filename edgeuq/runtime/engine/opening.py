@@ -1,14 +1,16 @@
 """Putting a bundle on a device, and checking that it computes there what it did at export."""
 
 import io
+import threading
 import warnings
+from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
 from edgeuq.arrays import DAMAGED_FILE, Array
-from edgeuq.bundle import Bundle
+from edgeuq.bundle import Bundle, BundlePath, open_snapshot
 from edgeuq.errors import (
     BundleError,
     DeviceError,
@@ -17,7 +19,7 @@ from edgeuq.errors import (
     OptionError,
     first_line,
 )
-from edgeuq.runtime.devices.installation import wheel_conflict
+from edgeuq.runtime.devices.installation import onnxruntime, wheel_conflict
 from edgeuq.runtime.devices.providers import PROVIDERS, find_device, is_built_in
 from edgeuq.runtime.engine.running import Engine
 from edgeuq.runtime.engine.staged import StagedEngine
@@ -35,6 +37,21 @@ class LoadOptions(NamedTuple):
     threads: int | None = None
     max_batch_tokens: int | None = None
     early_exit: bool = False
+
+
+def open_to_run(named: BundlePath) -> Bundle:
+    """A snapshot. Its copy needs no interpreter, so ONNX Runtime is imported meanwhile."""
+
+    def import_runtime() -> None:
+        with suppress(EdgeuqError):  # opening the engine raises it again
+            onnxruntime()
+
+    importing = threading.Thread(target=import_runtime)
+    importing.start()
+    try:
+        return open_snapshot(named)
+    finally:
+        importing.join()
 
 
 def open_engine(bundle: Bundle, options: LoadOptions) -> Engine:

@@ -32,6 +32,7 @@ from edgeuq.uncertainty.summary import Draws
 # more than it minds padding.
 _CPU_BATCH_TOKENS, _CPU_PADDING = 512, 16
 _GPU_BATCH_TOKENS, _GPU_PADDING = 16384, 4096
+_ONE_ROW = slice(0, 1)
 
 Values = list[dict[str, Tensor]]  # for each encoder that has run, its inputs and outputs by name
 
@@ -97,6 +98,11 @@ class Engine:
     ) -> list[Draws]:
         """Each method's draws, in input order, from one pass through the encoder."""
         count = prepared.count
+        if count == 1 and len(methods) == 1 and not (views or on_progress or self.shapes):
+            # A device's usual call, in which the steps below would outweigh a small model.
+            tokens = 0 if prepared.lengths is None else int(prepared.lengths[0])
+            drawn = self.sample(self.encode(prepared.feed(_ONE_ROW)), methods[0], tokens, 1)
+            return [as_draws(drawn, {}, prepared.truncated)]
         outputs: list[Array] = []
         for rows, tokens in self.batches(prepared, methods):
             values = self.encode(self.feed(prepared, rows, tokens))
@@ -121,7 +127,7 @@ class Engine:
     ) -> list[tuple[Positions, int]]:
         """Each batch's rows and its length. On a GPU, its last row may be repeated."""
         if prepared.count == 1 and self.shapes is None:
-            return [(slice(0, 1), 0 if prepared.lengths is None else int(prepared.lengths[0]))]
+            return [(_ONE_ROW, 0 if prepared.lengths is None else int(prepared.lengths[0]))]
         capacity = functools.partial(self.capacity, methods)
         plan = plan_batches if self.shapes is None else self.shapes.plan
         return list(plan(prepared, capacity, self._padding))

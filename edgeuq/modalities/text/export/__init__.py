@@ -50,7 +50,7 @@ class TextPlan(InputPlan):
         lengths = [tokens, *(np.minimum(shorter, tokens) if ragged else [tokens] * (rows - 1))]
         return self.texts_of(lengths, tokens, rng)
 
-    def texts_of(self, lengths: Sequence[int], width: int, rng: np.random.Generator) -> Probe:
+    def texts_of(self, lengths: Sequence[int], width: int, rng: "np.random.Generator") -> Probe:
         """Random words between the tokenizer's own special tokens, padded to `width`."""
         special = {*self.tokenizer.get_added_tokens_decoder(), self.settings.pad_id}
         words = sorted(set(self.tokenizer.get_vocab().values()) - special) or [self.settings.pad_id]
