@@ -260,6 +260,7 @@ def test_what_has_no_meaning_is_refused_with_the_reason(bundle, mlp_bundle):
         (lambda: fit_head("gaussian", rows, bundle), "several labels a row"),
         (lambda: fit_head("ensemble", rows, bundle, output_kind="dirichlet"), "never a Dirichlet"),
         (lambda: fit_exits(rows[0], bundle), "gives several labels a row"),
+        (lambda: edgeuq.load(bundle).score(rows[0], method="prior"), "several labels a row"),
         (lambda: calibrate(rows, bundle, sets="aps"), "do not add up to 1"),
         (lambda: edgeuq.load(bundle).score(rows[0], measure="energy"), "no measure 'energy'"),
         (lambda: calibrate(rows, mlp_bundle, calibrator="bias"), "is for multi-label models"),

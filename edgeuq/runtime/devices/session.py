@@ -13,6 +13,7 @@ from edgeuq.runtime.devices.installation import onnxruntime
 from edgeuq.runtime.devices.process import PROCESS
 from edgeuq.runtime.devices.providers import Device
 from edgeuq.spelling import option
+from edgeuq.tables.remedies import is_offered
 from edgeuq.uncertainty.lazy import cached_property
 
 Tensor = Any  # a NumPy array, or an OrtValue that stays on the device
@@ -132,9 +133,11 @@ class Session:
         except EdgeuqError:  # from starting again in a forked child
             raise
         except Exception as error:
+            flag = "--max-batch-tokens"
+            smaller = f"; if memory ran out, lower {option(flag)}" if is_offered(flag) else ""
             raise DeviceError(
                 f"{self._name} failed on {self.device}: {first_line(error)}. Check that the rows "
-                f"suit the model; if memory ran out, lower {option('--max-batch-tokens')}."
+                f"suit the model{smaller}."
             ) from error
 
     def _run_bound(

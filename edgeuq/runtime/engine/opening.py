@@ -24,6 +24,7 @@ from edgeuq.runtime.devices.providers import PROVIDERS, find_device, is_built_in
 from edgeuq.runtime.engine.running import Engine
 from edgeuq.runtime.engine.staged import StagedEngine
 from edgeuq.spelling import option
+from edgeuq.tables.remedies import is_offered
 
 EXPECTED = "@outputs"  # the key of the stored outputs, beside the inputs' names
 # As a share of the largest output. Rounding stays well inside; saturation lands far outside.
@@ -126,10 +127,10 @@ def _compare(engine: Engine, feed: dict[str, Array], tokens: int, expected: Arra
     difference = float(np.abs(engine.full_pass(feed, tokens) - expected).max())
     tolerance = _TOLERANCE[engine.bundle.manifest.precision]
     if not difference <= tolerance * max(float(np.abs(expected).max()), 1):
+        on_cpu = f" with {option('--device', 'cpu')}" if is_offered("--device") else ""
         length = f" at {tokens} tokens" if tokens else ""
         raise DeviceError(
             f"On {engine.device}, {engine.bundle.name} does not give the outputs stored at its "
             f"export: they differ by {difference:.3g}{length}. Check it with `edgeuq info "
-            f"--verify`; if it is intact, use an fp32 bundle with {option('--device', 'cpu')} on "
-            "this machine."
+            f"--verify`; if it is intact, use an fp32 bundle{on_cpu} on this machine."
         )

@@ -25,6 +25,7 @@ from edgeuq.runtime.engine.batching import (
 from edgeuq.runtime.engine.heads import HeadRun
 from edgeuq.runtime.engine.sessions import Sessions, weakly
 from edgeuq.spelling import option
+from edgeuq.tasks import TASKS
 from edgeuq.uncertainty.samplers import SAMPLERS, Sampling
 from edgeuq.uncertainty.summary import Draws
 
@@ -265,6 +266,10 @@ def _missing_method(name: str, bundle: Bundle) -> str:
         command = f"edgeuq fit {name} TRAIN{ood} -b {shlex.quote(str(bundle.folder))}"
         return f"The method {name} is not fitted in {bundle.name}. Fit it with: {command}"
     methods = ", ".join(manifest.heads)
+    if any(name in task.fittable for task in TASKS.values()):
+        return (
+            f"{bundle.name} {manifest.task.does}, so {name} has no meaning. Use one of: {methods}."
+        )
     return f"{bundle.name} has no method {name!r}. Choose one of: {methods}."
 
 
