@@ -12,10 +12,14 @@ ifeq ($(shell uname -sm),Linux x86_64)
 GPU_WHEEL := build/gpu-wheel/installed
 endif
 
-.PHONY: test lint demo test-slow test-web test-gpu clean
+.PHONY: test test-quick lint demo test-slow test-web test-gpu clean
+
+# mypy takes one core for over a minute, so the tests start beside it.
+test: .venv/installed
+	$(MAKE) --no-print-directory -j2 lint test-quick
 
 # Each worker has a core, so more threads would only fight over them.
-test: lint $(GPU_WHEEL)
+test-quick: .venv/installed $(GPU_WHEEL)
 	OMP_NUM_THREADS=1 EDGEUQ_GPU_WHEEL=$(CURDIR)/build/gpu-wheel \
 		$(BIN)/pytest -q -n auto --dist loadfile -m "not slow"
 

@@ -36,7 +36,7 @@ def wheel(tmp_path_factory):
 def test_the_wheel_holds_edgeuq_alone(wheel):
     names = zipfile.ZipFile(wheel).namelist()
     assert {name.split("/")[0].split("-")[0] for name in names} == {"edgeuq"}
-    assert {"edgeuq/py.typed", "edgeuq/bench/report.html.jinja"} <= set(names)
+    assert {"edgeuq/py.typed", "edgeuq/bench/presentation/report.html.jinja"} <= set(names)
 
 
 def test_scoring_calibrating_and_benching_need_no_torch(wheel, text_bundle, copy_of, tmp_path):

@@ -11,6 +11,10 @@ from edgeuq import bundle as stored
 from edgeuq.bench import bench
 from edgeuq.calibration import calibrate
 from edgeuq.fit import fit_novelty
+from edgeuq.modalities.modality import ModelInput
+from edgeuq.modalities.tabular.scaling import NumberSettings
+from edgeuq.uncertainty.samplers import Noise
+from edgeuq.uncertainty.summary import Output
 from tests.hurrying import hurry
 
 LABELS = ("<script>alert(1)</script>", "a & $b$", "plain")
@@ -42,20 +46,18 @@ class Workshop:
         folder.mkdir(parents=True)
         _save_graph(ENCODER, FIRST, folder / "encoder.onnx")
         _save_graph(HEAD, last, folder / "head.onnx")
-        noise = stored.Noise(input="mask", key="drop", shape=(16,), rate=0.1)
+        noise = Noise(input="mask", key="drop", shape=(16,), rate=0.1)
         head = stored.HeadGraph(
             file="head.onnx", inputs=("h",), outputs=("y",), widest=16, noise=(noise,), work=0
         )
         stage = stored.Graph(file="encoder.onnx", inputs=("x",), outputs=("h",), widest=16, work=0)
         width = last.shape[1]
-        output = stored.Output(kind="logits" if width > 1 else "value", width=width)
+        output = Output(kind="logits" if width > 1 else "value", width=width)
         samplers = {"softmax": "none"} | ({"mc": "dropout"} if dropout else {})
         manifest = stored.Manifest(
             labels=LABELS if width > 1 else (),
-            inputs=(
-                stored.ModelInput(name="x", role="values", dtype="float32", shape=("batch", 4)),
-            ),
-            preprocess=stored.NumberSettings(),
+            inputs=(ModelInput(name="x", role="values", dtype="float32", shape=("batch", 4)),),
+            preprocess=NumberSettings(),
             encoders=(stored.Encoder(stages=(stage,), views={"last": "h"}),),
             heads={
                 method: stored.Head(sampler=sampler, output=output, graphs=(head,))
