@@ -54,4 +54,4 @@ def test_cut_texts_and_nodes_on_the_cpu_are_reported(fitted):
         results.runs[0], device="cuda", truncated=7, heavy_nodes_on_cpu={"Conv": 2}
     )
     cut, misplaced = cautions(dataclasses.replace(results, runs=(run,)))
-    assert cut.startswith("7 of the 500 texts") and "ran on the CPU (2 Conv)" in misplaced
+    assert cut.startswith("7 of the 500 rows") and "ran on the CPU (2 Conv)" in misplaced
