@@ -18,7 +18,6 @@ SLOWEST_FILES = [
     "test_real_models.py",
     "export/test_transformers.py",
     "scoring/test_ray.py",
-    "test_study.py",
     "test_docs.py",
     "fit/test_exits.py",
     "fit/test_heads.py",

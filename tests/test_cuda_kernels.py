@@ -23,7 +23,7 @@ BY_TYPES = {
     "float16 float": "MultiHeadAttention-1",
     FLOATS: "ArgMax-13 AveragePool-11 BatchNormalization-15 Conv-11 Erf-13 Exp-13 Gelu-1 Gemm-13 "
     "GlobalAveragePool-1 LayerNormalization-17 Log-13 MatMul-13 MaxPool-12 Relu-14 Sigmoid-13 "
-    "Softmax-13 Softplus-1 Sqrt-13 Tanh-13",
+    "Softmax-13 Softplus-1 Sqrt-13 Sum-13 Tanh-13",
     f"{FLOATS} bool": "Pad-18",
     f"{FLOATS} int32": "ReduceMean-18",
     f"{FLOATS} int64 bool": "GatherND-13",

@@ -10,6 +10,7 @@ from tests.models import save_transformer
 
 
 @pytest.mark.filterwarnings("ignore::edgeuq.EdgeuqWarning")
+@pytest.mark.slow
 def test_the_study_runs_and_resumes(data_folder, tmp_path, monkeypatch, capfd):
     encoder = save_transformer("bert", tmp_path / "tiny", max_position_embeddings=96)
     command = [ROOT / "bench/study/run.py", data_folder, "--smoke", "--work", tmp_path]

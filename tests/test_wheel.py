@@ -62,6 +62,7 @@ def test_scoring_calibrating_and_benching_need_no_torch(wheel, text_bundle, copy
         assert f'pip install ".[{extra}]"' in run(command, *arguments.split(), cwd=tmp_path).stderr
 
 
+@pytest.mark.slow
 def test_the_cpu_install_resolves_to_aarch64_wheels(wheel, tmp_path):
     platforms = [
         f"--platform=manylinux{tag}_aarch64" for tag in ("_2_28", "_2_27", "_2_17", "2014")

@@ -75,7 +75,7 @@ def test_the_measure_fills_uncertainty(mlp_bundle):
     ("rows", "options", "message"),
     [
         (ROWS[:, :3], {}, r"shape \[4\].*\[300, 3\]"),
-        (["a film"], {}, r"Row 1: .*numbers of shape \[4\]"),
+        (["a film"], {}, "Row 1: this model takes rows of 4 numbers"),
         ([], {}, "no rows"),
         ([[0, 0, 0, 0], [0, 0, np.nan, 0]], {}, "Row 2.*column 3"),
         ([[0, 1e39, 0, 0]], {}, "Row 1.*column 2"),

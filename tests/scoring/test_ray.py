@@ -233,6 +233,7 @@ def test_an_endless_input_is_read_a_bounded_way_ahead(address, mlp_bundle, tmp_p
     assert ahead == [3] * 10
 
 
+@pytest.mark.slow
 def test_by_address_a_line_is_answered_as_it_arrives_and_ctrl_c_is_quiet(address, text_bundle):
     flags = ["--engine", "ray", "--address", address, "--workers", "1"]
     with subprocess.Popen(
