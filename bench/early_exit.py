@@ -1,122 +1,145 @@
-"""Measure early exit against the full pass, on a test file that chose nothing.
+"""Fit exits, and judge their answers on a test file that chose nothing.
 
-python bench/early_exit.py fit DATA sst2 sst2.edgeuq
-python bench/early_exit.py measure DATA sst2 sst2-0.98.edgeuq sst2-0.99.edgeuq -o RESULTS.json
+python bench/early_exit.py fit DATA sst2 WORK/sst2.edgeuq
+python bench/early_exit.py judge DATA sst2 WORK/sst2.edgeuq
+python bench/early_exit.py novelty DATA clinc150 WORK/clinc150-0.98.edgeuq
+python bench/early_exit.py pack DATA sst2 WORK/sst2-0.98.edgeuq
+
+Each step adds to bench/results/early-exit.json. bench/peers/exits.py adds the times.
 """
 
 import argparse
 import dataclasses
 import json
+import tempfile
 import time
 from pathlib import Path
 
 import numpy as np
+import onnxruntime
 
 import edgeuq
-from edgeuq.bench.cost.machine import describe_machine
-from edgeuq.bundle import open_bundle
+from edgeuq.bench.quality.intervals import share
+from edgeuq.bundle import open_bundle, open_snapshot
+from edgeuq.fit import fit_novelty
 from edgeuq.fit.exits.fitting import read_rows, store_exits
-from edgeuq.modalities.reading import read_all
-from edgeuq.modalities.text.reader import TextReader
+from edgeuq.fit.exits.trade import Trade, with_uncertainty
+from edgeuq.pack import pack
 from edgeuq.runtime.engine.opening import LoadOptions, open_engine
-from edgeuq.runtime.given_rows import read_truth
-from edgeuq.tables import ReadOptions
+from edgeuq.runtime.given_rows import read_given, read_truth
+from edgeuq.uncertainty.exits import DISSENT, EXIT
 from edgeuq.uncertainty.ranking import auroc
+from edgeuq.uncertainty.samplers import Sampling
 
-BLOCK = 20  # rows in a turn, so that each side runs with its own weights in the cache
-PIECES = 2  # turns over the whole file, so that a drift of the machine falls on every side
+AGREEMENTS = (0.98, 0.99)
+RESULTS = Path(__file__).parent / "results/early-exit.json"
 
 
-def fit(arguments: argparse.Namespace) -> None:
-    """What `edgeuq fit exits` does, with the heads trained once for all the agreements."""
+def with_exits(bundle: Path, agreement: float) -> Path:
+    return bundle.with_stem(f"{bundle.stem}-{agreement}")
+
+
+def record(bundle: Path, step: str, figures: dict) -> None:
+    print(json.dumps(figures, indent=1))
+    stored = json.loads(RESULTS.read_text()) if RESULTS.exists() else {}
+    rounded = json.loads(json.dumps(figures), parse_float=lambda text: float(f"{float(text):.4g}"))
+    stored.setdefault(bundle.stem, {})[step] = rounded
+    RESULTS.write_text(json.dumps(stored, indent=1, sort_keys=True) + "\n")
+
+
+def shares(exits: np.ndarray) -> dict[str, float]:
+    return {str(each): float(np.mean(exits == each)) for each in np.unique(exits)}
+
+
+def fit(folder: Path, bundle: Path, threads: int | None) -> dict:
+    """What `edgeuq fit exits` does, with the heads trained once for both agreements."""
     from edgeuq.fit.exits.teaching import study_exits
 
-    folder, source = arguments.data / arguments.task, arguments.bundle
-    engine = open_engine(open_bundle(source), LoadOptions("cpu"))
+    engine = open_engine(open_snapshot(bundle), LoadOptions("cpu", threads))
     files = folder / "train.csv", folder / "validation.csv"
-    rows = read_rows(engine, *files, max(arguments.agreement), ReadOptions())
-    study = study_exits(engine, *rows, lambda step, fraction: None)
-    for agreement in arguments.agreement:
-        output = source.with_stem(f"{source.stem}-{agreement}")
-        print(output.name, store_exits(study, agreement, output, force=True))
+    training, held_out = read_rows(engine, *files, max(AGREEMENTS), None)
+    study, figures = study_exits(engine, training, held_out, lambda step, fraction: None), {}
+    for agreement in AGREEMENTS:
+        fitted = store_exits(study, held_out.truth, agreement, with_exits(bundle, agreement), True)
+        figures[str(agreement)] = {"dropped": fitted.dropped, "speed_up": fitted.speed_up}
+        figures.setdefault("cpu_seconds", time.process_time())
+    return figures
 
 
-def in_turns(models: list[edgeuq.Predictor], turns: list[list[list[str]]], method: str):
-    """Each model's seconds and scores for every call. A turn is a list of calls."""
-    seconds, scores = [[] for _ in models], [[] for _ in models]
-    for number, calls in enumerate(turns):
-        for at in range(len(models))[:: -1 if number % 2 else 1]:
-            for texts in calls:
-                began = time.perf_counter()
-                scores[at].append(models[at].score(texts, method=method, raw=True).fields())
-                seconds[at].append(time.perf_counter() - began)
-    return np.array(seconds), scores
+def judge(folder: Path, bundle: Path, threads: int | None) -> dict:
+    manifest, figures = open_bundle(bundle).manifest, {}
+    rows = read_given(folder / "test.csv", manifest, None)
+    truth = read_truth(rows, manifest)
+    for agreement in (None, *AGREEMENTS):
+        opened = open_snapshot(with_exits(bundle, agreement) if agreement else bundle)
+        engine = open_engine(opened, LoadOptions("cpu", threads, early_exit=bool(agreement)))
+        views = (EXIT, DISSENT) if agreement else ()
+        (draws,) = engine.draw(engine.prepare(rows.inputs), (engine.method(Sampling()),), views)
+        answers = draws.noise_free.argmax(axis=1)
+        trade = with_uncertainty(Trade(agreement=agreement), manifest, draws, truth)
+        found = {name: getattr(trade, name) for name in ("error_auroc", "ece", "accepted")}
+        found["accuracy"] = float(np.mean(answers == truth))
+        if agreement is None:
+            full = answers
+        else:
+            found["agreement"] = dataclasses.astuple(share(answers == full))
+            found["exits"] = shares(draws.views[EXIT])
+        figures[str(agreement or "full")] = found
+    return figures
 
 
-def measure(arguments: argparse.Namespace) -> None:
-    bundles, method = [open_bundle(path) for path in arguments.bundle], arguments.method
-    rows = read_all(arguments.data / arguments.task / "test.csv", TextReader())
-    truth = np.array(bundles[0].manifest.labels)[read_truth(rows, bundles[0].manifest)]
-    models = [edgeuq.load(bundles[0].folder, device="cpu")]
-    models += [edgeuq.load(each.folder, device="cpu", early_exit=True) for each in bundles]
-
-    chosen = np.random.default_rng(0).permutation(len(truth))[: arguments.timed_rows]
-    alone = [[rows.inputs[at]] for at in chosen]
-    in_turns(models, [[rows.inputs[:BLOCK], *alone[:BLOCK]]], method)
-    turns = [alone[start : start + BLOCK] for start in range(0, len(alone), BLOCK)]
-    one_row, _ = in_turns(models, turns, method)
-    pieces = np.array_split(np.arange(len(truth)), PIECES)
-    whole, scored = in_turns(models, [[rows.take(piece).inputs] for piece in pieces], method)
-
-    fields = [{n: np.concatenate([p[n] for p in parts]) for n in parts[0]} for parts in scored]
-    sides = []
-    for at, found in enumerate(fields):
-        wrong = found["prediction"] != truth
-        side = {
-            "asked_agreement": bundles[at - 1].manifest.early_exit.agreement if at else None,
-            "agreement": np.mean(found["prediction"] == fields[0]["prediction"]),
-            "accuracy": 1 - wrong.mean(),
-            "error_auroc": auroc(found["uncertainty"], wrong),
-            "mean_blocks": found["exit"].mean() if at else None,
-            "one_row_mean_ms": 1000 * one_row[at].mean(),
-            "one_row_p95_ms": 1000 * np.percentile(one_row[at], 95),
-            "one_row_speed_up": one_row[0].mean() / one_row[at].mean(),
-            "whole_file_seconds": whole[at].sum(),
-            "whole_file_speed_up": whole[0].sum() / whole[at].sum(),
+def novelty(folder: Path, bundle: Path, threads: int | None) -> dict:
+    """This adds novelty to the bundle."""
+    fit_novelty(folder / "train.csv", bundle, holdout=folder / "validation.csv", threads=threads)
+    manifest, figures = open_bundle(bundle).manifest, {}
+    files = folder / "test.csv", folder.with_name("clinc150_oos") / "test.csv"
+    texts = [read_given(each, manifest, None, labelled=False).inputs for each in files]
+    is_novel = np.repeat([False, True], [len(each) for each in texts])
+    for name, early_exit in (("full", False), ("early_exit", True)):
+        model = edgeuq.load(bundle, threads=threads, early_exit=early_exit)
+        scores = model.score([*texts[0], *texts[1]], max_novelty=0.99)
+        figures[name] = {
+            "auroc": auroc(scores.novelty, is_novel),
+            "familiar_deferred": float(scores.defer[~is_novel].mean()),
         }
-        sides.append({name: value and round(float(value), 4) for name, value in side.items()})
-    for name in sides[0]:
-        print(f"{name:20}", *(f"{side[name] or '-':>10}" for side in sides))
-    if arguments.output:
-        results = {
-            "task": arguments.task,
-            "precision": bundles[0].manifest.precision,
-            "method": method,
-            "rows": len(truth),
-            "timed_rows": len(alone),
-            "machine": dataclasses.asdict(describe_machine()),
-            "full_pass": sides[0],
-            "early_exit": sides[1:],
-        }
-        arguments.output.write_text(json.dumps(results, indent=1) + "\n")
+    figures[name]["familiar_exits"] = shares(scores.exit[~is_novel])
+    figures[name]["novel_exits"] = shares(scores.exit[is_novel])
+    return figures
+
+
+def packed(folder: Path, bundle: Path, threads: int | None) -> dict:
+    """The packed graph against `score`, on 200 rows: half one at a time, and half in batches."""
+    model = edgeuq.load(bundle, threads=threads, early_exit=True)
+    texts = read_given(folder / "test.csv", open_bundle(bundle).manifest, None).inputs
+    texts = [texts[at] for at in np.random.default_rng(0).permutation(len(texts))[:200]]
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = threads or 0
+    with tempfile.TemporaryDirectory() as scratch:
+        written = pack(Path(scratch, "model.onnx"), bundle, early_exit=True)
+        session = onnxruntime.InferenceSession(written.path, options, ["CPUExecutionProvider"])
+    prepared = model._engine.prepare(texts)
+    batches = [*np.arange(100)[:, None], *np.arange(100, 200).reshape(-1, 10)]
+    found = [session.run(["probabilities", "exit"], prepared.feed(rows)) for rows in batches]
+    probabilities, exits = (np.concatenate(each) for each in zip(*found, strict=True))
+    scores = model.score(texts)
+    return {
+        "largest_difference": float(np.abs(probabilities - scores.probabilities).max()),
+        "other_exits": int(np.count_nonzero(exits != scores.exit)),
+        "megabytes": written.size / 1e6,
+    }
 
 
 def main() -> None:
+    steps = {"fit": fit, "judge": judge, "novelty": novelty, "pack": packed}
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    steps = parser.add_subparsers(required=True)
-    fitting, measuring = steps.add_parser("fit"), steps.add_parser("measure")
-    for step, run in ((fitting, fit), (measuring, measure)):
-        step.set_defaults(run=run)
-        step.add_argument("data", type=Path, help="the folder that holds the data sets")
-        step.add_argument("task", help="the data set that the model knows, such as sst2")
-    fitting.add_argument("bundle", type=Path, help="gets a copy beside it for each agreement")
-    fitting.add_argument("--agreement", type=float, nargs="+", default=[0.98, 0.99])
-    measuring.add_argument("bundle", type=Path, nargs="+", help="one model's, with exits")
-    measuring.add_argument("--method", default="softmax")
-    measuring.add_argument("--timed-rows", type=int, default=400, help="scored one at a time")
-    measuring.add_argument("-o", "--output", type=Path, help="write the figures as JSON")
-    arguments = parser.parse_args()
-    arguments.run(arguments)
+    parser.add_argument("step", choices=steps)
+    parser.add_argument("data", type=Path, help="the folder that holds the data sets")
+    parser.add_argument("task", help="the data set that the model knows, such as sst2")
+    parser.add_argument("bundle", type=Path, help="`fit` puts a copy beside it for each agreement")
+    parser.add_argument("--threads", type=int)
+    given = parser.parse_args()
+    figures = steps[given.step](given.data / given.task, given.bundle, given.threads)
+    record(given.bundle, given.step, figures)
 
 
 if __name__ == "__main__":

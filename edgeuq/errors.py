@@ -1,6 +1,7 @@
 """The errors and the warning that edgeuq raises on purpose."""
 
 import re
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 _RUNTIME_PREAMBLE = re.compile(
     r"\[ONNXRuntimeError\] : \d+ : \w+ : |Status Message: |/\S+\.(?:cc|h):\d+ [^(\n]*\([^)\n]*\) ?"
 )
+_FROM_PYTHON_3_11 = ("export", "ray")  # Transformers and Ray have left 3.10 behind
 
 
 class EdgeuqError(Exception):
@@ -57,9 +59,11 @@ def needs_extra(extra: str, purpose: str, kind: type[EdgeuqError] = EdgeuqError)
     try:
         yield
     except ModuleNotFoundError as error:
+        is_too_old = extra in _FROM_PYTHON_3_11 and sys.version_info < (3, 11)
+        python = ", with Python 3.11 or later" if is_too_old else ""
         raise kind(
             f"{purpose} needs the package '{error.name}', which is not installed. "
-            f'In your edgeuq checkout, run: pip install ".[{extra}]"'
+            f'In your edgeuq checkout{python}, run: pip install ".[{extra}]"'
         ) from error
 
 

@@ -20,7 +20,7 @@ def since(version: int, default: T) -> T:
 def as_stored(value: Any) -> Any:
     """As `dataclasses.asdict`, without the fields that need not be there."""
     if dataclasses.is_dataclass(value):
-        return {each.name: as_stored(getattr(value, each.name)) for each in _stored_fields(value)}
+        return {each.name: as_stored(getattr(value, each.name)) for each in stored_fields(value)}
     if isinstance(value, dict):
         return {name: as_stored(item) for name, item in value.items()}
     return [as_stored(item) for item in value] if isinstance(value, tuple | list) else value
@@ -30,7 +30,7 @@ def version_needed(value: Any) -> int:
     """A whole class that a later version added says so in its `first_format`."""
     versions = [getattr(value, "first_format", 1)]
     if dataclasses.is_dataclass(value):
-        for each in _stored_fields(value):
+        for each in stored_fields(value):
             versions += [each.metadata.get("since", 1), version_needed(getattr(value, each.name))]
     elif isinstance(value, dict | tuple | list):
         versions += map(version_needed, value.values() if isinstance(value, dict) else value)
@@ -39,9 +39,13 @@ def version_needed(value: Any) -> int:
 
 def later_values(value: Any) -> dict[str, Any]:
     """What a dataclass holds beyond its repr."""
-    return {each.name: getattr(value, each.name) for each in _stored_fields(value) if each.metadata}
+    return {each.name: getattr(value, each.name) for each in stored_fields(value) if each.metadata}
 
 
-def _stored_fields(value: Any) -> list["dataclasses.Field[Any]"]:
-    fields = dataclasses.fields(value)
-    return [f for f in fields if "since" not in f.metadata or getattr(value, f.name) != f.default]
+def stored_fields(value: Any) -> list["dataclasses.Field[Any]"]:
+    def is_needed(each: "dataclasses.Field[Any]") -> bool:
+        held = getattr(value, each.name)
+        # An array cannot be asked whether it differs from None.
+        return held is not None if each.default is None else bool(held != each.default)
+
+    return [f for f in dataclasses.fields(value) if "since" not in f.metadata or is_needed(f)]

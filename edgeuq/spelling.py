@@ -1,6 +1,7 @@
 """Naming an option in a message: by its flag on the command line, and by its argument in Python."""
 
 import re
+import shlex
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -18,6 +19,7 @@ _ARGUMENTS = {
 }
 _SWITCHES = {
     **dict.fromkeys(("early_exit", "force", "keep_top", "per_class", "raw", "trust_pickle"), True),
+    "no_auth": True,
     **dict.fromkeys(("anchored", "header"), False),
 }
 _OF_READING = {
@@ -39,6 +41,13 @@ def option(flag: str, value: object = None) -> str:
     else:
         written = f"{name}={value}" if _UNQUOTED.fullmatch(str(value)) else f'{name}="{value}"'
     return f"ReadOptions({written})" if name in _OF_READING else written
+
+
+def option_for_label(flag: str, label: str, value: float) -> str:
+    """`--max-miss fault=0.05` or `max_miss={'fault': 0.05}`."""
+    if _AS_FLAGS.get():
+        return f"{flag} {shlex.quote(f'{label}={value}')}"
+    return f"{option(flag).strip('`')}={{{label!r}: {value}}}"
 
 
 def where_it_arose() -> str:

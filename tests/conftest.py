@@ -12,17 +12,21 @@ from filelock import FileLock
 from edgeuq.cli import main
 from tests.blobs import EXAMPLE_TEXTS
 from tests.hurrying import hurry
+from tests.sharing import shared_folder
 
 # Workers start on these, in this order, so that none is left alone with a long file at the end.
 SLOWEST_FILES = [
-    "test_real_models.py",
+    "test_tutorials.py",
     "export/test_transformers.py",
     "scoring/test_ray.py",
-    "test_docs.py",
     "fit/test_exits.py",
-    "fit/test_heads.py",
-    "export/test_precision.py",
+    "test_docs.py",
+    "test_tutorials.py",
+    "audio/test_sources.py",
     "test_wheel.py",
+    "fit/test_heads.py",
+    "runtime/test_devices.py",
+    "export/test_precision.py",
 ]
 
 
@@ -77,8 +81,7 @@ def run_cli(tmp_path, monkeypatch):
 @pytest.fixture(scope="session")
 def export_once(tmp_path_factory):
     """Exports a bundle once for all workers. Copy it before changing it."""
-    base = tmp_path_factory.getbasetemp()
-    folder = base.parent if os.environ.get("PYTEST_XDIST_WORKER") else base
+    folder = shared_folder(tmp_path_factory)
 
     def exported(name, make_arguments):
         target = folder / f"{name}.edgeuq"

@@ -6,6 +6,7 @@ Everything after the trace, the checks against the source included, runs in full
 import functools
 import hashlib
 
+from torch._export import utils
 from torch.onnx._internal.exporter._registration import ONNXRegistry
 
 from edgeuq.export.tracing import torch_model
@@ -17,6 +18,7 @@ _graphs = {}
 
 def speed_up_tracing():
     ONNXRegistry.from_torchlib = staticmethod(functools.cache(ONNXRegistry.from_torchlib))
+    utils._materialize_cpp_cia_ops = functools.cache(utils._materialize_cpp_cia_ops)
     torch_model.capture = _capture_once
 
 

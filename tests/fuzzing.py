@@ -5,12 +5,12 @@ import os
 import random
 import signal
 import sys
-import warnings
 from collections import Counter
 from contextlib import contextmanager
 from pathlib import Path
 
 from edgeuq import EdgeuqError
+from edgeuq.backports import catch_warnings
 
 _SPARE_BYTES = 2**30
 _CPU_SECONDS = 20  # for a case that should take a hundredth of one
@@ -26,7 +26,7 @@ _PIECES += [b"nan", b"1e999", b"null", b"\\ud800", b"9" * 5000, b"[" * 3000, b"\
 def fuzz(cases, attempt):
     """Call `attempt(rng)` for each seed. It may succeed or raise a clear error, and no more."""
     outcomes, escaped = Counter(), {}
-    with _bounded_memory(), warnings.catch_warnings(action="ignore"):
+    with _bounded_memory(), catch_warnings(action="ignore"):
         for seed in range(cases * int(os.environ.get("EDGEUQ_FUZZ", 1))):
             try:
                 with _bounded_time():

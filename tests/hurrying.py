@@ -11,3 +11,11 @@ def hurry(patch):
     patch.setattr(latency, "_MOST_ROUNDS", 20)
     footprint = Footprint(load_ms=1.0, peak_memory_bytes=None)
     patch.setattr(device_run, "measure_footprint", lambda job: footprint)
+
+
+def hurry_exits(patch):
+    """Less training, which a tiny model does not need. This imports torch."""
+    patch.setattr("edgeuq.fit.exits.training._EPOCHS", 1)
+    patch.setattr("edgeuq.fit.exits.training._FEWEST_STEPS", 120)
+    patch.setattr("edgeuq.fit.exits.teaching._ALTERED_PER_OWN", 0.3)
+    patch.setattr("edgeuq.fit.exits.timing._ROUNDS", 1)

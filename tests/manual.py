@@ -1,11 +1,15 @@
-"""The README and the pages under docs/, as data."""
+"""The README, the changelog and the pages under docs/, as data."""
 
 import re
 import shlex
 from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [
+    *sorted(ROOT.glob("*.md")),
+    ROOT / "examples/README.md",
+    *sorted(ROOT.glob("docs/**/*.md")),
+]
 
 
 def blocks(text):

@@ -16,7 +16,9 @@ from edgeuq.tasks import TASKS
 from tests.branches import branches
 
 PACKAGE = Path(edgeuq.__file__).parent
-FOR_A_COMMAND = re.compile(r"edgeuq\.(tasks|modalities)\.\w+\.(bench|charts|export|fit|pack)\b")
+FOR_A_COMMAND = re.compile(
+    r"edgeuq\.(tasks|modalities)\.\w+\.(bench|charts|export|fit|pack|serve)\b"
+)
 
 
 @pytest.fixture(scope="module")
@@ -38,8 +40,10 @@ def test_every_task_and_modality_has_its_modules():
     offered = {"bench": "JUDGE", "charts": "charts", "export": "EXPORT", "fit": "TRAINING"}
     for task in TASKS.values():
         assert all(hasattr(module_for(command, task), name) for command, name in offered.items())
+        assert hasattr(module_for("monitor", task), "WATCH")
         assert module_for("pack", task).NODES.keys() == task.kinds.keys()
     assert all(hasattr(module_for("export", each), "EXPORT") for each in MODALITIES.values())
+    assert all(hasattr(module_for("serve", each), "INPUT") for each in MODALITIES.values())
 
 
 def test_little_else_asks_which_task_or_modality_it_has(tmp_path):

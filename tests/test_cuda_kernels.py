@@ -19,11 +19,11 @@ RELEASED = Path(__file__).parent / "released/format-1"
 # ArgMax at 13 came in ONNX Runtime's pull request 22713, and only without select_last_index.
 FLOATS, INTEGERS = "float16 float double", "int32 int64"
 BY_TYPES = {
-    "bool": "And-7 Not-1 Or-7",
+    "bool": "And-7 If-16 NonZero-13 Not-1 Or-7",
     "float16 float": "MultiHeadAttention-1",
     FLOATS: "ArgMax-13 AveragePool-11 BatchNormalization-15 Conv-11 Erf-13 Exp-13 Gelu-1 Gemm-13 "
-    "GlobalAveragePool-1 LayerNormalization-17 Log-13 MatMul-13 MaxPool-12 Relu-14 Sigmoid-13 "
-    "Softmax-13 Softplus-1 Sqrt-13 Sum-13 Tanh-13",
+    "GlobalAveragePool-1 GRU-14 LayerNormalization-17 Log-13 MatMul-13 MaxPool-12 Relu-14 "
+    "Sigmoid-13 Softmax-13 Softplus-1 Sqrt-13 Sum-13 Tanh-13",
     f"{FLOATS} bool": "Pad-18",
     f"{FLOATS} int32": "ReduceMean-18",
     f"{FLOATS} int64 bool": "GatherND-13",
@@ -72,7 +72,7 @@ def operators(kernels, dtype=None):
 def test_every_operator_that_a_rewrite_adds_has_a_kernel():
     """This reaches the branches that none of the graphs below takes."""
     # int8 has none, which is why an int8 bundle is refused on CUDA.
-    sources = [p for p in Path(edgeuq.__file__).parent.rglob("*.py") if p.name != "int8.py"]
+    sources = [p for p in Path(edgeuq.__file__).parent.rglob("*.py") if p.parent.name != "int8"]
     adds = re.compile(r'(?:build|\.op)\(\s*"(\w+)"')
     added = {op for path in sources for op in adds.findall(path.read_text())}
     assert {"MultiHeadAttention", "Expand", "ArgMax"} <= added <= operators(KERNELS)
@@ -102,7 +102,7 @@ def stored_cases():
     """Every method and output kind, with novelty, lac and aps sets, intervals and deferral."""
     for line in (RELEASED / "expected.jsonl").read_text().splitlines():
         case = json.loads(line)
-        if not case["load"] and "int8" not in case["bundle"]:  # early exit is not packed
+        if not case["load"] and "int8" not in case["bundle"]:  # If hides its nodes from this
             name = "-".join([case["bundle"].partition(".")[0], *map(str, case["score"].values())])
             yield pytest.param(case["bundle"], case["score"], id=name)
 

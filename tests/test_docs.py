@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import re
+import runpy
 import shutil
 from pathlib import Path
 
@@ -15,12 +16,15 @@ import edgeuq
 from edgeuq.bundle import open_bundle, update_bundle
 from edgeuq.cli import main
 from tests.blobs import blobs, leaning_texts, sentences
+from tests.hurrying import hurry_exits
 from tests.manual import PAGES, ROOT, anchors, blocks, commands
 from tests.models import mlp
 
 RELEASED = ROOT / "tests/released/format-1"
-# These need a download, the real data, a cluster or a GPU, so they are only parsed.
-ELSEWHERE = re.compile(r"distilbert/|MODEL|DATA/|sst2-test|export/web|\bray\b|cuda")
+# These need a download, the real data, a cluster, a port or a GPU, so they are only parsed.
+ELSEWHERE = re.compile(r"distilbert/|MODEL|DATA/|sst2-test|export/web|\bray\b|cuda|^serve |triton")
+# test_tutorials.py runs the tutorials, with their own models. The reference has only signatures.
+WITH_EXAMPLES = [p for p in PAGES if p.parent.name != "tutorials" and p.name != "reference.md"]
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
 
@@ -73,8 +77,11 @@ def examples(page):
 
 
 @pytest.mark.filterwarnings("ignore::edgeuq.EdgeuqWarning")
-@pytest.mark.parametrize("page", [p for p in PAGES if any(examples(p))], ids=lambda p: p.name)
+@pytest.mark.parametrize(
+    "page", [p for p in WITH_EXAMPLES if any(examples(p))], ids=lambda p: p.name
+)
 def test_examples_run(page, run_cli, tmp_path, monkeypatch, hurried):
+    hurry_exits(monkeypatch)
     names = {"module": mlp(outputs=2), "x": torch.zeros(2, 4)}
     for example, takes_numbers in examples(page):
         (folder := tmp_path / ("numbers" if takes_numbers else "texts")).mkdir(exist_ok=True)
@@ -87,6 +94,13 @@ def test_examples_run(page, run_cli, tmp_path, monkeypatch, hurried):
         else:
             done = run_cli(*example)
             assert done.exit_code == 0, (example, done.stderr)
+
+
+def test_the_reference_is_current():
+    written = runpy.run_path(str(ROOT / "docs/write_reference.py"))["reference"]()
+    assert written == (ROOT / "docs/reference.md").read_text(), (
+        "Run: python docs/write_reference.py"
+    )
 
 
 @each_page

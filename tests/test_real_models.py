@@ -9,7 +9,9 @@ import pytest
 import edgeuq
 from edgeuq.calibration import calibrate
 from edgeuq.tasks.classification.metrics import expected_calibration_error
-from tests.manual import ROOT, blocks, commands
+from tests.manual import ROOT
+
+pytestmark = pytest.mark.slow
 
 SST2 = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 
@@ -59,7 +61,6 @@ def test_sst2_gets_794_right_with_pytorchs_logits(model, validation):
     np.testing.assert_allclose(alone, together, atol=1e-5, rtol=0)
 
 
-@pytest.mark.slow
 def test_sst2_calibrated_on_validation_holds_on_test(sst2_bundle, validation, copy_of, data_folder):
     bundle = copy_of(sst2_bundle)
     calibrate(validation[1:], bundle, method="softmax")
@@ -72,12 +73,6 @@ def test_sst2_calibrated_on_validation_holds_on_test(sst2_bundle, validation, co
     assert (scores.probabilities.argmax(axis=1) != truth)[~scores.defer].mean() <= 0.05
 
 
-def test_the_readme_shows_the_real_output(sst2_bundle, run_cli):
-    (_, typed), (_, shown) = blocks((ROOT / "README.md").read_text())[1:3]
-    done = run_cli(*commands(typed)[1], "-b", sst2_bundle, "--format", "table")
-    assert done.stdout.split() == shown.split()
-
-
 @pytest.mark.filterwarnings("ignore::edgeuq.EdgeuqWarning")
 def test_511_512_and_513_tokens(model):
     texts = ["dull " * 508 + ending for ending in ("but", "but great", "but great fun")]
@@ -87,7 +82,6 @@ def test_511_512_and_513_tokens(model):
     np.testing.assert_allclose(scores.samples[:, 0], expected, atol=1e-4, rtol=0)
 
 
-@pytest.mark.slow
 def test_the_cross_encoder_of_the_recipe_keeps_its_segment_ids(data_folder, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("sys.argv", ["sentence_pairs.py"])

@@ -16,6 +16,7 @@ from tests.blobs import sentences
 
 ROOT = Path(__file__).parent.parent
 PIP = [sys.executable, "-m", "pip", "--quiet"]
+PINNED = ("-c", ROOT / "constraints.txt")
 TEXTS = sentences(range(1, 41))
 
 
@@ -27,23 +28,34 @@ def run(*command, **options):
 @pytest.fixture(scope="module")
 def wheel(tmp_path_factory):
     folder = tmp_path_factory.mktemp("wheel")
-    tracked = shutil.ignore_patterns(".*", "build", "demo", "*.egg-info", "*.edgeuq", "__pycache__")
+    made = ("build", "demo", "*.egg-info", "*.edgeuq", "__pycache__", "node_modules")
+    tracked = shutil.ignore_patterns(".*", *made)
     shutil.copytree(ROOT, folder / "source", ignore=tracked)
-    run(*PIP, "wheel", "--no-deps", "-w", folder, folder / "source", check=True)
+    build = ("wheel", "--no-deps", "--no-build-isolation")  # the git URL's test builds in isolation
+    run(*PIP, *build, "-w", folder, folder / "source", check=True)
     return next(folder.glob("*.whl"))
 
 
 def test_the_wheel_holds_edgeuq_alone(wheel):
     names = zipfile.ZipFile(wheel).namelist()
     assert {name.split("/")[0].split("-")[0] for name in names} == {"edgeuq"}
-    assert {"edgeuq/py.typed", "edgeuq/bench/presentation/report.html.jinja"} <= set(names)
+    files = (each for each in (ROOT / "edgeuq").rglob("*.*") if "__pycache__" not in each.parts)
+    in_checkout = {each.relative_to(ROOT).as_posix() for each in files}
+    assert {"edgeuq/py.typed", "edgeuq/bench/presentation/report.html.jinja"} <= in_checkout
+    assert in_checkout <= set(names)
+
+
+def install(folder, *arguments):
+    """Into an environment in that folder, whose Python and `edgeuq` it gives."""
+    if not (python := folder / "venv/bin/python").exists():
+        run(sys.executable, "-m", "venv", "--without-pip", folder / "venv", check=True)
+    done = run(*PIP, "--python", python, "install", "--no-compile", *PINNED, *arguments)
+    assert done.returncode == 0, done.stderr
+    return python, python.with_name("edgeuq")
 
 
 def test_scoring_calibrating_and_benching_need_no_torch(wheel, text_bundle, copy_of, tmp_path):
-    python, command = tmp_path / "venv/bin/python", tmp_path / "venv/bin/edgeuq"
-    run(sys.executable, "-m", "venv", "--without-pip", tmp_path / "venv", check=True)
-    pinned = ("--no-compile", "-c", ROOT / "constraints.txt")
-    run(*PIP, "--python", python, "install", *pinned, f"{wheel}[cpu]", check=True)
+    python, command = install(tmp_path, f"{wheel}[cpu]")
     for absent in ("torch", "transformers", "onnx", "scipy"):
         assert "ModuleNotFoundError" in run(python, "-c", f"import {absent}", cwd=tmp_path).stderr
 
@@ -58,20 +70,67 @@ def test_scoring_calibrating_and_benching_need_no_torch(wheel, text_bundle, copy
         done = run(command, *arguments.split(), cwd=tmp_path)
         assert done.returncode == 0, done.stderr
     assert "CPUExecutionProvider" in (tmp_path / "b.json").read_text()
-    for arguments, extra in (("export model.pt", "export"), ("report b.json -o r.html", "report")):
+    results = run(command, "score", "rows.csv", cwd=tmp_path, check=True).stdout
+    watched = run(command, "monitor", "--state", "state.json", cwd=tmp_path, input=results)
+    assert "No alarm in 40 results" in watched.stderr
+    extras = {
+        "export": "export m.pt",
+        "report": "report b.json -o r.html",
+        "serve": "serve --port 0",
+    }
+    for extra, arguments in extras.items():
         assert f'pip install ".[{extra}]"' in run(command, *arguments.split(), cwd=tmp_path).stderr
 
 
 @pytest.mark.slow
-def test_the_cpu_install_resolves_to_aarch64_wheels(wheel, tmp_path):
-    platforms = [
-        f"--platform=manylinux{tag}_aarch64" for tag in ("_2_28", "_2_27", "_2_17", "2014")
-    ]
-    arm = ("--only-binary=:all:", *platforms, "--target", tmp_path / "arm", "--dry-run")
-    done = run(*PIP, "install", *arm, "-c", ROOT / "constraints.txt", "--report=-", f"{wheel}[cpu]")
+def test_a_git_url_gives_a_lean_install_and_a_full_one_exports(wheel, tmp_path):
+    import torch
+
+    from tests.models import mlp
+
+    if not (ROOT / ".git").exists():
+        pytest.skip("it needs the git history")
+    url = f"git+file://localhost{ROOT}"  # an older pip needs the host
+    python, command = install(tmp_path, f"edgeuq[cpu] @ {url}")
+    assert "ModuleNotFoundError" in run(python, "-c", "import torch", cwd=tmp_path).stderr
+    options = ("-b", ROOT / "tests/released/format-2/detector.edgeuq", "--max-miss", "fault=0.1")
+    results = run(command, "score", *options, input="0,0,0,0\n3,2,0,0\n", cwd=tmp_path, check=True)
+    predictions = [json.loads(line)["prediction"] for line in results.stdout.splitlines()]
+    assert predictions == ["ok", "fault"]
+    watched = run(command, "monitor", *options, input=results.stdout, cwd=tmp_path, check=True)
+    assert "No alarm in 2 results" in watched.stderr
+
+    torch.save(mlp().eval(), tmp_path / "model.pt")
+    for source in ([f"edgeuq[cpu,export] @ {url}"], ["--force-reinstall", "--no-deps", wheel]):
+        install(tmp_path, *source)
+        run(command, "export", "model.pt", cwd=tmp_path, check=True)
+        scored = run(
+            command, "score", "--method", "mc", input="1,0,0,0\n", cwd=tmp_path, check=True
+        )
+        assert json.loads(scored.stdout)["mutual_information"] > 0
+        shutil.rmtree(tmp_path / "model.edgeuq")
+
+
+ARM = [f"manylinux{tag}_aarch64" for tag in ("_2_28", "_2_27", "_2_17", "2014")]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("processor", "platforms", "options"),
+    [
+        ("aarch64", ARM, PINNED),
+        ("aarch64", ARM, ("--python-version=3.10",)),
+        ("x86_64", ["macosx_13_0_x86_64"], ()),
+    ],
+    ids=["Raspberry Pi", "JetPack 6", "Intel Mac"],
+)
+def test_the_cpu_install_resolves_to_wheels(wheel, tmp_path, processor, platforms, options):
+    there = ("--only-binary=:all:", *(f"--platform={each}" for each in platforms), *options)
+    trial = ("--target", tmp_path / "there", "--dry-run", "--report=-")
+    done = run(*PIP, "install", *there, *trial, f"{wheel}[cpu]")
     assert done.returncode == 0, done.stderr
     files = {
         each["metadata"]["name"]: each["download_info"]["url"]
         for each in json.loads(done.stdout)["install"]
     }
-    assert all("aarch64" in files[name] for name in ("onnxruntime", "numpy", "tokenizers"))
+    assert all(processor in files[name] for name in ("onnxruntime", "numpy", "tokenizers"))

@@ -7,6 +7,8 @@ import numpy as np
 
 MAX_TOKENS = 512
 K = 20
+PIXEL_MEAN = 255 * np.float32([0.485, 0.456, 0.406])[:, None, None]
+PIXEL_STD = 255 * np.float32([0.229, 0.224, 0.225])[:, None, None]
 
 
 def softmax(logits):
@@ -26,8 +28,15 @@ def edgeuq_mc(path, threads, k=K, early_exit=False):
     return lambda rows: predict(rows)[-1]
 
 
+def edgeuq_uncertainty(path, threads):
+    import edgeuq
+
+    model = edgeuq.load(path, device="cpu", threads=threads)
+    return lambda rows: model.score(rows, method="mc").uncertainty
+
+
 def edgeuq_bare_calls(path, threads):
-    """The two session calls that one row of numbers needs, with nothing around them."""
+    """A call of the encoder and one of the head, with nothing around them."""
     import json
     from pathlib import Path
 
@@ -38,7 +47,7 @@ def edgeuq_bare_calls(path, threads):
 
     def predict(rows):
         features = encoder.run([feature], {name: rows})[0]
-        return sampler.run(["samples"], {feature: features, noise["input"]: mask})[0][:, 0]
+        return sampler.run(["samples"], {feature: features, noise["input"]: mask})[0]
 
     return predict
 
@@ -66,28 +75,17 @@ def optimum_tuned(path, threads, batch_tokens=512):
     from pathlib import Path
 
     session = _session(str(next(Path(path).glob("*.onnx"))), threads)
-    return _sorted(path, batch_tokens, lambda feeds: [session.run(None, f)[0] for f in feeds])
+    takes_segments = any(each.name == "token_type_ids" for each in session.get_inputs())
+
+    def run(feed):
+        segments = {"token_type_ids": np.zeros_like(feed["input_ids"])} if takes_segments else {}
+        return session.run(None, feed | segments)[0]
+
+    return _sorted(path, batch_tokens, lambda feeds: list(map(run, feeds)))
 
 
-def openvino(path, threads, batch_tokens=512, hint="LATENCY"):
-    """With the THROUGHPUT hint, each core works on a batch of its own."""
-    import openvino as ov
-
-    settings = {"INFERENCE_NUM_THREADS": threads, "INFERENCE_PRECISION_HINT": "f32"}
-    settings |= {"NUM_STREAMS": threads} if hint == "THROUGHPUT" else {}
-    compiled = ov.compile_model(f"{path}/model.onnx", "CPU", settings | {"PERFORMANCE_HINT": hint})
-    plan, queue, results = compiled.create_infer_request(), ov.AsyncInferQueue(compiled), {}
-    queue.set_callback(lambda done, i: results.update({i: done.get_output_tensor().data.copy()}))
-
-    def run(feeds):
-        if hint == "LATENCY":
-            return [plan.infer(feed)[0] for feed in feeds]
-        for index, feed in enumerate(feeds):
-            queue.start_async(feed, index)
-        queue.wait_all()
-        return [results[index] for index in range(len(feeds))]
-
-    return _sorted(path, batch_tokens, run)
+def openvino(path, threads, batch_tokens=512, **settings):
+    return _sorted(path, batch_tokens, _openvino_runner(f"{path}/model.xml", threads, **settings))
 
 
 def pytorch(path, threads, batch_tokens=512, copies=0):
@@ -109,6 +107,34 @@ def pytorch(path, threads, batch_tokens=512, copies=0):
     return _sorted(path, batch_tokens, lambda feeds: list(map(run, feeds)))
 
 
+def onnxruntime_pictures(path, threads, batch_rows=1):
+    session = _session(path, threads)
+
+    def logits(photos):
+        return session.run(None, {"pixel_values": pixels(photos)})[0]
+
+    return lambda photos: softmax(_in_blocks(logits, photos, batch_rows))
+
+
+def openvino_pictures(path, threads, **settings):
+    run = _openvino_runner(path, threads, **settings)
+    return lambda photos: softmax(np.concatenate(run(pixels([each]) for each in photos)))
+
+
+def pixels(photos):
+    """What ResNet-50's processor in Transformers gives, without the cost of its classes."""
+    from PIL import Image
+
+    batch = []
+    for photo in photos:
+        image = Image.open(photo).convert("RGB")
+        width, height = (int(256 * side / min(image.size)) for side in image.size)
+        left, top = (width - 224) // 2, (height - 224) // 2
+        image = image.resize((width, height), Image.Resampling.BICUBIC)
+        batch.append(np.asarray(image)[top : top + 224, left : left + 224].transpose(2, 0, 1))
+    return (np.array(batch, np.float32, order="C") - PIXEL_MEAN) / PIXEL_STD
+
+
 def onnxruntime_numbers(path, threads):
     session = _session(path, threads)
     name = session.get_inputs()[0].name
@@ -116,11 +142,8 @@ def onnxruntime_numbers(path, threads):
 
 
 def openvino_numbers(path, threads):
-    import openvino as ov
-
-    settings = {"INFERENCE_NUM_THREADS": threads, "INFERENCE_PRECISION_HINT": "f32"}
-    plan = ov.compile_model(path, "CPU", settings).create_infer_request()
-    return lambda rows: softmax(_in_blocks(lambda x: plan.infer(x)[0], rows))
+    run = _openvino_runner(path, threads)
+    return lambda rows: softmax(_in_blocks(lambda block: run([block])[0], rows))
 
 
 def pytorch_numbers(path, threads):
@@ -164,6 +187,30 @@ def _sorted(path, batch_tokens, run):
         return softmax(np.concatenate(run(feeds))[np.argsort(order)])
 
     return predict
+
+
+def _openvino_runner(path, threads, streams=False, precision=None):
+    """With `streams`, each core works on a batch of its own. Without a `precision`, OpenVINO
+    takes bf16 where the processor has it."""
+    import openvino as ov
+
+    settings = {"INFERENCE_NUM_THREADS": threads}
+    settings |= {"PERFORMANCE_HINT": "THROUGHPUT", "NUM_STREAMS": threads} if streams else {}
+    settings |= {"INFERENCE_PRECISION_HINT": precision} if precision else {}
+    compiled = ov.compile_model(path, "CPU", settings)
+    request, queue, results = compiled.create_infer_request(), ov.AsyncInferQueue(compiled), {}
+    queue.set_callback(lambda done, i: results.update({i: done.get_output_tensor().data.copy()}))
+
+    def run(feeds):
+        if not streams:
+            return [request.infer(feed, share_inputs=True)[0] for feed in feeds]
+        results.clear()
+        for index, feed in enumerate(feeds):
+            queue.start_async(feed, index)
+        queue.wait_all()
+        return [results[index] for index in range(len(results))]
+
+    return run
 
 
 def _session_options(threads):

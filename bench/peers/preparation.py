@@ -1,45 +1,60 @@
 """Installing the peers and exporting every model, each step only if it has not been done."""
 
 import json
+import os
 import subprocess
 import sys
+import tarfile
 import warnings
 from pathlib import Path
 
 HERE = Path(__file__).parent
-MODEL = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
-PACKAGES = ("onnxruntime", "openvino", "optimum-onnx", "torch", "transformers")
+TEXT_MODEL = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+PICTURE_MODEL = "microsoft/resnet-50"
+PACKAGES = ("nncf", "onnxruntime", "openvino", "optimum-onnx", "torch", "transformers")
 FEATURES = 16
+
+
+def set_environment(threads: int) -> None:
+    os.environ.update(ORT_DISABLE_TELEMETRY="1", OPENVINO_TELEMETRY_OPTOUT="1", NNCF_CI="1")
+    os.environ.update(RAYON_NUM_THREADS=str(threads), TRANSFORMERS_VERBOSITY="error")
 
 
 def peers_python(work: Path) -> Path:
     return work / "venv/bin/python"
 
 
-def prepare(work: Path, data: Path) -> dict[str, str]:
-    """Returns the peers' versions."""
-    python, edgeuq = peers_python(work), [sys.executable, "-m", "edgeuq"]
-    export, int8 = [*edgeuq, "export", MODEL, "-o"], work / "sst2-int8.edgeuq"
-    train, validation = (data / "sst2" / name for name in ("train.csv", "validation.csv"))
-    exits = ["fit", "exits", train, "--holdout", validation, "--agreement", "0.98", "-b", int8]
-    steps = {
-        "venv": [sys.executable, "-m", "venv", work / "venv"],
-        "venv/bin/optimum-cli": [python, "-m", "pip", "install", "-r", HERE / "requirements.txt"],
-        "optimum/pytorch/tokenizer.json": [python, HERE / "convert.py", MODEL, work / "optimum"],
-        "sst2.edgeuq": [*export, work / "sst2.edgeuq"],
-        "sst2-int8.edgeuq": [*export, int8, "--precision", "int8"],
-        "sst2-int8-exits.edgeuq": [*edgeuq, *exits, "-o", work / "sst2-int8-exits.edgeuq"],
-    }
-    for product, command in steps.items():
-        if not (work / product).exists():
-            subprocess.run(command, check=True, stdout=sys.stderr)
-    if not (work / "matmul.onnx").exists():
-        _small_models(work)
-    listed = subprocess.check_output([python, "-m", "pip", "list", "--format", "json"])
+def install_peers(work: Path) -> dict[str, str]:
+    """Returns their versions."""
+    pip = [peers_python(work), "-m", "pip"]
+    _make(work / "venv", [sys.executable, "-m", "venv", work / "venv"])
+    _make(work / "venv/bin/optimum-cli", [*pip, "install", "-r", HERE / "requirements.txt"])
+    listed = subprocess.check_output([*pip, "list", "--format", "json"])
     return {p["name"]: p["version"] for p in json.loads(listed) if p["name"] in PACKAGES}
 
 
-def _small_models(work: Path) -> None:
+def prepare_text(work: Path, name: str, model: str | Path, train: Path) -> None:
+    """Every int8 form that needs rows gets them from `train`."""
+    command = [peers_python(work), HERE / "convert_text.py", model, train, work / name]
+    _make(work / name / "pytorch/tokenizer.json", command)
+    _export(work, name, model, train)
+
+
+def prepare_pictures(work: Path, archive: Path) -> Path:
+    """Returns the folder of the photos."""
+    photos, forms = work / "photos", work / "resnet-50"
+    if not photos.exists():
+        with tarfile.open(archive) as opened:
+            opened.extractall(photos, filter="data")
+    script = HERE / "convert_pictures.py"
+    _make(forms / "nncf.xml", [peers_python(work), script, PICTURE_MODEL, photos / "train", forms])
+    _export(work, "resnet-50", PICTURE_MODEL, photos / "train")
+    return photos
+
+
+def prepare_numbers(work: Path) -> None:
+    if (work / "mlp.onnx").exists():
+        return
     import torch
     from torch import nn
 
@@ -51,13 +66,23 @@ def _small_models(work: Path) -> None:
     mlp = nn.Sequential(*layers, nn.Linear(64, 3)).eval()
     torch.save(mlp, work / "mlp.pt")
     export(mlp, work / "mlp.edgeuq", force=True)
-    square = nn.Linear(2048, 2048, bias=False).eval()
-    for name, model, width in (("mlp", mlp, FEATURES), ("matmul", square, 2048)):
-        torch.onnx.export(
-            model,
-            (torch.zeros(2, width),),
-            work / f"{name}.onnx",
-            input_names=["x"],
-            dynamic_shapes=[{0: "rows"}],
-            verbose=False,
-        )
+    torch.onnx.export(
+        mlp,
+        (torch.zeros(2, FEATURES),),
+        work / "mlp.onnx",
+        input_names=["x"],
+        dynamic_shapes=[{0: "rows"}],
+        verbose=False,
+    )
+
+
+def _export(work: Path, name: str, model: str | Path, example: Path) -> None:
+    export = [sys.executable, "-m", "edgeuq", "export", model, "-o"]
+    full, reduced = work / f"{name}.edgeuq", work / f"{name}-int8.edgeuq"
+    _make(full, [*export, full])
+    _make(reduced, [*export, reduced, "--precision", "int8", "--example", example])
+
+
+def _make(product: Path, command: list) -> None:
+    if not product.exists():
+        subprocess.run(command, check=True, stdout=sys.stderr)

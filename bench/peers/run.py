@@ -1,6 +1,6 @@
 """Time edgeuq and its peers in turn, with the same threads, on Linux.
 
-    python bench/peers/run.py DATA [--only sst2 imdb tabular]
+    python bench/peers/run.py DATA [--only sst2 imdb pictures sampling tabular]
 
 The peers are installed in an environment of their own. Prepared models are kept in --work, so a
 second run only times. Results go to bench/results/peers.json, one workload at a time.
@@ -22,14 +22,15 @@ from pathlib import Path
 
 import numpy as np
 import tables
-from preparation import prepare
+from preparation import install_peers, set_environment
+from processor import instructions
 from workloads import WORKLOADS, Contender, Workload
 
 from edgeuq.bench.cost.machine import describe_machine
 
 HERE = Path(__file__).parent
 TURN_SECONDS = 0.25
-PROCESSES = 5  # in turn, for each contender that could be the fastest
+PROCESSES = 4  # in turn, for each contender that could be the fastest
 SLOW_EVERY = 8  # a slow contender takes one turn in so many
 
 
@@ -52,9 +53,12 @@ class Worker:
 
     def run(self, seconds: float | None = None) -> dict | None:
         """Let it work for so long. Gives its answer, once it has one."""
+        output = self._process.stdout
         self._process.send_signal(signal.SIGCONT)
-        done = select.select([self._process.stdout], [], [], seconds)[0]
-        answer = json.loads(self._process.stdout.readline()) if done else None
+        if done := select.select([output], [], [], seconds)[0]:
+            output.readline()
+        self.stopped_at = time.perf_counter()
+        answer = json.loads(output.readline()) if done else None
         self._process.send_signal(signal.SIGSTOP)
         return answer
 
@@ -77,7 +81,7 @@ def share_the_machine(workers: dict[str, Worker], rows) -> dict[str, tuple[float
                 workers[name].send(rows, warm=False)
             if answer := workers[name].run(TURN_SECONDS):
                 answers[name] = answer
-            seconds[name] += time.perf_counter() - start
+            seconds[name] += workers[name].stopped_at - start
     # One that finished in a single turn has timed itself, without the cost of asking it.
     return {n: (min(seconds[n], answers[n]["seconds"][0]), answers[n]) for n in workers}
 
@@ -110,10 +114,16 @@ def measure(workload: Workload, threads: int, rounds: int) -> dict:
                     workers[each.name] = stack.enter_context(closing(worker))
                     worker.ask(rows, singly=True)
             for each in order:
+                if each.compiles_shapes and not (each.slow and turn % SLOW_EVERY):
+                    workers[each.name].ask(rows, singly=True)
+            for each in order:
                 if not (each.slow and turn % SLOW_EVERY):
                     seconds = workers[each.name].ask(rows, singly=True)["seconds"]
                     results[each.name]["row_seconds"] += seconds
                     results[each.name]["slow_turns"] += [] if turn % SLOW_EVERY else seconds
+        for each in workload.contenders:
+            if each.compiles_shapes:
+                workers[each.name].ask(workload.rows)
         for round_ in range(rounds):
             timed = [c for c in workload.contenders if c.whole_file and not (c.unsorted and round_)]
             shared = share_the_machine({c.name: workers[c.name] for c in timed}, workload.rows)
@@ -151,24 +161,9 @@ def first_answer(contender: Contender, workload: Workload, threads: int) -> dict
     return sorted(runs, key=lambda run: run["seconds"])[1]
 
 
-def matmul_peak(path: Path, threads: int) -> float:
-    """GFLOP/s of one large product in ONNX Runtime, at its best."""
-    import onnxruntime
-
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = threads
-    session = onnxruntime.InferenceSession(path, options)
-    feed, seconds = {"x": np.ones((2048, 2048), np.float32)}, []
-    for _ in range(20):
-        start = time.perf_counter()
-        session.run(None, feed)
-        seconds.append(time.perf_counter() - start)
-    return 2 * 2048**3 / min(seconds) / 1e9
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", type=Path, help="the folder that holds sst2/ and imdb/")
+    parser.add_argument("data", type=Path, help="holds sst2/, imdb/ and imagenet_samples/")
     parser.add_argument("--only", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--threads", type=int, default=os.cpu_count())
     parser.add_argument("--rounds", type=int, default=1)
@@ -177,17 +172,16 @@ def main() -> None:
     parser.add_argument("--prepare-only", action="store_true")
     arguments = parser.parse_args()
     threads, work = arguments.threads, arguments.work.resolve()
-    os.environ.update(ORT_DISABLE_TELEMETRY="1", OPENVINO_TELEMETRY_OPTOUT="1")
-    os.environ.update(RAYON_NUM_THREADS=str(threads), TRANSFORMERS_VERBOSITY="error")
-
-    versions = prepare(work, arguments.data)
+    set_environment(threads)
+    versions = install_peers(work)
+    workloads = {name: WORKLOADS[name](work, arguments.data) for name in arguments.only}
     if arguments.prepare_only:
         return
     stored = json.loads(arguments.output.read_text()) if arguments.output.exists() else {}
-    for name in arguments.only:
-        workload = WORKLOADS[name](work, arguments.data)
+    for name, workload in workloads.items():
         stored[name] = {
             "processor": describe_machine().processor,
+            "instructions": instructions(),
             "threads": threads,
             "versions": versions,
             "facts": workload.facts,
@@ -197,7 +191,6 @@ def main() -> None:
                 for each in workload.contenders
                 if each.cold_start
             },
-            "matmul_gflops": matmul_peak(work / "matmul.onnx", threads),
         }
         arguments.output.write_text(json.dumps(stored, indent=1) + "\n")
     print(tables.as_markdown(stored))

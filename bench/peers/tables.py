@@ -12,14 +12,15 @@ def as_markdown(stored: dict) -> str:
 
 
 def _section(name: str, result: dict) -> Iterator[str]:
-    yield f"\n### {name}: {result['facts']}\n"
-    yield "| | Row p50, ms | Mean | p95 | File, s | Same labels | Mean change |"
+    yield f"\n### {name}: {result['facts']['rows']:,} rows\n"
+    yield f"{result['processor']}, with {', '.join(result['instructions'])}\n"
+    yield "| | Row p50, ms | Mean | p95 | File, rows/s | Same labels | Mean change |"
     yield "| --- | --: | --: | --: | --: | --: | --: |"
     for contender, found in result["contenders"].items():
         cells = [f"{found['row_ms'][key]:.3g}" for key in ("p50", "mean", "p95")]
         if found["file_seconds"]:
             cells += [
-                f"{_file(found):.3g}",
+                f"{result['facts']['rows'] / _file(found):,.1f}",
                 f"{found['same_labels']:.2%}",
                 f"{found['mean_change']:.4f}",
             ]
@@ -39,27 +40,25 @@ def _ratios(result: dict) -> Iterator[tuple[str, float]]:
     found = result["contenders"]
     row = {name: each["row_ms"] for name, each in found.items()}
     peers = [name for name in found if not name.startswith("edgeuq")]
-    for ours in (names.OURS, names.OURS_INT8, names.OURS_EXITS):
+    for ours in (names.OURS, names.OURS_INT8):
         rivals = [name for name in peers if ("int8" in name) == ("int8" in ours)]
+        if any("held to fp32" in name for name in rivals):  # so OpenVINO's own choice is bf16
+            rivals = [name for name in rivals if "OpenVINO" not in name or "fp32" in name]
         if ours in found and rivals:
             for key in ("p50", "mean"):
                 fastest = min(row[name][key] for name in rivals)
-                yield f"{ours}: speed-up on the fastest peer, row {key}", fastest / row[ours][key]
+                yield f"{ours}: speed-up at its precision, row {key}", fastest / row[ours][key]
             fastest = min(_file(found[name]) for name in rivals)
-            yield f"{ours}: speed-up on the fastest peer, file", fastest / _file(found[ours])
+            yield f"{ours}: speed-up at its precision, file", fastest / _file(found[ours])
     ours = row[names.OURS]
     if names.O2_UNSORTED in found:
         seconds = _file(found[names.OURS])
-        yield "Speed-up on Optimum O2 in file order", _file(found[names.O2_UNSORTED]) / seconds
-        peak = result["matmul_gflops"]
-        yield (
-            f"Share of the MatMul peak, {peak:.0f} GFLOP/s",
-            result["facts"]["gflop"] / seconds / peak,
-        )
+        yield "Speed-up on Optimum in default use", _file(found[names.O2_UNSORTED]) / seconds
     if names.COPIES in found:
         yield "Speed-up on PyTorch MC", row[names.COPIES]["p50_slow_turns"] / ours["p50_slow_turns"]
     if names.MANY in found:
         for name, key in itertools.product((names.OURS, names.MANY), ("p50", "mean")):
             yield f"{name} over softmax, row {key}", row[name][key] / row[names.SOFTMAX][key]
     if names.BARE in found:
-        yield "One row over the two session calls", ours["p50"] / row[names.BARE]["p50"]
+        for name in (names.UNCERTAINTY, names.OURS):
+            yield f"{name} over the two bare calls", row[name]["p50"] / row[names.BARE]["p50"]

@@ -27,9 +27,10 @@ def main():
             start = time.perf_counter()
             results.append(predict(batch))
             seconds.append(time.perf_counter() - start)
+        print(file=answers)  # stops the clock, which must not count the writing of the answer
         with open("/proc/self/status") as status:  # noqa: PTH123 (pathlib would add to start-up)
             peak = next(int(each.split()[1]) for each in status if each.startswith("VmHWM"))
-        kept = np.concatenate(results)[:1000].tolist()
+        kept = [] if plan.get("singly") else np.concatenate(results)[:2000].tolist()
         print(json.dumps({"seconds": seconds, "probabilities": kept, "kib": peak}), file=answers)
 
 

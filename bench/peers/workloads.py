@@ -6,18 +6,18 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import onnx
+import preparation
 from preparation import FEATURES, peers_python
-from tokenizers import Tokenizer
+from processor import instructions
 
 from edgeuq.modalities.reading import read_all
 from edgeuq.modalities.text.reader import TextReader
 
-OURS, OURS_INT8 = "edgeuq, MC K = 20", "edgeuq int8, MC K = 20"
-OURS_EXITS = "edgeuq int8, early exit, MC K = 20"
-SOFTMAX, MANY = "edgeuq, softmax", "edgeuq, MC K = 1,000"
-BARE = "edgeuq's two session calls alone"
-DEFAULT, O2_UNSORTED = "Optimum, default use", "Optimum O2, file order"
+OURS, OURS_INT8 = "edgeuq", "edgeuq int8"
+SOFTMAX, MANY = "edgeuq, softmax", "edgeuq, K = 1,000"
+UNCERTAINTY, BARE = "edgeuq, `uncertainty` alone", "Encoder and head as two bare calls"
+O2_UNSORTED = "Optimum O2, default use"
+STREAMS = "a stream a core"
 COPIES = "PyTorch, MC with 20 copies"
 
 
@@ -32,6 +32,7 @@ class Contender:
     slow: bool = False  # timed on fewer rows
     unsorted: bool = False  # so far behind that one round is enough
     cold_start: bool = False
+    compiles_shapes: bool = False  # so it meets each shape once before it is timed
 
 
 @dataclass(frozen=True)
@@ -53,86 +54,105 @@ def _peer(work, name, function, path, arguments=(), **flags):
     return Contender(name, str(peers_python(work)), function, settings, **flags)
 
 
-def _text_contenders(work: Path, sizes: list[int]) -> list[Contender]:
-    tuned = {"settings": [{"batch_tokens": size} for size in sizes]}
-    streams = {"settings": [each | {"hint": "THROUGHPUT"} for each in tuned["settings"]]}
+def _openvino(work, function, full, quantised, **flags):
+    """Its mode for one row, and its mode for throughput, in each precision."""
+    forms = {"OpenVINO": (full, {}), "OpenVINO, NNCF int8": (quantised, {})}
+    if any("bf16" in each for each in instructions()):
+        forms["OpenVINO, held to fp32"] = (full, {"precision": "f32"})
+    for name, (path, arguments) in forms.items():
+        yield _peer(work, name, function, path, arguments, **flags)
+        streams = arguments | {"streams": True}
+        yield _peer(work, f"{name}, {STREAMS}", function, path, streams, slow=True, **flags)
+
+
+def text_contenders(work: Path, name: str, sizes: list[int]) -> list[Contender]:
+    """After `prepare_text`. A peer takes the fastest of the batch `sizes`."""
+    tuned = [{"batch_tokens": size} for size in sizes]
     return [
-        _ours(work, OURS, "sst2", cold_start=True),
-        _peer(work, O2_UNSORTED, "optimum_default", "optimum/o2", unsorted=True),
-        _peer(work, "Optimum O2, sorted", "optimum_tuned", "optimum/o2", **tuned),
-        _peer(work, "OpenVINO, sorted", "openvino", "optimum/plain", **tuned),
-        _peer(work, "OpenVINO, a stream a core", "openvino", "optimum/plain", **streams),
-        _ours(work, OURS_INT8, "sst2-int8", cold_start=True),
-        _peer(work, "Optimum int8, sorted", "optimum_tuned", "optimum/int8", **tuned),
-        _peer(work, "Optimum O2 int8, sorted", "optimum_tuned", "optimum/o2-int8", **tuned),
+        _ours(work, OURS, name),
+        _ours(work, OURS_INT8, f"{name}-int8"),
+        _peer(work, "Optimum O2", "optimum_tuned", f"{name}/o2", settings=tuned),
+        _peer(work, "Optimum O2 int8", "optimum_tuned", f"{name}/o2-int8", settings=tuned),
+        *_openvino(
+            work,
+            "openvino",
+            f"{name}/openvino",
+            f"{name}/nncf",
+            settings=tuned,
+            compiles_shapes=True,
+        ),
     ]
 
 
-def _text_workload(work, texts, contenders, one_by_one, rows_a_turn, tuning_rows):
-    tokenizer = Tokenizer.from_file(str(work / "sst2.edgeuq/tokenizer.json"))
-    tokenizer.enable_truncation(512)
-    lengths = [len(each.ids) for each in tokenizer.encode_batch(texts)]
+def text_workload(texts, contenders, one_by_one, rows_a_turn, tuning_rows):
     return Workload(
         texts,
         [texts[start : start + rows_a_turn] for start in range(0, one_by_one, rows_a_turn)],
         sorted(texts, key=len)[len(texts) // 2 :][:tuning_rows],
         contenders,
-        {"rows": len(texts), "tokens": sum(lengths), "gflop": round(_gflop(work, lengths))},
-    )
-
-
-def _gflop(work: Path, lengths: list[int]) -> float:
-    """The weight products that edgeuq's encoder needs for these rows, without any padding."""
-    graph = onnx.load(work / "sst2.edgeuq/encoder.onnx", load_external_data=False).graph
-    weights = {each.name: np.prod(each.dims) for each in graph.initializer}
-    axes = {v.name: [d.dim_param for d in v.type.tensor_type.shape.dim] for v in graph.value_info}
-    return sum(
-        2e-9
-        * weights[node.input[1]]
-        * (sum(lengths) if "tokens" in axes[node.output[0]] else len(lengths))
-        for node in graph.node
-        if node.op_type in ("MatMul", "Gemm") and node.input[1] in weights
+        {"rows": len(texts)},
     )
 
 
 def sst2(work: Path, data: Path) -> Workload:
-    texts = read_all(data / "sst2/validation.csv", TextReader()).inputs
-    contenders = _text_contenders(work, [256, 768])
-    contenders[1:1] = [
+    preparation.prepare_text(work, "sst2", preparation.TEXT_MODEL, data / "sst2/train.csv")
+    texts = read_all(data / "sst2/test.csv", TextReader()).inputs
+    return text_workload(texts, text_contenders(work, "sst2", [256, 768]), 240, 4, 40)
+
+
+def sampling(work: Path, data: Path) -> Workload:
+    """What the samples cost, and the tools as they are used without any tuning."""
+    texts = sst2(work, data).rows[:200]
+    copies = {"copies": 20}
+    contenders = [
+        _ours(work, OURS, "sst2", cold_start=True),
         _ours(work, SOFTMAX, "sst2", {"k": 0}, whole_file=False),
         _ours(work, MANY, "sst2", {"k": 1000}, whole_file=False),
-        _peer(
-            work, COPIES, "pytorch", "optimum/pytorch", {"copies": 20}, whole_file=False, slow=True
-        ),
-        _peer(work, "PyTorch, sorted", "pytorch", "optimum/pytorch", unsorted=True),
-        _peer(work, DEFAULT, "optimum_default", "optimum/plain", unsorted=True, cold_start=True),
+        _peer(work, COPIES, "pytorch", "sst2/pytorch", copies, whole_file=False, slow=True),
+        _peer(work, O2_UNSORTED, "optimum_default", "sst2/o2", unsorted=True, cold_start=True),
     ]
-    return _text_workload(work, texts, contenders, 160, 2, 40)
-
-
-def exits(work: Path, data: Path) -> Workload:
-    """On the test rows, since the validation rows set the exits' thresholds."""
-    texts = read_all(data / "sst2/test.csv", TextReader(), limit=600).inputs
-    contenders = [each for each in _text_contenders(work, []) if "int8" in each.name]
-    contenders.insert(0, _ours(work, OURS, "sst2", unsorted=True))
-    contenders.insert(2, _ours(work, OURS_EXITS, "sst2-int8-exits", {"early_exit": True}))
-    return _text_workload(work, texts, contenders, 300, 3, 0)
+    return text_workload(texts, contenders, 120, 2, 0)
 
 
 def imdb(work: Path, data: Path) -> Workload:
-    texts = read_all(data / "imdb/validation.csv.gz", TextReader(), limit=32).inputs
-    return _text_workload(work, texts, _text_contenders(work, [256, 1024]), 12, 1, 3)
+    """Long texts, through scales that were fixed on short ones."""
+    preparation.prepare_text(work, "sst2", preparation.TEXT_MODEL, data / "sst2/train.csv")
+    texts = read_all(data / "imdb/validation.csv.gz", TextReader(), limit=24).inputs
+    return text_workload(texts, text_contenders(work, "sst2", []), 12, 1, 0)
+
+
+def pictures(work: Path, data: Path) -> Workload:
+    """ResNet-50 has no dropout, so edgeuq gives the uncertainty of its softmax."""
+    folder = preparation.prepare_pictures(work, data / "imagenet_samples/photos.tar")
+    photos = [str(p) for part in ("validation", "test") for p in sorted(folder.glob(f"{part}/*/*"))]
+    tuned = [{"batch_rows": rows} for rows in (1, 4)]
+    contenders = [
+        _ours(work, OURS, "resnet-50", {"k": 0}),
+        _ours(work, OURS_INT8, "resnet-50-int8", {"k": 0}),
+        _peer(
+            work,
+            "ONNX Runtime, static int8",
+            "onnxruntime_pictures",
+            "resnet-50/int8.onnx",
+            settings=tuned,
+        ),
+        *_openvino(work, "openvino_pictures", "resnet-50/openvino.xml", "resnet-50/nncf.xml"),
+    ]
+    turns = [photos[start : start + 3] for start in range(0, 90, 3)]
+    return Workload(photos, turns, photos[:8], contenders, {"rows": len(photos)})
 
 
 def tabular(work: Path, data: Path) -> Workload:
+    preparation.prepare_numbers(work)
     rows = np.random.default_rng(0).standard_normal((200_000, FEATURES), np.float32)
     np.save(work / "rows.npy", rows)
     np.save(work / "turn.npy", rows[:300])
-    bare = {"path": str(work / "mlp.edgeuq")}
+    bundle = {"path": str(work / "mlp.edgeuq")}
     contenders = [
         _ours(work, OURS, "mlp"),
         _ours(work, SOFTMAX, "mlp", {"k": 0}),
-        Contender(BARE, sys.executable, "edgeuq_bare_calls", bare, whole_file=False),
+        Contender(UNCERTAINTY, sys.executable, "edgeuq_uncertainty", bundle, whole_file=False),
+        Contender(BARE, sys.executable, "edgeuq_bare_calls", bundle, whole_file=False),
         _peer(work, COPIES, "pytorch_numbers", "mlp.pt"),
         _peer(work, "ONNX Runtime", "onnxruntime_numbers", "mlp.onnx"),
         _peer(work, "OpenVINO", "openvino_numbers", "mlp.onnx"),
@@ -141,4 +161,4 @@ def tabular(work: Path, data: Path) -> Workload:
     return Workload(work / "rows.npy", turns, None, contenders, {"rows": len(rows)})
 
 
-WORKLOADS = {"sst2": sst2, "imdb": imdb, "tabular": tabular, "exits": exits}
+WORKLOADS = {each.__name__: each for each in (sst2, imdb, pictures, sampling, tabular)}

@@ -13,7 +13,7 @@ from edgeuq.bench.presentation.wording import metric_title
 from edgeuq.bench.quality.judgement import Judgement, judge_of
 from edgeuq.bench.quality.measuring import measure_quality
 from edgeuq.bench.recommendation import Candidate
-from edgeuq.bench.results import Choice, Latency, MethodResult, Run, Settings
+from edgeuq.bench.results import Choice, ExitCount, Latency, MethodResult, Run, Settings
 from edgeuq.bench.variants import deciding, make_variants
 from edgeuq.bundle import Bundle
 from edgeuq.runtime.devices.providers import Device
@@ -23,7 +23,10 @@ from edgeuq.runtime.fitted_parts import rows_seen_in_fitting
 from edgeuq.runtime.given_rows import ShowStep
 from edgeuq.tables import Rows
 from edgeuq.tasks.task import warn_if_near_chance
+from edgeuq.uncertainty.exits import EXIT
 from edgeuq.uncertainty.samplers import Sampling
+
+_ROWS_AT_EXITS = 2000  # enough for each share to lie within two points
 
 
 @dataclass(frozen=True)
@@ -59,7 +62,7 @@ def run_on_device(
     engine = open_engine(bundle, loading)
     device = engine.device
     truncated = _count_truncated(engine, entrant.data), _count_truncated(engine, entrant.ood)
-    measured = _measure(engine, entrant, sample, settings, on_progress)
+    measured, exits = _measure(engine, entrant, sample, settings, on_progress)
     misplaced = {}
     if device.kind != "cpu":
         row = sample.take(np.arange(1)).inputs
@@ -101,6 +104,7 @@ def run_on_device(
         rows_seen_in_fitting=rows_seen_in_fitting(bundle, entrant.data.inputs) if is_judged else 0,
         heavy_nodes_on_cpu=misplaced,
         methods=tuple(methods),
+        exits=exits,
     )
     return run, [found for each in measured for found in _candidates(entrant.name, device, each)]
 
@@ -116,7 +120,7 @@ def _count_truncated(engine: Engine, dataset: Rows | None) -> int:
 
 def _measure(
     engine: Engine, entrant: Entrant, sample: Rows, settings: Settings, on_progress: ShowStep
-) -> list[_Measured]:
+) -> tuple[list[_Measured], tuple[ExitCount, ...]]:
     staged = None
     if any(sampling.early_exit for sampling in entrant.samplings):
         loading = LoadOptions(str(engine.device), settings.threads, settings.max_batch_tokens, True)
@@ -126,11 +130,13 @@ def _measure(
     if entrant.data.truth is not None or entrant.ood:
         plans = {(variant.name, False): variant.raw for variant in variants}
         plans |= {(v.name, True): deciding(v, settings) for v in variants if v.default.calibrated}
-        found = measure_quality(list(plans.values()), entrant.data, entrant.ood, on_progress)
+        found = measure_quality(
+            list(plans.values()), entrant.data, entrant.ood, settings.max_error, on_progress
+        )
         judged = dict(zip(plans, found, strict=True))
     on_progress("timing", None)
     latencies = measure_latency([variant.default for variant in variants], sample)
-    return [
+    measured = [
         _Measured(
             variant.name,
             variant.options,
@@ -142,6 +148,21 @@ def _measure(
         )
         for variant, latency in zip(variants, latencies, strict=True)
     ]
+    return measured, _count_exits(staged, sample, on_progress) if staged else ()
+
+
+def _count_exits(staged: Engine, sample: Rows, on_progress: ShowStep) -> tuple[ExitCount, ...]:
+    on_progress("counting exits", None)
+    manifest, taken = staged.bundle.manifest, []
+    assert manifest.early_exit is not None
+    for piece in sample.take(np.arange(min(len(sample), _ROWS_AT_EXITS))).pieces(256):
+        with piece.naming_bad_rows():
+            (draws,) = staged.draw(
+                staged.prepare(piece.inputs), (staged.method(Sampling()),), (EXIT,)
+            )
+        taken += draws.views[EXIT].tolist()
+    depths = (*(each.block for each in manifest.early_exit.exits), manifest.full_depth)
+    return tuple(ExitCount(exit=depth, rows=taken.count(depth)) for depth in depths)
 
 
 def _candidates(bundle: str, device: Device, measured: _Measured) -> Iterator[Candidate]:

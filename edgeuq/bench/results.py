@@ -3,7 +3,6 @@
 Metrics, measures and curves are keyed by name, so a new method or task needs no new field.
 """
 
-import dataclasses
 import json
 import os
 from dataclasses import dataclass, field
@@ -12,12 +11,13 @@ from pathlib import Path
 from edgeuq.atomic import atomic_file
 from edgeuq.bundle.decoding import NewerFormatError, decode_document
 from edgeuq.errors import EdgeuqError, first_line
+from edgeuq.formats import as_stored, since
 from edgeuq.tasks import TASKS
 
 _MAX_BYTES = 256_000_000
 _INTERVAL_CURVES = ("claimed_low", "claimed_high", "error_low", "error_high")
 FORMAT = "edgeuq-results"
-FORMAT_VERSION = 2  # the newest; results are stored in the oldest that knows their tasks
+FORMAT_VERSION = 2  # the newest; results are stored in the oldest that can hold them
 
 
 @dataclass(frozen=True)
@@ -55,6 +55,8 @@ class LabelQuality:
 
 @dataclass(frozen=True, kw_only=True)
 class Quality:
+    """How good one method's results are. The keys are those of the results file."""
+
     metrics: dict[str, Estimate] = field(default_factory=dict)
     curves: dict[str, tuple[Point, ...]] = field(default_factory=dict)
     measures: dict[str, MeasureQuality] = field(default_factory=dict)  # the default comes first
@@ -96,6 +98,12 @@ class MethodResult:
 
 
 @dataclass(frozen=True, kw_only=True)
+class ExitCount:
+    exit: int  # as the result field: 0 is the student, and the last is the full model
+    rows: int
+
+
+@dataclass(frozen=True, kw_only=True)
 class Run:
     """One bundle on one device."""
 
@@ -110,6 +118,7 @@ class Run:
     rows_seen_in_fitting: int = 0
     heavy_nodes_on_cpu: dict[str, int] = field(default_factory=dict)  # by operator
     methods: tuple[MethodResult, ...]
+    exits: tuple[ExitCount, ...] = since(2, ())  # with early exit; the same for every method
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -182,7 +191,7 @@ FilePath = str | os.PathLike[str]
 
 
 def write_results(results: Results, path: Path) -> None:
-    text = json.dumps(dataclasses.asdict(results), allow_nan=False)
+    text = json.dumps(as_stored(results), allow_nan=False)
     with atomic_file(path) as stream:
         stream.write(f"{text}\n".encode())
 
@@ -217,6 +226,9 @@ def _check(results: Results) -> None:
         raise ValueError("its measurements are missing")
     if any(run.task not in TASKS for run in results.runs):
         raise ValueError("it is of a task that this edgeuq does not know")
+    counts = [[each.rows for each in run.exits] for run in results.runs if run.exits]
+    if any(min(rows) < 0 or not any(rows) for rows in counts):
+        raise ValueError("its numbers of rows at the exits are impossible")
     for method in (method for run in results.runs for method in run.methods):
         if not method.name.isprintable():
             raise ValueError(f"{method.name!r} cannot be a method's name")

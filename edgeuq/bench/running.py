@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Sequence
 from dataclasses import replace
-from datetime import UTC, datetime
+from datetime import datetime, timezone
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -18,6 +18,7 @@ from edgeuq.bench.results import FilePath, Results, Run, Settings, write_results
 from edgeuq.bench.variants import BASELINE
 from edgeuq.bundle import Bundle, open_bundle
 from edgeuq.errors import EdgeuqWarning, OptionError, RowError
+from edgeuq.formats import version_needed
 from edgeuq.runtime.devices.providers import find_device
 from edgeuq.runtime.engine.staged import STAGED_METHODS
 from edgeuq.runtime.given_rows import GivenRows, ShowStep, file_of, name_of_rows
@@ -82,8 +83,8 @@ def bench(
             candidates += found
     on_progress("", None)
     results = Results(
-        format_version=max(each.manifest.task.first_format for each in opened.values()),
-        created=datetime.now(UTC).isoformat(timespec="seconds"),
+        format_version=version_needed([*runs, *(each.manifest.task for each in opened.values())]),
+        created=datetime.now(timezone.utc).isoformat(timespec="seconds"),
         machine=describe_machine(),
         settings=settings,
         data=describe_dataset(entrants[0].data) if data is not None else None,

@@ -61,15 +61,16 @@ def deciding(variant: Variant, settings: Settings) -> ScorePlan:
         options = ScoreOptions(variant.sampling, coverage=coverage, max_error=max_error)
         return make_plan(variant.default.engine, options)
 
-    def is_supported(what: str, coverage: float | None, max_error: float | None) -> bool:
+    def refusal(coverage: float | None, max_error: float | None) -> EdgeuqError | None:
         try:
             plan(coverage, max_error)
         except EdgeuqError as error:
-            warnings.warn(f"Leaving out {what} for {variant.name}. {error}", EdgeuqWarning, 2)
-            return False
-        return True
+            return error
+        return None
 
-    task = variant.default.bundle.manifest.task
-    covers = is_supported(judge_of(task.name).covers_with, settings.coverage, None)
-    defers = not task.why_not_defer and is_supported("deferral", None, settings.max_error)
-    return plan(settings.coverage if covers else None, settings.max_error if defers else None)
+    if why_not_cover := refusal(settings.coverage, None):
+        what = judge_of(variant.default.bundle.manifest.task.name).covers_with
+        warnings.warn(f"Leaving out {what} for {variant.name}. {why_not_cover}", EdgeuqWarning, 2)
+    # A limit on errors that is refused needs no warning: the results give the nearest one.
+    max_error = None if refusal(None, settings.max_error) else settings.max_error
+    return plan(None if why_not_cover else settings.coverage, max_error)

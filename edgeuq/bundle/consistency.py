@@ -13,6 +13,7 @@ from edgeuq.uncertainty.samplers import Noise
 
 _PLAIN_FILE_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,200}")
 _MOST_AXES = 16  # far above any real model's
+_MOST_DISSENT_WEIGHT = 10
 
 
 def first_fault(manifest: Manifest) -> str | None:
@@ -106,12 +107,16 @@ def _head_faults(head: Head, manifest: Manifest) -> Iterator[str]:
 
 
 def _exit_faults(plan: EarlyExit, manifest: Manifest) -> Iterator[str]:
-    blocks = [0, *(each.block for each in plan.exits), len(manifest.encoders[0].block_outputs)]
+    blocks = [-1, *(each.block for each in plan.exits), manifest.full_depth]
     in_order = all(low < high for low, high in itertools.pairwise(blocks))
     if len(plan.stages) != len(plan.exits) + 1 or not in_order:
         yield "its exits do not lie between its stages"
+    if not 0 <= plan.dissent_weight <= _MOST_DISSENT_WEIGHT:
+        yield "its weight of dissent is impossible"
     offered = {item.name for item in manifest.inputs}
     for stage, way_out in zip(plan.stages, plan.exits, strict=False):
+        if (way_out.logits not in stage.outputs) if way_out.block == 0 else way_out.logits:
+            yield "its student, and no other exit, must name its logits"
         needed = {way_out.margin, *way_out.head.inputs, *way_out.carried} - {*stage.outputs}
         if not offered.issuperset({*stage.inputs, *needed}):
             yield f"its exit after {stage.file} reads what nothing provides"

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from edgeuq.formats import since
 from edgeuq.modalities import MODALITIES, Modality, Preprocess
 
 # Pickles of a predictor from format 1's release look for these three here.
@@ -16,6 +17,9 @@ from edgeuq.uncertainty.summary import Output
 
 FORMAT = "edgeuq-bundle"
 FORMAT_VERSION = 2  # the newest; a bundle is stored in the oldest that can hold it
+# A small model's first encoder and exported head again, as one graph. Only `files` lists it, so a
+# release that does not know it passes it over.
+WHOLE_FILE = "whole.onnx"
 
 Precision = Literal["fp32", "fp16", "int8"]
 SamplerName = Literal["none", "dropout", "normal", "members"]
@@ -80,10 +84,11 @@ class Head:
 class Exit:
     """The way out at the end of a stage."""
 
-    block: int  # how many blocks lie before it
+    block: int  # how many blocks lie before it; 0 for the student
     margin: str  # an output of the stage: how far each row's top logit leads, with dropout off
     head: HeadGraph  # for the rows that leave
     carried: dict[str, int]  # what the other rows take along, with each value's batch axis
+    logits: str = since(2, "")  # the student's, as an output of its stage
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -94,6 +99,12 @@ class EarlyExit:
     exits: tuple[Exit, ...]  # one after each stage but the last
     threshold: float  # a row leaves where its margin reaches this
     agreement: float  # with the full model, as the threshold was set for
+    # A later answer's logits shrink by exp(-weight), where the student wholly dissents from it.
+    dissent_weight: float = since(2, 0.0)
+
+    @property
+    def student(self) -> Exit | None:
+        return next((each for each in self.exits if each.logits), None)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -103,6 +114,7 @@ class Part:
     kind: str
     file: str
     fitted_to: dict[str, Any]
+    format_version: int = since(2, 1)  # the oldest that can read the file
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -141,6 +153,11 @@ class Manifest:
     def listed_labels(self) -> tuple[str, ...]:
         """The labels of which a row may have any number; none where it has exactly one."""
         return self.labels if self.task.lists_labels else ()
+
+    @property
+    def full_depth(self) -> int:
+        """The `exit` of a row that takes none: its blocks, or 1 for a model without any."""
+        return max(len(self.encoders[0].block_outputs), 1)
 
     def graphs(self) -> list[Graph]:
         graphs = [stage for encoder in self.encoders for stage in encoder.stages]

@@ -14,6 +14,7 @@ from edgeuq.bundle.manifest import Manifest, Part
 from edgeuq.bundle.reading import Bundle, BundlePath
 from edgeuq.bundle.writing import check_replaceable, content_name, update_bundle
 from edgeuq.errors import BundleError, EdgeuqError, first_line
+from edgeuq.formats import stored_fields, version_needed
 
 T = TypeVar("T")
 
@@ -25,7 +26,8 @@ def pack_part(kind: str, fitted_to: dict[str, Any], fit: Any, hashes: Array) -> 
     stream = io.BytesIO()
     np.savez(stream, **arrays)
     content = stream.getvalue()
-    return Part(kind=kind, file=content_name(kind, content, ".npz"), fitted_to=fitted_to), content
+    file, version = content_name(kind, content, ".npz"), version_needed(fit)
+    return Part(kind=kind, file=file, fitted_to=fitted_to, format_version=version), content
 
 
 def check_output(bundle: Bundle, output: BundlePath, force: bool) -> Path | None:
@@ -85,7 +87,7 @@ def damaged(bundle: Bundle, part: Part, reason: str) -> EdgeuqError:
 def _flatten(value: Any, *path: str) -> Iterator[tuple[str, Any]]:
     """What dataclasses and dicts hold is named by its path, such as `views/last/mean`."""
     if dataclasses.is_dataclass(value):
-        value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+        value = {field.name: getattr(value, field.name) for field in stored_fields(value)}
     if isinstance(value, dict):
         for name, item in value.items():
             yield from _flatten(item, *path, name)
@@ -94,12 +96,14 @@ def _flatten(value: Any, *path: str) -> Iterator[tuple[str, Any]]:
 
 
 def _rebuild(kind: Any, arrays: dict[str, Array]) -> Any:
+    if type(None) in get_args(kind):  # None itself is never stored
+        kind = get_args(kind)[0]
     if "" in arrays:
         if kind in (str, bool):
             return arrays[""].item()
         if arrays[""].dtype.kind not in "biuf":
             raise ValueError("it holds an array that is not of numbers")
-        return arrays[""]
+        return kind(arrays[""].item()) if kind in (int, float) else arrays[""]
     members: dict[str, dict[str, Array]] = {}
     for path, array in arrays.items():
         name, _, rest = path.partition("/")

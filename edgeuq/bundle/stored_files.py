@@ -6,6 +6,7 @@ import stat
 from pathlib import Path
 from typing import NamedTuple
 
+from edgeuq.backports import file_digest
 from edgeuq.bundle.manifest import StoredFile
 from edgeuq.errors import BundleError
 
@@ -35,7 +36,7 @@ def stamp_of(path: Path) -> Stamp | None:
 
 def describe_file(path: Path) -> StoredFile:
     with path.open("rb") as stream:
-        digest = hashlib.file_digest(stream, "sha256").hexdigest()
+        digest = file_digest(stream, hashlib.sha256()).hex()
     return StoredFile(size=path.stat().st_size, sha256=digest)
 
 

@@ -8,9 +8,11 @@ from edgeuq.cli.devices import devices
 from edgeuq.cli.export import export
 from edgeuq.cli.fit import fit
 from edgeuq.cli.info import info
+from edgeuq.cli.monitor import monitor
 from edgeuq.cli.pack import pack
 from edgeuq.cli.report import report
 from edgeuq.cli.score import score
+from edgeuq.cli.serve import serve
 from edgeuq.version import VERSION
 
 
@@ -24,5 +26,5 @@ def main(debug: bool) -> None:
     """
 
 
-for command in (export, score, bench, report, calibrate, fit, pack, info, devices):
+for command in (export, score, bench, report, calibrate, fit, pack, monitor, serve, info, devices):
     main.add_command(command)

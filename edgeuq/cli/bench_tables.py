@@ -2,16 +2,18 @@
 
 import shutil
 import textwrap
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from edgeuq.bench.presentation import tables
-from edgeuq.bench.presentation.tables import Cell, FigureTable
-from edgeuq.bench.presentation.wording import advise, data_text, machine_text, next_steps
+from edgeuq.bench.presentation.action import Action, actions, picks
+from edgeuq.bench.presentation.alike import EQUALS
+from edgeuq.bench.presentation.tables import Cell, FigureTable, Row
+from edgeuq.bench.presentation.wording import advise, data_text, machine_text, next_steps, remarks
 from edgeuq.bench.results import Results
 from edgeuq.cli.terminal import console, printable
 
-_WIDEST_TEXT = 100
+_WIDEST_TEXT, _WIDEST_NAMES = 100, 76
 # Their intervals are left to the results file and the report, so that a table fits 80 columns.
 _BARE_COLUMNS = ("macro-F1", "Brier", "FPR95")
 
@@ -21,16 +23,26 @@ def print_results(results: Results, folders: Mapping[str, Path]) -> None:
     runs = {f"{run.bundle} on {run.device}": run for run in results.runs}
     judged, settings = tables.distinct_in_quality(runs), results.settings
     providers = ", ".join(dict.fromkeys(run.provider for run in results.runs))
+    paths = {name: str(_as_typed(folder)) for name, folder in folders.items()}
+    to_do = actions(results, paths)
+    for action in dict.fromkeys(to_do.values()):
+        devices = [device for device, each in to_do.items() if each == action]
+        place = "" if len(devices) == len(to_do) else f" on {', '.join(devices)}"
+        _print_action(f"What to do{place}", action)
     _print_text(f"Data: {data_text(results)}")
     _print_text(f"Machine: {machine_text(results.machine)}; {providers}")
+    for remark in remarks(results):
+        _print_text(remark)
     _print_text("A figure's 95% interval lies within its ± range.")
     for table in (
         tables.task_table(judged, "predictions", settings),
         tables.measure_table(judged),
         tables.holdout_table(judged),
-        tables.task_table(judged, "decisions", settings),
+        tables.deferral_table(judged, settings, picks(results).values()),
+        tables.task_table(judged, "sets", settings),
         tables.task_table(judged, "intervals", settings),
         tables.latency_table(runs),
+        tables.exit_table(runs),
         tables.cost_table(runs),
     ):
         if table:
@@ -41,47 +53,66 @@ def print_results(results: Results, folders: Mapping[str, Path]) -> None:
         if recommendation.device != device:
             device = recommendation.device
             _print_title(f"Recommendation on {device}")
-        folder = folders[recommendation.chosen.bundle]
-        path = folder.relative_to(Path.cwd()) if Path.cwd() in folder.parents else folder
-        advice = advise(results, recommendation, str(path))
+        advice = advise(results, recommendation, paths[recommendation.chosen.bundle])
         _print_text(f"{advice.purpose}. {advice.verdict}")
         _print_text(advice.reason, "  ")
-        print(f"    {printable(advice.command)}")  # never wrapped
+        _print_command(advice.command)
     for position, step in enumerate(next_steps(results)):
         if not position:
             print()
         _print_text(step)
 
 
+def _as_typed(folder: Path) -> Path:
+    return folder.relative_to(Path.cwd()) if Path.cwd() in folder.parents else folder
+
+
+def _print_action(title: str, action: Action) -> None:
+    _print_text(title, style="bold")
+    for fact in action.facts:
+        _print_text(f"{fact.title}: {fact.verdict}")
+        _print_text(fact.note, "  ", style="dim")
+    _print_text(action.caution, style="yellow")
+    _print_command(action.command)
+    print()
+
+
+def _print_command(command: str) -> None:
+    print(f"    {printable(command)}")  # never wrapped
+
+
 def _print_figures(table: FigureTable) -> None:
     """Headings run across the columns, which a table of rich's cannot do."""
     groups = {
-        heading: [
-            [f"  {row[0]}", *(_text(*pair) for pair in zip(row[1:], table.header[1:], strict=True))]
-            for row in rows
-        ]
+        heading: [line for row in rows for line in _lines(row, table.header)]
         for heading, rows in table.groups.items()
     }
-    lines = [table.header, *(row for rows in groups.values() for row in rows)]
+    lines = [table.header, *(line for each in groups.values() for line in each if line[1:])]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
 
     def laid_out(cells: list[str]) -> str:
-        figures = (cell.rjust(width) for cell, width in zip(cells[1:], widths[1:], strict=True))
-        return printable("  ".join([cells[0].ljust(widths[0]), *figures]))
+        figures = (cell.rjust(width) for cell, width in zip(cells[1:], widths[1:], strict=False))
+        return printable("  ".join([cells[0].ljust(widths[0]), *figures])).rstrip()
 
     _print_title(table.title)
     _print_text(table.note, style="dim")
     print(laid_out(list(table.header)))
-    for heading, rows in groups.items():
-        print(printable(heading), *map(laid_out, rows), sep="\n")
+    for heading, each in groups.items():
+        print(printable(heading), *map(laid_out, each), sep="\n")
+
+
+def _lines(row: Row, header: Sequence[str]) -> Iterator[list[str]]:
+    """The other names of a shared row go under its first, where they cannot widen the table."""
+    name, equals, others = str(row[0]).partition(EQUALS)
+    yield [f"  {name}", *(_text(*pair) for pair in zip(row[1:], header[1:], strict=True))]
+    for line in textwrap.wrap((equals + others).strip(), _WIDEST_NAMES, break_on_hyphens=False):
+        yield [f"    {line}"]
 
 
 def _text(cell: Cell, column: str) -> str:
     if isinstance(cell, str):
         return cell
-    value = tables.figure_text(cell.value)
-    radius = tables.figure_text(max(cell.high - cell.value, cell.value - cell.low))
-    return value if column in _BARE_COLUMNS else f"{value}±{radius.removeprefix('0')}"
+    return cell.value if column in _BARE_COLUMNS else f"{cell.value}±{cell.radius}"
 
 
 def _print_title(title: str) -> None:

@@ -17,7 +17,8 @@ from edgeuq.cli.terminal import print_table, progress
     default="auto",
     show_default=True,
     help="auto takes a temperature, unless a richer curve cross-validates clearly better. For a "
-    "multi-label model it takes a scale for each label, and bias adds a bias for each.",
+    "multi-label model it takes a scale for each label. bias also moves each label, as a model "
+    "trained with class weights needs, and may change predictions.",
 )
 @click.option(
     "--sets",
@@ -31,7 +32,7 @@ from edgeuq.cli.terminal import print_table, progress
 @options.early_exit
 @stores_a_fit
 def calibrate(data: Path, **arguments: Any) -> None:
-    """Calibrate probabilities or std, and enable score's --coverage and --max-error.
+    """Calibrate probabilities or std, and enable --coverage, --max-error and --max-miss.
 
     DATA holds labelled rows that the model was not trained on, like those that it will score.
     """
@@ -56,3 +57,7 @@ def calibrate(data: Path, **arguments: Any) -> None:
         f"\n{fits[0].tuning_rows:,} rows tuned the calibrators. The other "
         f"{fits[0].threshold_rows:,} set the thresholds and gave these figures."
     )
+    shares = {fit.method: fit.novelty_share for fit in fits if fit.novelty_share is not None}
+    if shares:
+        chosen = ", ".join(f"{share:g} for {method}" for method, share in shares.items())
+        click.echo(f"Novelty's share of hybrid is {chosen}.")

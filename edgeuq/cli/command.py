@@ -4,19 +4,17 @@ import os
 import signal
 import sys
 import warnings
-from typing import Any, NoReturn
+from typing import Any
 
 import click
 
+from edgeuq.backports import catch_warnings
+from edgeuq.cli.terminating import Terminated, unwinding_on_sigterm
 from edgeuq.errors import EdgeuqError, EdgeuqWarning, first_line
 from edgeuq.spelling import spelling_flags
 
 _SIGNAL_STATUS = 128  # plus the signal's number, as a shell reports it
 _SIGPIPE = 13
-
-
-class _Terminated(KeyboardInterrupt):
-    """SIGTERM, which unwinds as Ctrl-C does: partial files go, and no handler of errors sees it."""
 
 
 class Command(click.Command):
@@ -31,9 +29,8 @@ class Command(click.Command):
 
         flags = {flag for each in self.params for flag in each.opts}
         debug = ctx.params.pop("debug") or ctx.find_root().params.get("debug")
-        previous = signal.signal(signal.SIGTERM, _terminate)
         try:
-            with warnings.catch_warnings(), spelling_flags(), offering(flags):
+            with unwinding_on_sigterm(), catch_warnings(), spelling_flags(), offering(flags):
                 if not debug:
                     warnings.simplefilter("ignore")
                     warnings.showwarning = _show_warning
@@ -45,7 +42,7 @@ class Command(click.Command):
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
             ctx.exit(_SIGNAL_STATUS + _SIGPIPE)
         except KeyboardInterrupt as stop:
-            number = signal.SIGTERM if isinstance(stop, _Terminated) else signal.SIGINT
+            number = signal.SIGTERM if isinstance(stop, Terminated) else signal.SIGINT
             ctx.exit(_SIGNAL_STATUS + number)
         except (click.ClickException, click.exceptions.Exit):
             raise
@@ -53,12 +50,6 @@ class Command(click.Command):
             if debug:
                 raise
             raise click.ClickException(_explain(error, flags)) from error
-        finally:
-            signal.signal(signal.SIGTERM, previous)
-
-
-def _terminate(number: int, frame: object) -> NoReturn:
-    raise _Terminated
 
 
 def _show_warning(message: Warning | str, *where: Any, **more: Any) -> None:

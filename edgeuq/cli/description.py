@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from edgeuq.bundle import Bundle, Manifest, Site
 from edgeuq.cli.terminal import print_table, size_text
-from edgeuq.runtime.fitted_parts import CALIBRATION, NOVELTY, sampling_flags
+from edgeuq.runtime.fitted_parts import CALIBRATION, EXIT_NOVELTY, NOVELTY, sampling_flags
 
 
 def describe(bundle: Bundle) -> None:
@@ -32,12 +32,15 @@ def _facts(manifest: Manifest) -> Iterator[tuple[str, str]]:
         measures = ", ".join(measure.replace("_", "-") for measure in head.measures())
         yield f"--method {name}", measures or "a prediction alone"
     if plan := manifest.early_exit:
-        blocks = ", ".join(str(each.block) for each in plan.exits)
-        where = f"after block {blocks} of {len(manifest.encoders[0].block_outputs)}"
-        yield "--early-exit", f"{where}; fitted for an agreement of {plan.agreement}"
+        ways = ["a student"] if plan.student else []
+        if blocks := ", ".join(str(each.block) for each in plan.exits if each.block):
+            ways.append(f"after block {blocks} of {manifest.full_depth}")
+        yield "--early-exit", f"{', and '.join(ways)}; fitted for an agreement of {plan.agreement}"
     for part in manifest.parts:
         if part.kind == CALIBRATION:
             yield "calibrated for", sampling_flags(part.fitted_to)
+        elif part.kind == EXIT_NOVELTY:
+            yield "novel rows", "take no exit"
         elif part.kind == NOVELTY:
             has_hybrid = any(head.measures() for head in manifest.heads.values())
             yield "fitted measures", "novelty, hybrid" if has_hybrid else "novelty"
@@ -45,6 +48,8 @@ def _facts(manifest: Manifest) -> Iterator[tuple[str, str]]:
         sizes = [manifest.files[n].size for n in (file, f"{file}.data") if n in manifest.files]
         yield file, size_text(sum(sizes))
     yield "precision", _precision(manifest)
+    if "fixed_layers" in manifest.checks:
+        yield "fixed scales", _fixed_scales(manifest.checks)
     if manifest.format_version > 1:
         yield "format", f"{manifest.format_version}, so devices need edgeuq 0.2 or later"
     if "parity_error" in manifest.checks:
@@ -69,6 +74,14 @@ def _precision(manifest: Manifest) -> str:
         f"{checks['precision_mean_change']:.2g} on average, "
         f"{checks['precision_max_change']:.2g} at most"
     )
+
+
+def _fixed_scales(checks: dict[str, float]) -> str:
+    layers, rows = checks["fixed_layers"], checks.get("scale_rows", 0)
+    text = f"in {layers:.0f} layer{'s' * (layers > 1)}, set on {rows:.0f} other example rows"
+    if fallen := checks.get("fallen_back_layers"):
+        text += f"; not in {fallen:.0f} where they cost too much agreement"
+    return text
 
 
 def _parity(checks: dict[str, float]) -> str:

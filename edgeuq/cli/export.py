@@ -45,7 +45,8 @@ from edgeuq.errors import needs_extra
     "--example",
     type=options.PATH,
     metavar="FILE",
-    help="Rows that the model takes (.npy, .npz or a data file), to trace and check it with.",
+    help="Rows that the model takes (.npy, .npz, a data file or a folder), to trace and check it "
+    "with. 64 real ones make int8 faster.",
 )
 @click.option("--tokenizer", metavar="ID_OR_FILE", help="A hub id, folder or tokenizer file.")
 @click.option(

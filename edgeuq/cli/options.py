@@ -74,8 +74,64 @@ def sampling(many: bool = False) -> Decorator:
     )
 
 
+def _miss_limits(
+    context: click.Context, parameter: click.Parameter, given: tuple[str, ...]
+) -> dict[str, float] | None:
+    limits = {}
+    for each in given:
+        label, _, limit = each.rpartition("=")
+        if not label:
+            raise click.BadParameter(f"{each!r} needs a label and its limit, as in fault=0.05.")
+        if label in limits:
+            raise click.BadParameter(f"It names {label} twice. Drop one.")
+        limits[label] = SHARE(limit, parameter, context)
+    return limits or None
+
+
+deciding = _all(
+    click.option(
+        "--measure",
+        metavar="NAME",
+        help="What fills `uncertainty`: least-confidence (the default), entropy, or another that "
+        "`edgeuq info` lists.",
+    ),
+    click.option("--raw", is_flag=True, help="Do not apply the stored calibration."),
+    click.option(
+        "--coverage",
+        type=SHARE,
+        help="Add `set`, or `lower` and `upper`, to hold the truth for this share of rows.",
+    ),
+    click.option("--keep-top", is_flag=True, help="Put the predicted class in every `set`."),
+    click.option(
+        "--max-error",
+        type=SHARE,
+        help="Add `defer`, so that at most this share of the other rows are wrong, such as 0.05.",
+    ),
+    click.option(
+        "--max-miss",
+        metavar="LABEL=SHARE",
+        multiple=True,
+        callback=_miss_limits,
+        help="Defer enough that at most this share of the label's rows are accepted without it, "
+        "such as fault=0.05. May repeat.",
+    ),
+    click.option(
+        "--max-novelty",
+        type=SHARE,
+        help="Defer rows that are stranger than this share of familiar ones, such as 0.99.",
+    ),
+)
+
+top_classes = click.option(
+    "--top-classes",
+    type=click.IntRange(1),
+    metavar="N",
+    help="Write only the N likeliest `probabilities`, in JSON Lines.",
+)
+
+
 def early_exit(callback: Callback) -> Callback:
-    text = "Let easy rows skip the later blocks. This needs `edgeuq fit exits`."
+    text = "Let easy rows skip the encoder, or its later blocks. This needs `edgeuq fit exits`."
     return click.option("--early-exit", is_flag=True, help=text)(callback)
 
 
@@ -106,8 +162,23 @@ def reading(callback: Callback) -> Callback:
     )(gathered)
 
 
+def _tells_the_format(callback: Callback) -> Callback:
+    @functools.wraps(callback)
+    def telling(**arguments: Any) -> None:
+        from edgeuq.bundle import open_bundle
+
+        callback(**arguments)
+        stored = open_bundle(arguments["output"] or arguments["bundle"])
+        if (version := stored.manifest.format_version) > 1:
+            need = "so devices need edgeuq 0.2 or later"
+            click.echo(f"\n{stored.name} has format {version}, {need}.")
+
+    return telling
+
+
 def stores_a_fit(callback: Callback) -> Callback:
     for decorator in (
+        _tells_the_format,
         device(),
         reading,
         click.option("--force", is_flag=True, help="Let -o replace an existing bundle."),

@@ -5,19 +5,17 @@ import click
 
 from edgeuq.cli import options
 from edgeuq.cli.command import Command
-from edgeuq.cli.score import score
 from edgeuq.cli.terminal import print_table, progress, size_text
-from edgeuq.errors import OptionError
-
-_FROM_SCORE = "method k seed dropout_rate measure raw coverage keep_top max_error".split()
 
 
-@click.command(cls=Command, params=[each for each in score.params if each.name in _FROM_SCORE])
+@click.command(cls=Command)
+@options.sampling()
+@options.deciding
 @options.bundle()
 @click.option("-o", "--output", required=True, type=options.PATH, help="The .onnx file to write.")
 @click.option("--force", is_flag=True, help="Replace the files of an earlier pack.")
-@click.option("--early-exit", is_flag=True, hidden=True)  # known, so as to be refused by name
-def pack(output: Path, early_exit: bool, **arguments: Any) -> None:
+@options.early_exit
+def pack(output: Path, **arguments: Any) -> None:
     """Write one ONNX file that scores without Python.
 
     It takes the model's own inputs, and gives the fields that `score` gives with these options.
@@ -25,11 +23,6 @@ def pack(output: Path, early_exit: bool, **arguments: Any) -> None:
     """
     from edgeuq.pack import pack as write_pack
 
-    if early_exit:
-        raise OptionError(
-            "Cannot pack --early-exit, since a packed graph takes every row through every block. "
-            "Leave it out to pack the full model."
-        )
     with progress() as show:
         result = write_pack(output, on_progress=show, **arguments)
     beside = [str(path) for path in (result.settings_path, *result.companion_paths)]

@@ -19,24 +19,8 @@ if TYPE_CHECKING:
 @options.bundle()
 @options.sampling()
 @options.early_exit
-@click.option(
-    "--measure",
-    metavar="NAME",
-    help="What fills `uncertainty`: least-confidence (the default), entropy, or another that "
-    "`edgeuq info` lists.",
-)
-@click.option("--raw", is_flag=True, help="Do not apply the stored calibration.")
-@click.option(
-    "--coverage",
-    type=options.SHARE,
-    help="Add `set`, or `lower` and `upper`, to hold the truth for this share of rows.",
-)
-@click.option("--keep-top", is_flag=True, help="Put the predicted class in every `set`.")
-@click.option(
-    "--max-error",
-    type=options.SHARE,
-    help="Add `defer`, so that at most this share of the other rows are wrong, such as 0.05.",
-)
+@options.deciding
+@options.top_classes
 @click.option("-o", "--output", type=options.PATH, help="Write the results to this file.")
 @click.option(
     "--format",

@@ -3,12 +3,14 @@
 import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from edgeuq.bundle import Bundle, Precision
 from edgeuq.export.building.assemble import finish_bundle, write_bundle
 from edgeuq.export.building.convert import Converted, convert, reduce_precision
+from edgeuq.export.building.fixed_int8 import Fixed, fix_what_holds
 from edgeuq.export.building.selection import SamplingChoice
 from edgeuq.export.checking.parity import mask_parity_error, parity_error
 from edgeuq.export.checking.precision import judge_precision
@@ -16,6 +18,7 @@ from edgeuq.export.planning.assumptions import Assumption
 from edgeuq.export.planning.inputs import InputEvidence, plan_inputs
 from edgeuq.export.planning.outputs import OutputEvidence, output_width, plan_output
 from edgeuq.export.planning.preprocess_file import Declared
+from edgeuq.export.planning.real_rows import real_rows
 from edgeuq.export.sources import Model, Source, load_source
 from edgeuq.export.tracing.onnx_model import OnnxModel
 from edgeuq.export.tracing.source_model import SourceModel, WantedOutput
@@ -65,11 +68,10 @@ def export_model(
         trust_pickle=options.trust_pickle,
     )
     model = _runnable(source, options.wanted, scratch)
-    inputs, rows = plan_inputs(
-        InputEvidence(
-            model, source, options.declared, options.tokenizer, options.example, options.reading
-        )
+    given_inputs = InputEvidence(
+        model, source, options.declared, options.tokenizer, options.example, options.reading
     )
+    inputs, rows = plan_inputs(given_inputs)
     sample = inputs.generate(4, 12, 0)
     seen = model.run(sample.feed)
     seen = seen.reshape(sample.rows, output_width(seen, sample.rows))
@@ -102,16 +104,26 @@ def export_model(
     full_folder = folder if precision == "fp32" else Path(tempfile.mkdtemp(dir=scratch))
     engine = full = write_bundle(full_folder, converted.model, converted.shapes, blueprint, "fp32")
     checks = _verify(full, model, converted)
+    fixed = Fixed(converted)
+    if precision == "int8":
+        real = partial(real_rows, given_inputs, inputs, rows)
+        fixed = fix_what_holds(converted, full, real, scratch, show)
     if precision != "fp32":
         step = f"Comparing {precision} with fp32"
         show(step, None)
-        shapes = reduce_precision(converted, precision, scratch)
-        engine = write_bundle(folder, converted.model, shapes, blueprint, precision)
-        checks |= judge_precision(full, engine, inputs, rows, lambda done: show(step, done))
+        shapes = reduce_precision(fixed.converted, precision, scratch, has_begun=bool(fixed.checks))
+        engine = write_bundle(folder, fixed.converted.model, shapes, blueprint, precision)
+        judged = rows if fixed.judged is None else fixed.judged
+        checks |= judge_precision(full, engine, inputs, judged, lambda done: show(step, done))
     return ExportedModel(
-        finish_bundle(engine, inputs, checks),
+        finish_bundle(engine, inputs, checks | fixed.checks),
         converted.choices,
-        (*model.notes, *(f"Assumed: {each}." for each in model.assumed), *inputs.notes),
+        (
+            *model.notes,
+            *(f"Assumed: {each}." for each in model.assumed),
+            *inputs.notes,
+            *fixed.notes,
+        ),
         blueprint.assumed,
     )
 

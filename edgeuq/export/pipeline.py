@@ -34,12 +34,14 @@ PathArgument = str | os.PathLike[str]
 
 @dataclass(frozen=True)
 class ExportResult:
-    path: Path
+    """What `export` wrote, and what its check measured."""
+
+    path: Path  # the bundle's folder
     parity_error: float  # the largest difference from the source, with dropout off
     sampled: tuple[str, ...]  # the dropout sites that `mc` samples
     frozen: dict[str, str]  # every other site, with the reason
-    choices: tuple[SamplingChoice, ...]
-    assumed: tuple[str, ...] = ()  # what nothing said, each with the argument that changes it
+    choices: tuple[SamplingChoice, ...]  # what each value of `sample` would cost
+    assumed: tuple[str, ...] = ()  # each guess that it made, with the argument that changes it
 
 
 def export(
@@ -66,8 +68,9 @@ def export(
     """Write a bundle for a live module, a file, a folder or a hub id; several make an ensemble.
 
     Each argument is the flag of `edgeuq export` with the same name. `example` may also be
-    tensors or a list of rows, `preprocess` a dict, and `A,B` a list. A live module comes back
-    unchanged.
+    tensors or a list of rows, and `preprocess` a dict. Where a flag takes names with commas
+    between them, as `--labels` does, the argument also takes a list. A live module comes back
+    unchanged. A bundle that does not match its source is not written.
     """
     sources = _sources(source)
     if precision not in get_args(Precision):

@@ -1,27 +1,29 @@
-"""From known rows to a stored novelty fit: class means and a shrunk covariance for each view."""
+"""From known rows to a stored novelty fit, for the full model and for any exits."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+import warnings
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from edgeuq.arrays import Array
-from edgeuq.bundle import BundlePath, open_snapshot
-from edgeuq.bundle.parts import check_output, pack_part, store_parts
-from edgeuq.errors import OptionError, RowError
+from edgeuq.bundle import Bundle, BundlePath, open_snapshot
+from edgeuq.bundle.parts import check_output, pack_part
+from edgeuq.errors import EdgeuqWarning, OptionError, RowError
+from edgeuq.fit.distances import default_measure, fit_distances
+from edgeuq.fit.exits.novelty import every_view, fit_exit_novelty, packed, store_novelty
 from edgeuq.runtime import fitted_parts
-from edgeuq.runtime.encoded import hashes_of
+from edgeuq.runtime.encoded import EncodedRows, hashes_of
 from edgeuq.runtime.engine.opening import LoadOptions, open_engine
-from edgeuq.runtime.engine.running import Engine, Method
+from edgeuq.runtime.engine.running import Engine
+from edgeuq.runtime.engine.staged import EveryExitEngine
+from edgeuq.runtime.exit_parts import views_by_exit
 from edgeuq.runtime.given_rows import GivenRows, ShowStep, draw_all, read_given
+from edgeuq.spelling import option
 from edgeuq.tables import ReadOptions, Rows
-from edgeuq.tasks import OUTPUT_KINDS
 from edgeuq.uncertainty.hold_out import HoldOut
-from edgeuq.uncertainty.novelty import Clusters, Novelty, combine, rank_table
+from edgeuq.uncertainty.novelty import INPUT
 from edgeuq.uncertainty.samplers import Sampling
-from edgeuq.uncertainty.summary import Draws
 
-_LEAST_SPREAD = 1e-3  # so that a view in which nothing varies does not magnify rounding errors
 _MIN_ROWS = 10  # on each side of the split
 _HOLD_OUT = HoldOut("novelty", 0.2, _MIN_ROWS, 1000)
 
@@ -30,11 +32,13 @@ _HOLD_OUT = HoldOut("novelty", 0.2, _MIN_ROWS, 1000)
 class FittedNovelty:
     """What `fit_novelty` did."""
 
-    rows: int
-    held_out_rows: int
+    rows: int  # how many rows the distances were fitted to
+    held_out_rows: int  # how many rows `novelty` is a rank among
     classes: int
     labelled: bool  # if not, the classes are the model's own predictions
-    views: dict[str, int]  # each one's width
+    views: dict[str, int]  # the width of each vector of features that it reads
+    statistics: int = 0  # how many statistics of the raw input it reads
+    exits: int = 0  # how many early exits got a fit of their own
 
 
 def fit_novelty(
@@ -53,7 +57,8 @@ def fit_novelty(
     """Add the `novelty` and `hybrid` measures, from rows like those that the model knows.
 
     Labels are optional. `novelty` is a rank among the rows of `holdout`, else among a part of
-    `data` that is set aside. The fit goes into the bundle, or into a copy at `output`.
+    `data` that is set aside. The fit goes into the bundle, or into a copy at `output`. Exits get
+    fits of their own, which keep novel rows from leaving, so their calibration lapses.
     """
     opened = open_snapshot(bundle)
     target = check_output(opened, output, force)
@@ -64,6 +69,11 @@ def fit_novelty(
         )
     engine = open_engine(opened, LoadOptions(device, threads, max_batch_tokens))
     known, held_out = _read(engine, data, holdout, reading)
+    views += (INPUT,)
+    own_views, guards_exits = views, _can_guard_exits(opened, known, held_out)
+    if guards_exits:  # one pass then serves both
+        views = every_view(opened.manifest)
+        engine = EveryExitEngine(opened, engine.device, threads, max_batch_tokens)
     labels = opened.manifest.labels
     classes = opened.manifest.task.read_groups(known, labels)
 
@@ -74,22 +84,83 @@ def fit_novelty(
     methods = tuple(engine.method(Sampling(name)) for name in measured or ["softmax"])
     drawn = draw_all(engine, held_out, methods, views, on_progress)
     measures = {
-        name: _default_measure(method, its_draws, labels)
+        name: default_measure(method, its_draws, labels)
         for name, method, its_draws in zip(measured, methods, drawn, strict=False)
     }
 
     on_progress("Fitting distances", None)
-    fit = fit_distances(draws.views, classes, drawn[0].views, measures)
-    hashes = np.concatenate([hashes_of(rows.inputs) for rows in (known, held_out)])
+    fit = fit_distances(
+        {name: draws.views[name] for name in own_views}, classes, drawn[0].views, measures
+    )
+    fitted_on, ranked_among = hashes_of(known.inputs), hashes_of(held_out.inputs)
+    if holdout is not None:
+        _warn_of_shared_rows(fitted_on, ranked_among)
+        fit = replace(fit, ranked_only=np.setdiff1d(ranked_among, fitted_on))
+    hashes = np.concatenate([fitted_on, ranked_among])
     part = pack_part(fitted_parts.NOVELTY, fitted_parts.novelty_key(opened), fit, hashes)
-    store_parts(opened, [part], target, force)
+    parts = [part]
+    if guards_exits:
+        at_exits = fit_exit_novelty(
+            engine, draws.views, classes, drawn[0].views, held_out, on_progress
+        )
+        parts.append(packed(opened, replace(at_exits, ranked_only=fit.ranked_only), hashes))
+    if store_novelty(opened, parts, target, force):
+        warnings.warn(
+            f"Novel rows now skip the exits, so the calibration for {option('--early-exit')} has "
+            "lapsed. Run again: edgeuq calibrate DATA --early-exit",
+            EdgeuqWarning,
+            stacklevel=2,
+        )
+    _warn_of_lapsed_calibrations(opened, part[0].file)
     return FittedNovelty(
         rows=len(known),
         held_out_rows=len(held_out),
         classes=len(np.unique(classes)),
         labelled=known.labels is not None,
         views={name: len(clusters.mean) for name, clusters in fit.views.items()},
+        statistics=fit.reads.get(INPUT, 0),
+        exits=len(at_exits.by_exit) - 1 if guards_exits else 0,
     )
+
+
+def _can_guard_exits(bundle: Bundle, *given: Rows) -> bool:
+    if bundle.manifest.early_exit is None:
+        return False
+    if not views_by_exit(bundle.manifest):
+        why = "an earlier release fitted the exits. Fit them again, with: edgeuq fit exits DATA"
+    elif any(isinstance(rows.inputs, EncodedRows) for rows in given):
+        why = "encoded rows do not hold what the exits compute. Pass the rows themselves."
+    else:
+        return True
+    warnings.warn(
+        f"This fit does not apply with {option('--early-exit')}, since {why}", EdgeuqWarning, 3
+    )
+    return False
+
+
+def _warn_of_shared_rows(fitted_on: Array, ranked_among: Array) -> None:
+    shared = np.count_nonzero(np.isin(ranked_among, fitted_on))
+    if shared > fitted_parts.CHANCE_OVERLAP * len(ranked_among):
+        warnings.warn(
+            f"{shared:,} of the held-out rows are also among those that the fit is made on, so "
+            f"{option('--max-novelty')} will defer more than it says. Hold out other rows.",
+            EdgeuqWarning,
+            stacklevel=3,
+        )
+
+
+def _warn_of_lapsed_calibrations(earlier: Bundle, new_file: str) -> None:
+    is_replaced = fitted_parts.novelty_file(earlier) not in ("", new_file)
+    defers = not earlier.manifest.task.why_not_defer
+    calibrations = fitted_parts.parts_of(earlier, fitted_parts.CALIBRATION)
+    is_calibrated = any(fitted_parts.EXITS not in part.fitted_to for part in calibrations)
+    if is_replaced and defers and is_calibrated:
+        warnings.warn(
+            f"The stored calibration does not know this fit, so {option('--max-error')} will not "
+            f"go with {option('--max-novelty')}, novelty or hybrid until you calibrate again.",
+            EdgeuqWarning,
+            stacklevel=3,
+        )
 
 
 def _read(
@@ -110,52 +181,3 @@ def _read(
             f"{len(known):,} and {len(held_out):,}. Give more, and better thousands."
         )
     return known, held_out
-
-
-def _default_measure(method: Method, draws: Draws, labels: tuple[str, ...]) -> Array:
-    output = method.head.output
-    summary = OUTPUT_KINDS[output.kind](draws, output, np.array(labels, np.str_))
-    values: Array = getattr(summary, method.head.measures()[0])
-    return values
-
-
-def fit_distances(
-    known: Mapping[str, Array],
-    classes: Array,
-    held_out: Mapping[str, Array],
-    measures: Mapping[str, Array],
-) -> Novelty:
-    """Views are [rows, width]. `measures` has each method's default measure on held-out rows."""
-    views = {name: fit_clusters(features, classes) for name, features in known.items()}
-    logs = [clusters.log_distance(held_out[name]) for name, clusters in views.items()]
-    spreads = np.array([max(values.std(), _LEAST_SPREAD) for values in logs])
-    return Novelty(
-        views=views,
-        spreads=spreads,
-        ranks=rank_table(combine(logs, spreads)),
-        measure_ranks={method: rank_table(values) for method, values in measures.items()},
-    )
-
-
-def shrunk_covariance(residuals: Array) -> Array:
-    """Ledoit and Wolf's (2004) blend of the covariance with a multiple of the identity."""
-    rows, width = residuals.shape
-    covariance = residuals.T @ residuals / rows
-    target = (np.trace(covariance) / width or 1.0) * np.eye(width)
-    fourth_moment = np.square(np.vecdot(residuals, residuals)).mean()
-    noise = (fourth_moment - np.square(covariance).sum()) / rows
-    signal = np.square(covariance - target).sum()
-    # The floor is for directions in which nothing varies, as after a layer norm.
-    share = np.clip(noise / signal, 1e-4, 1) if signal else 1.0
-    shrunk: Array = (1 - share) * covariance + share * target
-    return shrunk
-
-
-def fit_clusters(features: Array, classes: Array) -> Clusters:
-    mean = features.mean(axis=0, dtype=np.float64).astype(np.float32)
-    centred = features.astype(np.float64) - mean
-    present, member = np.unique(classes, return_inverse=True)
-    class_means = np.stack([centred[classes == label].mean(axis=0) for label in present])
-    variances, axes = np.linalg.eigh(shrunk_covariance(centred - class_means[member]))
-    whitening = np.ascontiguousarray((axes / np.sqrt(variances)).T, np.float32)
-    return Clusters(mean, whitening, (class_means @ whitening.T).astype(np.float32))

@@ -2,7 +2,8 @@
 
 import math
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -96,17 +97,9 @@ def probe_shapes(model: ir.Model, probes: Sequence[Probe], scratch: Path) -> Sha
     products = (node for node in model.graph if node.op_type in ("MatMul", "Gemm"))
     multiplied = {name_of(operand(node, 0)) for node in products}
     peaks: dict[str, Array] = {}
-    with tempfile.TemporaryDirectory(dir=scratch) as folder:
-        path = Path(folder, "model.onnx")
-        save_graph(model, path)
-        exposed = onnx.load(path, load_external_data=False)
-        del exposed.graph.value_info[:], exposed.graph.output[:]
-        exposed.graph.output.extend(onnx.ValueInfoProto(name=name) for name in names)
-        path.write_bytes(exposed.SerializeToString())
-        session = Session(path, find_device("cpu"), optimise=False)
+    with exposing(model, names, scratch) as run:
         for probe in probes:
-            results = dict(zip(names, session.run(probe.feed, names), strict=True))
-            for name, result in (results | dict(probe.feed)).items():
+            for name, result in run(probe.feed).items():
                 if isinstance(result, np.ndarray):
                     seen.setdefault(name, []).append(result.shape)
                     dtypes[name] = ir.DataType.from_numpy(result.dtype)
@@ -114,8 +107,29 @@ def probe_shapes(model: ir.Model, probes: Sequence[Probe], scratch: Path) -> Sha
                         peak = np.abs(result).reshape(-1, result.shape[-1]).max(axis=0)
                         same_units = name in peaks and peaks[name].shape == peak.shape
                         peaks[name] = np.maximum(peak, peaks[name]) if same_units else peak
-        del session
     sizes = {name: each for name, each in seen.items() if len(set(map(len, each))) == 1}
     shapes = Shapes(probes, sizes, dtypes, peaks)
     shapes.annotate(model.graph)
     return shapes
+
+
+@contextmanager
+def exposing(
+    model: ir.Model, names: Sequence[str], scratch: Path
+) -> Iterator[Callable[[Mapping[str, Array]], dict[str, Array]]]:
+    """A function from the model's inputs to those inputs and the named values."""
+    with tempfile.TemporaryDirectory(dir=scratch) as folder:
+        path = Path(folder, "model.onnx")
+        save_graph(model, path)
+        exposed = onnx.load(path, load_external_data=False)
+        del exposed.graph.value_info[:], exposed.graph.output[:]
+        exposed.graph.output.extend(onnx.ValueInfoProto(name=name) for name in names)
+        path.write_bytes(exposed.SerializeToString())
+        sessions = [Session(path, find_device("cpu"), optimise=False)]
+        try:
+            yield lambda feed: {
+                **dict(zip(names, sessions[0].run(feed, names), strict=True)),
+                **feed,
+            }
+        finally:
+            sessions.clear()  # Windows cannot remove a file that is still mapped

@@ -11,7 +11,9 @@ from edgeuq.graph.edit import downstream, operand
 from edgeuq.graph.shapes import Shapes
 from edgeuq.graph.sites import SCOPE
 
-_PRODUCTS = ("MatMul", "Gemm", "MatMulIntegerToFloat")
+# With how many products of the size of its result each one holds.
+_PRODUCTS = {"MatMul": 1, "Gemm": 1, "MatMulIntegerToFloat": 1, "QAttention": 3}
+_CONVOLUTIONS = {"Conv": 1, "QLinearConv": 3}  # with the position of the weights
 _RECURRENT = ("LSTM", "GRU", "RNN")
 EXACT = "edgeuq.exact"  # on a node of fixed signal processing, which is no layer and stays fp32
 
@@ -30,7 +32,7 @@ def weighted_layers(graph: ir.Graph) -> list[ir.Node]:
     return [
         node
         for node in graph
-        if node.op_type in (*_PRODUCTS, *_RECURRENT, "Conv")
+        if node.op_type in (*_PRODUCTS, *_RECURRENT, *_CONVOLUTIONS)
         and node.inputs[0] in from_rows
         and node.inputs[1] not in from_rows
         and EXACT not in node.metadata_props
@@ -81,9 +83,9 @@ def _work(node: ir.Node, shapes: Shapes) -> int:
         return 0
     size = math.prod(shapes.sizes(results[0])[0])
     if node.op_type in _PRODUCTS:
-        return size * shapes.sizes(operand(node, 0))[0][-1]
-    if node.op_type == "Conv":
-        return size * math.prod(shapes.sizes(operand(node, 1))[0][1:])
+        return _PRODUCTS[node.op_type] * size * shapes.sizes(operand(node, 0))[0][-1]
+    if node.op_type in _CONVOLUTIONS:
+        return size * math.prod(shapes.sizes(operand(node, _CONVOLUTIONS[node.op_type]))[0][1:])
     if node.op_type in _RECURRENT:
         steps, weights, recurrence = (shapes.sizes(operand(node, i))[0] for i in range(3))
         return math.prod(steps[:2]) * (math.prod(weights) + math.prod(recurrence))

@@ -4,7 +4,7 @@ import os
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +20,17 @@ from edgeuq.tables.table import Block, Cells, Table, show, show_all
 
 _PATH_NAMES = ("path", "file", "filename", "filepath")
 _BLOCK_FILES = 256
+
+
+@dataclass(frozen=True)
+class FileContent:
+    """A row's file that is in memory, as a request brings it."""
+
+    content: bytes
+
+    def __str__(self) -> str:
+        """As messages name it, in place of a path."""
+        return "the file"
 
 
 class FileReader(OneColumnReader):

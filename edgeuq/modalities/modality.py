@@ -8,6 +8,7 @@ from typing import Any, ClassVar, Literal, Protocol, TypeVar
 import numpy as np
 
 from edgeuq.arrays import Array
+from edgeuq.modalities.statistics import InputStatistics
 from edgeuq.tables import Inputs, ReadOptions
 from edgeuq.tables.reader import RowReader
 
@@ -73,6 +74,10 @@ class Lengths:
 
 
 class Preprocessor(Protocol):
+    @property
+    def statistics(self) -> InputStatistics:
+        """What novelty sees of the raw input."""
+
     def __call__(self, values: Any) -> Prepared:
         """From whatever `Predictor.score` takes."""
 

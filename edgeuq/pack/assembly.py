@@ -9,9 +9,11 @@ from onnx_ir.passes import common as passes
 
 from edgeuq.errors import EdgeuqWarning, OptionError
 from edgeuq.graph.edit import IR_VERSION, OPSET, prune
+from edgeuq.pack.cascade import JoinedCascade
 from edgeuq.pack.joining import JoinedGraph
 from edgeuq.pack.nodes.fields import add_outputs
 from edgeuq.pack.nodes.noise import mask_bytes
+from edgeuq.runtime.engine.staged import StagedEngine, StagedMethod
 from edgeuq.runtime.plan import ScorePlan
 from edgeuq.spelling import option
 from edgeuq.version import VERSION
@@ -29,7 +31,11 @@ def assemble(plan: ScorePlan) -> ir.Model:
     ]
     graph = ir.Graph(inputs, [], nodes=[], opset_imports={"": OPSET}, name="edgeuq")
     model = ir.Model(graph, ir_version=IR_VERSION, producer_name="edgeuq", producer_version=VERSION)
-    add_outputs(graph, JoinedGraph(model, plan.engine).draws(plan.method, plan.views), plan)
+    if isinstance(plan.engine, StagedEngine) and isinstance(plan.method, StagedMethod):
+        draws = JoinedCascade(model, plan.engine, plan.method).cascade_draws()
+    else:
+        draws = JoinedGraph(model, plan.engine).draws(plan.method, plan.views)
+    add_outputs(graph, draws, plan)
     prune(model)
     if plan.bundle.manifest.precision == "int8":
         _keep_sums_apart_from_norms(graph)
@@ -51,7 +57,7 @@ def _keep_sums_apart_from_norms(graph: ir.Graph) -> None:
 
     The fused operator rounds differently, which int8 magnifies to 1e-2. Sum is not fused.
     """
-    for node in graph:
+    for node in graph.all_nodes():
         users = (user.op_type for user in node.outputs[0].consumers())
         if node.op_type == "Add" and "LayerNormalization" in users:
             node.op_type = "Sum"

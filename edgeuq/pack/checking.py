@@ -15,12 +15,18 @@ from edgeuq.errors import BadRowError, EdgeuqError, first_line
 from edgeuq.modalities.modality import Prepared
 from edgeuq.pack.nodes.summary import nodes_of
 from edgeuq.runtime.devices.installation import onnxruntime
+from edgeuq.runtime.engine.staged import EveryExitEngine, StagedEngine
 from edgeuq.runtime.plan import ScorePlan
 from edgeuq.spelling import option
+from edgeuq.uncertainty.deferral import REASONS, Deferral
+from edgeuq.uncertainty.exits import EXIT
+from edgeuq.uncertainty.novelty import INPUT
+from edgeuq.uncertainty.samplers import Sampling
 from edgeuq.uncertainty.summary import Draws
 
 _NUDGE = {"fp32": 3e-5, "int8": 2e-3, "fp16": 2e-2}  # as a share of the largest sample
 _NUDGES = 12
+_STEEPEST = 10  # how many times a nudge may show in an exit's margin, or in its novelty
 _RELATIVE, _ABSOLUTE = 2e-5, 2e-6  # for the fields' own float32 arithmetic
 _LARGEST = 1e37  # a std beyond this may be infinite in float32
 _PROBE_SIZES = ((1, 3), (3, 37), (16, 12), (1, 1024))  # rows and tokens
@@ -41,6 +47,11 @@ def check_against_score(content: bytes, plan: ScorePlan) -> tuple[int, float]:
         except Exception as error:
             raise _refusal(f"it fails on {size} ({first_line(error)})") from error
         found = dict(zip(expected, map(_as_numbers, outputs), strict=True))
+        if EXIT in found and (found[EXIT] != expected[EXIT]).any():
+            # Such a row has another exit's answer in every field.
+            either_way = _is_at_a_threshold(batch, plan)
+            for name, values in found.items():
+                values[either_way] = expected[name][either_way]
         for name, allowed in _allowances(draws, expected, plan).items():
             same_shape = found[name].shape == expected[name].shape
             difference = np.abs(found[name] - expected[name]) if same_shape else np.array(np.nan)
@@ -49,6 +60,20 @@ def check_against_score(content: bytes, plan: ScorePlan) -> tuple[int, float]:
         rows += batch.count
         largest = max(largest, float(np.abs(found[main] - expected[main]).max()))
     return rows, largest
+
+
+def _is_at_a_threshold(batch: Prepared, plan: ScorePlan) -> Array:
+    """The rows that rounding could send to another exit."""
+    staged, manifest = plan.engine, plan.bundle.manifest
+    assert isinstance(staged, StagedEngine)
+    engine, nudge = EveryExitEngine(plan.bundle, staged.device), _NUDGE[manifest.precision]
+    fits = [staged.novelty.by_exit[str(each.block)] for each in staged.plan.exits if staged.novelty]
+    margins = [each.margin for each in staged.plan.exits]
+    wanted = (*margins, *(name for fit in fits for name in fit.reads))
+    views = engine.draw(batch, (engine.method(Sampling()),), wanted)[0].views
+    gaps = [views[name] / staged.plan.threshold - 1 for name in margins]
+    gaps += [fit.novelty(views) - staged.novelty.gate for fit in fits if staged.novelty]
+    return np.asarray(np.abs(gaps).min(axis=0) <= _STEEPEST * nudge)
 
 
 def _open(content: bytes) -> Any:
@@ -92,6 +117,8 @@ def _fields(draws: Draws, plan: ScorePlan) -> dict[str, Array]:
     fields = plan.summarise(draws).fields()
     if fields["prediction"].dtype.kind == "U":
         fields["prediction"] = (fields["prediction"][:, None] == plan.labels).argmax(axis=1)
+    if plan.deferral:
+        fields["defer_reason"] = np.array(list(map(REASONS.index, fields["defer_reason"])))
     return {name: _as_numbers(values) for name, values in fields.items()}
 
 
@@ -110,12 +137,26 @@ def _allowances(draws: Draws, expected: dict[str, Array], plan: ScorePlan) -> di
         else:
             unit = output.target_std + abs(output.target_mean)
             allowances[name] = 2 * moved + _RELATIVE * np.abs(values) + _ABSOLUTE * unit
-    if plan.defer_above is not None:
-        near = np.abs(expected["uncertainty"] - plan.defer_above) <= allowances["uncertainty"]
-        allowances["defer"][near] = np.inf
+    if plan.deferral:
+        near = _near_a_threshold(plan.deferral, expected, allowances)
+        allowances["defer"][near] = allowances["defer_reason"][near] = np.inf
     if plan.cover and "set" in expected:
         allowances["set"][nodes_of(output.kind).unresolved(expected, plan.cover)] = np.inf
     return allowances
+
+
+def _near_a_threshold(
+    deferral: Deferral, expected: dict[str, Array], allowances: dict[str, Array]
+) -> Array:
+    near = np.zeros(len(expected["defer"]), bool)
+    thresholds = {"novelty": deferral.novel_above, "uncertainty": deferral.uncertain_above}
+    for name, threshold in thresholds.items():
+        if threshold is not None:
+            near |= np.abs(expected[name] - threshold) <= allowances[name]
+    for label, floor in deferral.miss_floors.items():
+        distances = np.abs(expected["probabilities"][:, label] - floor)
+        near |= distances <= allowances["probabilities"][:, label]
+    return near
 
 
 def _nudged(draws: Draws, share: float) -> Iterator[Draws]:
@@ -128,12 +169,14 @@ def _nudged(draws: Draws, share: float) -> Iterator[Draws]:
     rows, k, width = draws.samples.shape
     for pair in range(_NUDGES):
         samples = step(draws.samples, (rows, k if pair % 2 else 1, width))
-        views = {name: step(view, view.shape) for name, view in draws.views.items()}
+        views = {name: step(view, view.shape) for name, view in draws.views.items() if name != EXIT}
+        if INPUT in views:  # which no encoder has rounded, and whose statistics differ in size
+            views[INPUT] = _RELATIVE * draws.views[INPUT] * rng.uniform(-1, 1, views[INPUT].shape)
         for sign in (1, -1):
             yield Draws(
                 draws.samples + sign * samples,
                 draws.noise_free + sign * samples[:, 0],
-                {name: view + sign * views[name] for name, view in draws.views.items()},
+                draws.views | {n: draws.views[n] + sign * each for n, each in views.items()},
             )
 
 

@@ -19,6 +19,7 @@ from edgeuq.formats import as_stored
 from edgeuq.limits import MAX_MANIFEST_BYTES
 from edgeuq.runtime.plan import ScorePlan
 from edgeuq.spelling import option
+from edgeuq.uncertainty.deferral import REASONS
 from edgeuq.uncertainty.samplers import SAMPLERS
 
 FORMAT = "edgeuq-pack"
@@ -102,12 +103,14 @@ def describe(model: ir.Model, plan: ScorePlan, targets: Targets) -> dict[str, An
     preprocess = as_stored(manifest.preprocess)
     preprocess |= {setting: path.name for setting, path in targets.companions.items()}
     sampling, is_random = plan.method.sampling, SAMPLERS[plan.method.head.sampler].random
+    misses = plan.deferral.miss_limits if plan.deferral else {}
     return {
         "format": FORMAT,
         "format_version": manifest.format_version,
         "model": targets.model.name,
         "precision": manifest.precision,
         "labels": manifest.labels,
+        **({"defer_reasons": REASONS} if plan.deferral else {}),
         "inputs": [as_stored(item) for item in manifest.inputs],
         "outputs": [_described(value) for value in model.graph.outputs],
         "preprocess": preprocess,
@@ -116,11 +119,14 @@ def describe(model: ir.Model, plan: ScorePlan, targets: Targets) -> dict[str, An
             "k": int(sampling.k) if is_random else None,
             "seed": int(sampling.seed) if is_random else None,
             "dropout_rate": sampling.dropout_rate and float(sampling.dropout_rate),
+            "early_exit": sampling.early_exit,
             "measure": plan.measure,
             "calibrated": plan.calibrated,
             "coverage": options.coverage and float(options.coverage),
             "keep_top": bool(options.keep_top),
             "max_error": options.max_error and float(options.max_error),
+            "max_miss": {manifest.labels[label]: limit for label, limit in misses.items()} or None,
+            "max_novelty": options.max_novelty and float(options.max_novelty),
         },
     }
 

@@ -9,15 +9,14 @@ from onnx_ir.passes import common as passes
 from edgeuq.bundle import HeadGraph
 from edgeuq.graph.edit import Builder, name_of
 from edgeuq.pack.nodes.noise import noise_value
+from edgeuq.pack.nodes.statistics import statistics_term
 from edgeuq.pack.nodes.summary import DrawNodes
 from edgeuq.pack.nodes.terms import Term
 from edgeuq.runtime.engine.running import Engine, Method
+from edgeuq.uncertainty.novelty import INPUT
 from edgeuq.uncertainty.samplers import SAMPLERS, Sampling
 
 _SHARED_SIZES = ("batch", "tokens")
-
-
-_END = 2**31 - 1
 
 
 class JoinedGraph:
@@ -25,6 +24,7 @@ class JoinedGraph:
         self._model = model
         self._build = Builder(model.graph)
         self._bundle = engine.bundle
+        self._prepare = engine.prepare
         self._plain = engine.method(Sampling())
         self._inputs = {name_of(value): value for value in model.graph.inputs}
         self._encoded: dict[int, dict[str, ir.Value]] = {}
@@ -43,13 +43,17 @@ class JoinedGraph:
     def draws(self, method: Method, views: Sequence[str]) -> DrawNodes:
         members = [Term(self._build, self._head(graph, method)) for graph in method.head.graphs]
         if SAMPLERS[method.head.sampler].random:
-            samples = _joined([each.part(1, 1, _END) for each in members])
+            samples = _joined([each.part(1, 1) for each in members])
             noise_free = _joined([each.part(1, 0, 1) for each in members])
         else:
             samples = noise_free = _joined(members)
-        names = self._bundle.manifest.encoders[0].views
-        seen = {view: Term(self._build, self._feature(0, names[view])) for view in views}
-        return DrawNodes(samples, noise_free.mean(1), seen)
+        return DrawNodes(samples, noise_free.mean(1), {view: self.view(view) for view in views})
+
+    def view(self, view: str) -> Term:
+        if view == INPUT:
+            inputs = {name: Term(self._build, value) for name, value in self._inputs.items()}
+            return statistics_term(self._prepare.statistics, inputs)
+        return Term(self._build, self._feature(0, self._bundle.manifest.encoders[0].views[view]))
 
     def _head(self, graph: HeadGraph, method: Method) -> ir.Value:
         feed = {name: self._feature(graph.encoder, name) for name in graph.inputs}
@@ -57,7 +61,7 @@ class JoinedGraph:
             feed[noise.input] = noise_value(
                 self._build, noise, method, self._tokens, self._max_tokens
             )
-        outputs = _splice(self._model, self._bundle.path(graph.file), feed)
+        outputs = splice(self._model, self._bundle.path(graph.file), feed)
         if graph.file == self._plain.head.graphs[0].file:
             # Its views are of the noise-free draw, whichever method it runs for.
             offered = graph.outputs if method is self._plain else graph.outputs[1:]
@@ -74,7 +78,7 @@ class JoinedGraph:
         if encoder not in self._encoded:
             known = self._encoded[encoder] = dict(self._inputs)
             for stage in self._bundle.manifest.encoders[encoder].stages:
-                known |= _splice(self._model, self._bundle.path(stage.file), known)
+                known |= splice(self._model, self._bundle.path(stage.file), known)
         return self._encoded[encoder]
 
 
@@ -83,8 +87,16 @@ def _joined(members: Sequence[Term]) -> Term:
     return first.op("Concat", *others, axis=1) if others else first
 
 
-def _splice(model: ir.Model, path: Path, inputs: Mapping[str, ir.Value]) -> dict[str, ir.Value]:
-    """Append the graph at `path`, fed by `inputs`. Returns its outputs, by their stored names."""
+def splice(
+    model: ir.Model,
+    path: Path,
+    inputs: Mapping[str, ir.Value],
+    shared: dict[str, ir.Value] | None = None,
+) -> dict[str, ir.Value]:
+    """Append the graph at `path`, fed by `inputs`. Returns its outputs, by their stored names.
+
+    Graphs that are given the same `shared` keep one copy of each weight, by its stored name.
+    """
     part = ir.load(path)
     passes.InlinePass()(part)
     graph, prefix = part.graph, f"{path.stem}/"
@@ -94,6 +106,10 @@ def _splice(model: ir.Model, path: Path, inputs: Mapping[str, ir.Value]) -> dict
     outputs = dict(zip(output_names, graph.outputs, strict=True))
     graph.inputs.clear()
     graph.outputs.clear()
+    for name, weight in list(graph.initializers.items()):
+        if shared is not None and shared.setdefault(name, weight) is not weight:
+            weight.replace_all_uses_with(shared[name])
+            del graph.initializers[name]
     _rename(graph, prefix)
 
     for weight in list(graph.initializers.values()):

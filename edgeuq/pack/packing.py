@@ -12,7 +12,7 @@ from edgeuq.pack.checking import check_against_score
 from edgeuq.runtime.engine.opening import LoadOptions, open_engine
 from edgeuq.runtime.given_rows import ShowStep
 from edgeuq.runtime.plan import make_plan
-from edgeuq.uncertainty.options import ScoreOptions
+from edgeuq.uncertainty.options import MissLimits, ScoreOptions
 from edgeuq.uncertainty.samplers import Sampling
 
 
@@ -45,6 +45,9 @@ def pack(
     coverage: float | None = None,
     max_error: float | None = None,
     keep_top: bool = False,
+    max_miss: MissLimits | None = None,
+    max_novelty: float | None = None,
+    early_exit: bool = False,
     force: bool = False,
     on_progress: ShowStep = lambda step, fraction: None,
 ) -> PackResult:
@@ -52,6 +55,7 @@ def pack(
 
     It takes the model's own inputs; the settings that make them are written beside it. A graph
     that differs from `score` is not written. `force` lets it replace an earlier pack's files.
+    With `early_exit`, the graph runs each stage only on the rows of a batch that reach it.
     """
     with needs_extra("export", "Packing"):
         from edgeuq.pack import assembly, files
@@ -59,10 +63,11 @@ def pack(
     opened = open_snapshot(bundle)
     targets = files.find_targets(Path(output), opened, force=force)
     on_progress("Loading the bundle", None)
+    sampling = Sampling(method, k, seed, dropout_rate)
     options = ScoreOptions(
-        Sampling(method, k, seed, dropout_rate), measure, raw, coverage, max_error, keep_top
+        sampling, measure, raw, coverage, max_error, keep_top, max_miss, max_novelty
     )
-    plan = make_plan(open_engine(opened, LoadOptions("cpu")), options)
+    plan = make_plan(open_engine(opened, LoadOptions("cpu", early_exit=early_exit)), options)
     on_progress("Joining the graphs", None)
     model = assembly.assemble(plan)
     described = files.describe(model, plan, targets)

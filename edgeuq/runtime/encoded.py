@@ -12,9 +12,10 @@ from edgeuq.errors import OptionError, RowError
 from edgeuq.formats import later_values
 from edgeuq.modalities.reading import read_values
 from edgeuq.runtime.devices.session import download
-from edgeuq.runtime.engine.running import Engine, Method, as_draws
+from edgeuq.runtime.engine.running import Engine, Method, Values, as_draws
 from edgeuq.spelling import option
 from edgeuq.tables.rows import row_hashes
+from edgeuq.uncertainty.novelty import INPUT
 from edgeuq.uncertainty.samplers import Sampling
 from edgeuq.uncertainty.summary import Draws
 
@@ -26,6 +27,7 @@ class _Batch:
     rows: Array  # their positions in the input; on a GPU, the last may be repeated
     tokens: int
     features: list[dict[str, Array]]  # for each encoder
+    statistics: Array | None = None  # of the input; a pickle of an earlier release has none
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,7 +39,10 @@ class _Store:
 
 
 class EncodedRows:
-    """Made by `Predictor.encode`. A slice, a mask or an array of positions selects some rows."""
+    """Rows that have been through the encoder, as `Predictor.encode` gives them.
+
+    A slice, a mask or an array of positions selects some of them.
+    """
 
     def __init__(self, store: _Store, positions: Array) -> None:
         self._store = store
@@ -69,7 +74,7 @@ def encode_rows(engine: Engine, inputs: Any) -> tuple[EncodedRows, int]:
         feed = engine.feed(prepared, rows, tokens)
         values = [engine.run_encoder(at, feed) for at in range(len(manifest.encoders))]
         features = [{name: download(each[name]) for name in read & set(each)} for each in values]
-        batches.append(_Batch(positions[rows], tokens, features))
+        batches.append(_Batch(positions[rows], tokens, features, engine.prepare.statistics(feed)))
     truncated = np.isin(positions, prepared.truncated_rows)
     store = _Store(_model_of(engine.bundle), batches, row_hashes(inputs), truncated)
     return EncodedRows(store, positions), prepared.truncated
@@ -108,7 +113,7 @@ def draw(
             continue
         values = [dict(each) for each in batch.features]  # a head may add its plain outputs
         outputs = [engine.sample(values, each, batch.tokens, len(kept)) for each in methods]
-        outputs += [engine.view(values, name, batch.tokens) for name in views]
+        outputs += [_view(engine, batch, values, name) for name in views]
         drawn.append([output[kept] for output in outputs])
         order.append(batch.rows[kept])
         if on_progress is not None:
@@ -119,6 +124,17 @@ def draw(
     seen = dict(zip(views, joined[len(methods) :], strict=True))
     truncated = int(store.truncated[positions].sum())
     return [as_draws(outputs, seen, truncated) for outputs in joined[: len(methods)]]
+
+
+def _view(engine: Engine, batch: _Batch, values: Values, name: str) -> Array:
+    if name != INPUT:
+        return engine.view(values, name, batch.tokens)
+    if batch.statistics is None:
+        raise RowError(
+            "An earlier release encoded these rows, and kept nothing of the raw input, which "
+            "novelty now reads. Encode them again."
+        )
+    return batch.statistics
 
 
 def _model_of(bundle: Bundle) -> str:

@@ -7,18 +7,28 @@ from typing import Any
 
 import numpy as np
 
+from edgeuq.arrays import Array
 from edgeuq.bundle import Bundle, EarlyExit, Part
 from edgeuq.bundle.parts import ROW_HASHES, damaged, read_arrays, read_part
+from edgeuq.errors import BundleError, OptionError
 from edgeuq.runtime.encoded import hashes_of
+from edgeuq.spelling import option
 from edgeuq.tables import Inputs
+from edgeuq.tasks.watching import watch_of
 from edgeuq.uncertainty.calibration import Calibration
-from edgeuq.uncertainty.novelty import Novelty
+from edgeuq.uncertainty.misses import Chances
+from edgeuq.uncertainty.novelty import INPUT, Novelty
+from edgeuq.uncertainty.reference import Reference
 from edgeuq.uncertainty.samplers import SAMPLERS, Sampling
 
 CALIBRATION = "calibration"
+CHANCES = "chances"  # beside a calibration, what a limit on misses needs
+REFERENCE = "reference"  # and what a monitor needs
 NOVELTY = "novelty"
 HEAD = "head"  # the record of a fitted head: which rows it saw
 EXITS = "exits"  # likewise for early exit
+EXIT_NOVELTY = "exit-novelty"
+CHANCE_OVERLAP = 0.05  # files drawn apart still share a few common rows
 
 
 def parts_of(bundle: Bundle, kind: str) -> list[Part]:
@@ -27,7 +37,7 @@ def parts_of(bundle: Bundle, kind: str) -> list[Part]:
 
 def calibration_key(bundle: Bundle, sampling: Sampling) -> dict[str, Any]:
     """All that decides a method's draws. A calibration applies only where all of it is the same."""
-    method = _method_name(sampling)
+    method = method_name(sampling)
     head = bundle.manifest.heads[method]
     graphs = [bundle.manifest.files[graph.file].sha256[:16] for graph in head.graphs]
     key: dict[str, Any] = {"weights": bundle.weights_id, "head": graphs, "method": method}
@@ -38,6 +48,8 @@ def calibration_key(bundle: Bundle, sampling: Sampling) -> dict[str, Any]:
         key["dropout_rate"] = float(sampling.dropout_rate)
     if sampling.early_exit and bundle.manifest.early_exit:
         key |= exits_key(bundle.manifest.early_exit)
+        if gates := novelty_file(bundle, early_exit=True):  # they decide who answers a row
+            key[NOVELTY] = gates
     return key
 
 
@@ -47,8 +59,9 @@ def exits_key(plan: EarlyExit) -> dict[str, Any]:
     return {EXITS: hashlib.sha256(repr((files, plan.threshold)).encode()).hexdigest()[:16]}
 
 
-def novelty_key(bundle: Bundle) -> dict[str, Any]:
-    return {"weights": bundle.weights_id}
+def novelty_key(bundle: Bundle, early_exit: bool = False) -> dict[str, Any]:
+    plan = bundle.manifest.early_exit
+    return exits_key(plan) if early_exit and plan else {"weights": bundle.weights_id}
 
 
 def sampling_flags(key: dict[str, Any]) -> str:
@@ -73,15 +86,70 @@ def read_calibration(bundle: Bundle, sampling: Sampling) -> Calibration | None:
     fit = read_part(bundle, part, Calibration)
     for fault in bundle.manifest.task.calibration_faults(fit, bundle.manifest.labels):
         raise damaged(bundle, part, fault)
+    depths = bundle.manifest.full_depth + 1 if sampling.early_exit else 0
+    if fit.exit_scales and len(fit.exit_scales.by_exit) != depths:
+        raise damaged(bundle, part, "it does not have one scale for each exit")
     return fit
 
 
-def novelty_part(bundle: Bundle) -> Part | None:
-    return _find(bundle, NOVELTY, novelty_key(bundle))
+def read_chances(bundle: Bundle, sampling: Sampling, fit: Calibration) -> Chances | None:
+    """Those of this calibration. None if an earlier release made it."""
+    calibration = _calibration_part(bundle, sampling)
+    part = calibration and _find(bundle, CHANCES, calibration.fitted_to)
+    if calibration is None or part is None:
+        return None
+    chances = read_part(bundle, part, Chances)
+    if chances.calibration_file != calibration.file:
+        return None
+    if len(chances.labels) != len(fit.mistakes) or chances.of_truth.size != fit.truth.size:
+        raise damaged(bundle, part, "its rows are not those of its calibration")
+    return chances
 
 
-def novelty_file(bundle: Bundle) -> str:
-    return part.file if (part := novelty_part(bundle)) else ""
+def require_reference(bundle: Bundle, sampling: Sampling) -> tuple[Calibration, Reference]:
+    manifest = bundle.manifest
+    if method_name(sampling) not in manifest.heads:
+        raise OptionError(
+            f"{bundle.name} has no method {sampling.method!r}. Choose one of: "
+            f"{', '.join(manifest.heads)}."
+        )
+    if sampling.early_exit and not manifest.early_exit:
+        raise OptionError(
+            f"{bundle.name} has no exits, which come from `edgeuq fit exits`. Leave out "
+            f"{option('--early-exit')}."
+        )
+    calibration, fit = _calibration_part(bundle, sampling), read_calibration(bundle, sampling)
+    if calibration is None or fit is None:
+        raise OptionError(
+            f"{bundle.name} is not calibrated for these sampling options, so it has no reference "
+            f"to compare results with. Calibrate it with: {calibrate_command(bundle, sampling)}"
+        )
+    part = _find(bundle, REFERENCE, calibration.fitted_to)
+    reference = read_part(bundle, part, Reference) if part else None
+    if part is None or reference is None or reference.calibration_file != calibration.file:
+        raise BundleError(
+            f"An earlier release calibrated {bundle.name}, and stored no reference to compare "
+            f"results with. Calibrate it again with: {calibrate_command(bundle, sampling)}"
+        )
+    watch = watch_of(manifest.task)
+    for profile in (reference.calibrated, reference.raw):
+        has_answers = len(profile.answers) == len(watch.name_answers(manifest.labels))
+        if not (has_answers and profile.marks.keys() <= watch.marks.keys()):
+            raise damaged(bundle, part, "it is not of this model's results")
+    return fit, reference
+
+
+def calibration_hashes(bundle: Bundle, sampling: Sampling) -> Array:
+    part = _calibration_part(bundle, sampling)
+    return (read_arrays(bundle, part) if part else {}).get(ROW_HASHES, np.zeros(0, np.uint64))
+
+
+def novelty_part(bundle: Bundle, early_exit: bool = False) -> Part | None:
+    return _find(bundle, EXIT_NOVELTY if early_exit else NOVELTY, novelty_key(bundle, early_exit))
+
+
+def novelty_file(bundle: Bundle, early_exit: bool = False) -> str:
+    return part.file if (part := novelty_part(bundle, early_exit)) else ""
 
 
 def read_novelty(bundle: Bundle) -> Novelty | None:
@@ -97,6 +165,12 @@ def read_novelty(bundle: Bundle) -> Novelty | None:
     return dataclasses.replace(fit, measure_ranks=ranks)
 
 
+def check_statistics(bundle: Bundle, fit: Novelty, width: int) -> None:
+    """`width` is how many the modality gives, which is known only once an engine is open."""
+    if fit.reads.get(INPUT, width) != width and (part := novelty_part(bundle)):
+        raise damaged(bundle, part, "its statistics are not those of this model's input")
+
+
 def rows_seen_in_fitting(
     bundle: Bundle, inputs: Inputs, kind: str | None = None, method: str | None = None
 ) -> int:
@@ -108,12 +182,12 @@ def rows_seen_in_fitting(
     return int(np.isin(hashes_of(inputs), np.concatenate(seen)).sum()) if seen else 0
 
 
-def _method_name(sampling: Sampling) -> str:
+def method_name(sampling: Sampling) -> str:
     return "softmax" if sampling.method == "plain" else sampling.method
 
 
 def _calibration_part(bundle: Bundle, sampling: Sampling) -> Part | None:
-    if _method_name(sampling) not in bundle.manifest.heads:
+    if method_name(sampling) not in bundle.manifest.heads:
         return None
     return _find(bundle, CALIBRATION, calibration_key(bundle, sampling))
 

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -11,14 +11,17 @@ from edgeuq.arrays import Array
 from edgeuq.bundle import Bundle, Head
 from edgeuq.errors import EdgeuqWarning, OptionError
 from edgeuq.runtime import fitted_parts
+from edgeuq.runtime.deciding import make_deferral
 from edgeuq.runtime.encoded import OnRows, draw
 from edgeuq.runtime.engine.running import Engine, Method
-from edgeuq.runtime.engine.staged import EXIT, refuse_deep_measure
+from edgeuq.runtime.exit_parts import read_exit_novelty, refuse_deep_measure
 from edgeuq.spelling import option
 from edgeuq.tasks import OUTPUT_KINDS
 from edgeuq.uncertainty.calibration import Calibration
 from edgeuq.uncertainty.conformal import Cover
-from edgeuq.uncertainty.novelty import Novelty
+from edgeuq.uncertainty.deferral import Deferral
+from edgeuq.uncertainty.exits import DISSENT, EXIT, ExitScales
+from edgeuq.uncertainty.novelty import EVEN_MIX, Novelty
 from edgeuq.uncertainty.options import ScoreOptions
 from edgeuq.uncertainty.samplers import Sampling
 from edgeuq.uncertainty.scores import Scores
@@ -28,47 +31,50 @@ _SAMPLE_VALUES = 2**21  # held at once, however large K and the number of classe
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class ScorePlan:
-    """All that scoring reads. `pack` writes the same plan as a graph."""
+class ResultRules:
+    """How draws become results. It needs no session, so a monitor can check results by it."""
 
+    bundle: Bundle
     options: ScoreOptions
-    engine: Engine
-    method: Method
+    sampling: Sampling  # with the method's stored name, and whether rows may leave early
+    head: Head
     kind: type[Summary]
     labels: Array
     calibrated: bool
     calibrator: Array | None
+    raw_information: bool
+    exit_scales: ExitScales | None
     novelty: Novelty | None
+    novelty_file: str  # of that fit, as a calibration names it
+    novelty_share: float  # of `hybrid`
     views: tuple[str, ...]
     measures: tuple[str, ...]  # the default comes first
     measure: str | None  # the one that fills `uncertainty`
     cover: Cover | None
-    defer_above: float | None  # a value of that measure
-
-    @property
-    def bundle(self) -> Bundle:
-        return self.engine.bundle
-
-    def score(self, inputs: Any, on_progress: OnRows = None) -> Scores:
-        return self.summarise(draw(self.engine, inputs, (self.method,), self.views, on_progress)[0])
-
-    def draw(self, inputs: Any, on_progress: OnRows = None) -> Draws:
-        return draw(self.engine, inputs, (self.method,), self.views, on_progress)[0]
+    deferral: Deferral | None
 
     def summarise(
         self, draws: Draws, errors: Mapping[int, str] | None = None, positions: Array | None = None
     ) -> Scores:
-        summary = self.kind(draws, self.method.head.output, self.labels, self.calibrator)
+        deferral = self.deferral
+        if self.exit_scales:
+            draws = self.exit_scales.apply(draws)
+        summary = self.kind(
+            draws, self.head.output, self.labels, self.calibrator, self.raw_information
+        )
         added = {}
         if self.novelty:
-            added = self.novelty.fields(self.method.sampling.method, summary, self.measures)
+            added = self.novelty.fields(
+                self.sampling.method, summary, self.measures, self.novelty_share
+            )
         if self.cover:
             added |= summary.covering(self.cover)
-        if self.measure and self.defer_above is not None:
-            name = self.measure
-            uncertainty = added[name] if name in added else getattr(summary, name)
-            added["defer"] = uncertainty > self.defer_above
-        if self.engine.early_exit:
+        if deferral:
+            uncertainty = None
+            if (name := self.measure) and deferral.uncertain_above is not None:
+                uncertainty = added[name] if name in added else getattr(summary, name)
+            added |= deferral.fields(summary, added.get("novelty"), uncertainty)
+        if self.sampling.early_exit:
             added[EXIT] = draws.views[EXIT]
         return Scores(
             summary,
@@ -78,6 +84,7 @@ class ScorePlan:
             self.calibrated,
             errors=errors,
             positions=positions,
+            top_classes=self.options.top_classes,
         )
 
     def no_scores(self) -> Scores:
@@ -85,53 +92,75 @@ class ScorePlan:
         return self.summarise(self.no_draws())
 
     def no_draws(self) -> Draws:
-        samples = np.zeros((0, 1, self.method.head.output.width), np.float32)
-        fitted = self.novelty.views if self.novelty else {}
-        views = {name: np.zeros((0, len(clusters.mean))) for name, clusters in fitted.items()}
-        return Draws(samples, samples[:, 0], views | {EXIT: np.zeros(0, int)})
+        samples = np.zeros((0, 1, self.head.output.width), np.float32)
+        widths = self.novelty.reads if self.novelty else {}
+        views = {name: np.zeros((0, width)) for name, width in widths.items()}
+        return Draws(samples, samples[:, 0], views | {EXIT: np.zeros(0, int), DISSENT: np.zeros(0)})
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class ScorePlan(ResultRules):
+    """All that scoring reads. `pack` writes the same plan as a graph."""
+
+    engine: Engine
+    method: Method
+
+    def score(self, inputs: Any, on_progress: OnRows = None) -> Scores:
+        return self.summarise(draw(self.engine, inputs, (self.method,), self.views, on_progress)[0])
+
+    def draw(self, inputs: Any, on_progress: OnRows = None) -> Draws:
+        return draw(self.engine, inputs, (self.method,), self.views, on_progress)[0]
 
 
 def make_plan(engine: Engine, options: ScoreOptions) -> ScorePlan:
-    bundle, manifest = engine.bundle, engine.bundle.manifest
     method = engine.method(options.sampling)
-    name = method.sampling.method
-    if options.max_error is not None and (reason := manifest.task.why_not_defer):
-        raise OptionError(reason)
-    fit = None if options.raw else _find_calibration(bundle, method.sampling, options.decides)
+    rules = make_rules(engine.bundle, method.sampling, options)
+    if rules.novelty and rules.novelty.ranges:
+        fitted_parts.check_statistics(engine.bundle, rules.novelty, engine.prepare.statistics.width)
+    return ScorePlan(**vars(rules), engine=engine, method=method)
+
+
+def make_rules(bundle: Bundle, sampling: Sampling, options: ScoreOptions) -> ResultRules:
+    """`sampling` is that of the options, for a method that the bundle has."""
+    manifest, name = bundle.manifest, fitted_parts.method_name(sampling)
+    sampling = replace(sampling, method=name)
+    head = manifest.heads[name]
+    if sampling.early_exit:  # an exit's logits have no scale of their own, and so no energy
+        head = replace(head, output=replace(head.output, normalised=True))
+    manifest.task.check_scoring(options)
+    fit = None if options.raw else _find_calibration(bundle, sampling, options.decides)
     calibrator = fit.calibrator if fit and fit.calibrator.size else None
-    if engine.early_exit:
-        refuse_deep_measure(options.measure)
-    novelty = None if engine.early_exit else fitted_parts.read_novelty(bundle)
-    own_measures = method.head.measures(calibrator is not None)
+    if sampling.early_exit:
+        refuse_deep_measure(bundle, "novelty" if options.max_novelty else options.measure)
+    novelty = (
+        read_exit_novelty(bundle) if sampling.early_exit else fitted_parts.read_novelty(bundle)
+    )
+    novelty_file = fitted_parts.novelty_file(bundle, sampling.early_exit)
+    knows_novelty = fit is not None and fit.novelty_file == novelty_file
+    own_measures = head.measures(calibrator is not None)
     measures = (*own_measures, *(novelty.measures(name) if novelty else ()))
     measure = _choose_measure(name, manifest.heads, options.measure, measures)
     cover = manifest.task.cover(fit, options, manifest.labels) if fit else None
-    defer_above = None
-    if fit and options.max_error is not None:
-        stale = measure not in own_measures and fit.novelty_file != fitted_parts.novelty_file(
-            bundle
-        )
-        if measure is None or measure not in fit.measures or stale:
-            command = fitted_parts.calibrate_command(bundle, method.sampling)
-            raise OptionError(
-                f"The stored calibration has no thresholds for {measure} as it is now fitted. "
-                f"On rows that `fit novelty` did not see, run: {command}"
-            )
-        defer_above = fit.deferral_threshold(measure, options.max_error)
-    return ScorePlan(
+    deferral = make_deferral(bundle, sampling, options, fit, novelty, measure, knows_novelty)
+    return ResultRules(
+        bundle=bundle,
         options=options,
-        engine=engine,
-        method=method,
-        kind=OUTPUT_KINDS[method.head.output.kind],
+        sampling=sampling,
+        head=head,
+        kind=OUTPUT_KINDS[head.output.kind],
         labels=np.array(manifest.labels, dtype=np.str_),
         calibrated=fit is not None,
         calibrator=calibrator,
+        raw_information=fit is not None and fit.raw_information,
         novelty=novelty,
-        views=tuple(novelty.views) if novelty else (EXIT,) * engine.early_exit,
+        novelty_file=novelty_file,
+        novelty_share=fit.novelty_share if fit and knows_novelty else EVEN_MIX,
+        views=(*(novelty.reads if novelty else ()), *(EXIT, DISSENT) * sampling.early_exit),
+        exit_scales=fit.exit_scales if fit else None,
         measures=measures,
         measure=measure,
         cover=cover,
-        defer_above=defer_above,
+        deferral=deferral,
     )
 
 
@@ -141,16 +170,18 @@ def rows_at_once(*plans: ScorePlan) -> int:
     return max(1, _SAMPLE_VALUES // values)
 
 
-def _find_calibration(bundle: Bundle, sampling: Sampling, required: bool) -> Calibration | None:
+def _find_calibration(
+    bundle: Bundle, sampling: Sampling, required: tuple[str, ...]
+) -> Calibration | None:
+    """`required` holds the flags that cannot do without one."""
     fit = fitted_parts.read_calibration(bundle, sampling)
     if fit is None and (required or fitted_parts.parts_of(bundle, fitted_parts.CALIBRATION)):
         lack = f"{bundle.name} is not calibrated for these sampling options"
         remedy = f"Calibrate it with: {fitted_parts.calibrate_command(bundle, sampling)}"
         if required:
-            raise OptionError(
-                f"{lack}, which {option('--coverage')} and {option('--max-error')} need. {remedy}"
-            )
-        warnings.warn(f"{lack}, so the results are raw. {remedy}", EdgeuqWarning, stacklevel=5)
+            need = " and ".join(map(option, required)) + (" need" if required[1:] else " needs")
+            raise OptionError(f"{lack}, which {need}. {remedy}")
+        warnings.warn(f"{lack}, so the results are raw. {remedy}", EdgeuqWarning, stacklevel=6)
     return fit
 
 

@@ -16,7 +16,7 @@ from edgeuq.runtime.engine.running import Engine, warn_of_truncation
 from edgeuq.runtime.plan import ScorePlan, make_plan
 from edgeuq.runtime.stream import score_good_rows
 from edgeuq.tables import ReadOptions, Rows
-from edgeuq.uncertainty.options import ScoreOptions
+from edgeuq.uncertainty.options import MissLimits, ScoreOptions, miss_pairs
 from edgeuq.uncertainty.samplers import Sampling
 from edgeuq.uncertainty.scores import Scores
 
@@ -61,6 +61,7 @@ class Predictor:
 
     @property
     def methods(self) -> tuple[str, ...]:
+        """The values that `method` can have with this bundle."""
         return self._engine.methods
 
     @property
@@ -70,15 +71,15 @@ class Predictor:
 
     @property
     def version(self) -> str:
-        """Names all that it holds, fitted parts too. Copies of one bundle have the same."""
+        """A name for all that it holds, fitted parts too. Copies of one bundle share it."""
         return self._engine.bundle.version
 
     def is_stale(self) -> bool:
-        """Whether the bundle's folder now holds anything else than `version`, or has gone."""
+        """Whether the bundle's folder has changed or gone since it was loaded."""
         return self._engine.bundle.is_stale()
 
     def reload(self) -> bool:
-        """Move to what the folder now holds, and say whether that was anything else.
+        """Move to what the folder now holds, and say whether that is a different version.
 
         Other threads go on scoring meanwhile. If the folder is damaged or half copied, this
         raises an error, and the predictor stays as it was.
@@ -117,20 +118,47 @@ class Predictor:
         coverage: float | None = None,
         max_error: float | None = None,
         keep_top: bool = False,
+        max_miss: MissLimits | None = None,
+        max_novelty: float | None = None,
+        top_classes: int | None = None,
         sample_rate: int | None = None,
         on_error: Literal["stop", "skip"] = "stop",
     ) -> Scores:
         """Score texts, pairs of texts, an array or data frame of numbers, images or encoded rows.
 
-        A stored calibration applies unless `raw` is set. With one, `coverage` adds `set`, which
-        holds the true class for that share of rows (and with `keep_top`, always the predicted
-        one), and `max_error` adds `defer`, which leaves at most that error among the other rows.
-        `masks="independent"` draws as a framework's dropout does, for comparison.
-        `sample_rate` is that of audio which is given as arrays.
-        With `on_error="skip"`, the fields hold the good rows, and `errors` the others.
+        A stored calibration applies unless `raw` is set. `coverage`, `max_error` and `max_miss`
+        need one, and `max_novelty` needs `fit_novelty`. Each of those three limits adds `defer`
+        and `defer_reason`.
+
+        - `method` is one of `methods`. `softmax` is one pass with dropout off.
+        - `k` and `seed` choose the samples of a method that has them, such as `mc`.
+        - `dropout_rate` replaces the trained rate, and `masks="independent"` draws as a
+          framework's dropout does, for comparison.
+        - `measure` names the field that fills `uncertainty`.
+        - `coverage=0.95` adds `set`, or an interval, which holds the truth for that share of
+          rows. With `keep_top`, a set always holds the predicted class.
+        - `max_error=0.05` defers enough that at most that share of the other rows are wrong.
+        - `max_miss={"fault": 0.05}` defers enough that at most that share of the rows that truly
+          are `fault` are accepted without that label.
+        - `max_novelty=0.99` defers rows that are stranger than that share of familiar ones.
+        - `top_classes` shortens the `probabilities` of `records()`, and changes nothing else.
+        - `sample_rate` is that of audio which is given as arrays.
+        - `on_error="skip"` scores the good rows, and lists the others in `Scores.errors`.
         """
         plan = self._loaded.plan(
-            method, k, seed, dropout_rate, masks, measure, raw, coverage, max_error, keep_top
+            method,
+            k,
+            seed,
+            dropout_rate,
+            masks,
+            measure,
+            raw,
+            coverage,
+            max_error,
+            keep_top,
+            None if max_miss is None else miss_pairs(max_miss),
+            max_novelty,
+            top_classes,
         )
         if on_error == "stop":
             as_given = sample_rate is None and self._frames == "rgb"

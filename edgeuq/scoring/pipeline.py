@@ -23,7 +23,7 @@ from edgeuq.scoring.job import Job
 from edgeuq.spelling import option
 from edgeuq.tables import ReadOptions, Rows
 from edgeuq.tables.results.writing import open_results
-from edgeuq.uncertainty.options import ScoreOptions
+from edgeuq.uncertainty.options import MissLimits, ScoreOptions
 from edgeuq.uncertainty.samplers import Sampling
 
 READING = "Reading"  # the step that begins once the options have been accepted
@@ -31,7 +31,9 @@ READING = "Reading"  # the step that begins once the options have been accepted
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class RowCounts:
-    scored: int
+    """How many rows `score` wrote."""
+
+    scored: int  # these have a result
     skipped: int  # these have an `error` in place of a result
 
 
@@ -52,6 +54,9 @@ def score(
     coverage: float | None = None,
     keep_top: bool = False,
     max_error: float | None = None,
+    max_miss: MissLimits | None = None,
+    max_novelty: float | None = None,
+    top_classes: int | None = None,
     reading: ReadOptions | None = None,
     device: str = "auto",
     threads: int | None = None,
@@ -62,6 +67,10 @@ def score(
     on_progress: ShowStep = lambda step, fraction: None,
 ) -> RowCounts:
     """Score `data`, else `texts`, else standard input, into `output` or standard output.
+
+    `data` is a file or a folder, and is read in pieces, so it may be larger than memory.
+    `output_format` is the flag `--format`. The options that choose the method and the decisions
+    are those of `Predictor.score`.
 
     With `engine="ray"`, up to `workers` processes share the rows: on the cluster at `address`,
     else on the one that this process has joined, else on one that is started here for the call.
@@ -77,7 +86,15 @@ def score(
     job = Job(
         LoadOptions(device, threads, max_batch_tokens, early_exit),
         ScoreOptions(
-            Sampling(method, k, seed, dropout_rate), measure, raw, coverage, max_error, keep_top
+            Sampling(method, k, seed, dropout_rate),
+            measure,
+            raw,
+            coverage,
+            max_error,
+            keep_top,
+            max_miss,
+            max_novelty,
+            top_classes,
         ),
         skip_bad_rows=reading.on_error == "skip",
     )
@@ -147,7 +164,9 @@ def _write(
 ) -> RowCounts:
     scored = skipped = truncated = 0
     labels = plan.engine.bundle.manifest.labels
-    with open_results(output, output_format, labels, skips=skips) as results, closing(parts):
+    top = plan.options.top_classes
+    writing = open_results(output, output_format, labels, skips=skips, top_classes=top)
+    with writing as results, closing(parts):
         on_progress(READING, None)
         for part in parts:
             if output is None and sys.stdout.isatty():

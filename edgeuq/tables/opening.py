@@ -67,7 +67,7 @@ def open_table(
 ) -> Iterator[Table | None]:
     """The source's table, or None if the source is blank."""
     if source is None:
-        yield _table_of_lines(_standard_input(), form, reader, options)
+        yield _table_of_lines(standard_input(), form, reader, options)
     elif form in (None, "text", *_SUFFIX_FORMATS.values()):
         with source.open("rb") as stream:
             if form == "parquet":
@@ -87,7 +87,7 @@ def open_table(
         )
 
 
-def _standard_input() -> io.BufferedReader:
+def standard_input() -> io.BufferedReader:
     if sys.stdin is None:
         raise RowError("Standard input is closed. Name a data file.")
     stream = sys.stdin.buffer

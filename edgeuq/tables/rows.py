@@ -5,11 +5,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Literal
 
 import numpy as np
 
 from edgeuq.arrays import Array
+from edgeuq.backports import file_digest
 from edgeuq.errors import BadRowError, OptionError, RowError
 
 Inputs = (
@@ -19,7 +20,11 @@ Inputs = (
 
 @dataclass(frozen=True, kw_only=True)
 class ReadOptions:
-    """How to read rows. Each field is the flag of the same name, but for the last two."""
+    """How to read rows.
+
+    Each field is the flag of the same name, and `header=False` is `--no-header`. `sample_rate`
+    and `frames` have no flags, since they describe arrays in memory.
+    """
 
     text_column: str | None = None
     pair_column: str | None = None
@@ -29,7 +34,7 @@ class ReadOptions:
     input_format: str | None = None
     keep: tuple[str, ...] = ()
     on_error: Literal["stop", "skip"] = "stop"
-    sample_rate: int | None = None  # of audio that is given as arrays
+    sample_rate: int | None = None  # the rate, in Hz, of audio that is given as arrays
     frames: Literal["rgb", "bgr"] = "rgb"  # the order of the colours of images given as arrays
 
     def __post_init__(self) -> None:
@@ -52,7 +57,7 @@ class Rows:
     source: str = ""  # their file's name, where a message must tell it from another
 
     @classmethod
-    def numbered(cls, inputs: Any, labels: list[str] | None = None) -> Self:
+    def numbered(cls, inputs: Any, labels: list[str] | None = None) -> "Rows":
         return cls(np.arange(1, len(inputs) + 1), inputs, labels)
 
     def __len__(self) -> int:
@@ -117,7 +122,7 @@ def _digest(row: Any) -> bytes:
     if not isinstance(row, Path):
         return hashlib.blake2b(_row_bytes(row), digest_size=8).digest()
     with row.open("rb") as file:  # a recording may be larger than the memory
-        return hashlib.file_digest(file, lambda: hashlib.blake2b(digest_size=8)).digest()
+        return file_digest(file, hashlib.blake2b(digest_size=8))
 
 
 def _row_bytes(row: str | tuple[str, str] | Array) -> bytes:

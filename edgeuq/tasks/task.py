@@ -31,6 +31,9 @@ class Task(Protocol):
     def why_not_defer(self) -> str | None:
         """The reason for refusing a limit on errors, where that has no meaning."""
 
+    def check_scoring(self, options: ScoreOptions) -> None:
+        """Refuses what has no meaning for such answers."""
+
     def faults(self, output: Output, labels: Labels) -> Iterator[str]:
         """What is impossible in a head's output, as a clause about that head."""
 

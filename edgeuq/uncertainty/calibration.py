@@ -6,7 +6,10 @@ from typing import NamedTuple
 import numpy as np
 
 from edgeuq.arrays import Array
+from edgeuq.formats import since
 from edgeuq.uncertainty.deferral import RankedMistakes, deferral_threshold
+from edgeuq.uncertainty.exits import ExitScales
+from edgeuq.uncertainty.novelty import EVEN_MIX
 
 
 class CalibrationOptions(NamedTuple):
@@ -32,6 +35,10 @@ class Calibration:
     mistakes: Array  # [rows], bool
     measures: dict[str, Array] = field(default_factory=dict)  # each [rows]
     novelty_file: str = ""  # the fit behind `novelty` and `hybrid`, if they are among the measures
+    novelty_share: float = since(2, EVEN_MIX)  # of `hybrid`, with that fit
+    raw_information: bool = since(2, False)  # whether mutual information escapes the calibrator
+    biased: bool = since(2, False)  # whether the calibrator has a bias for each label
+    exit_scales: ExitScales | None = since(2, None)  # noqa: RUF009 (it is a field)
 
     def __post_init__(self) -> None:
         (rows,), threshold_rows = self.mistakes.shape, len(self.nonconformity)
@@ -40,11 +47,19 @@ class Calibration:
             raise ValueError("its arrays differ in length")
         if self.mistakes.dtype != np.bool:
             raise ValueError("its mistakes are not true or false")
+        if not 0 <= self.novelty_share <= 1:
+            raise ValueError("its share of novelty is not from 0 to 1")
 
-    def deferral_threshold(self, measure: str, max_error: float) -> float:
-        values, tuning = self.measures[measure], len(self.mistakes) - len(self.truth)
-        return deferral_threshold(
-            RankedMistakes(values[:tuning], self.mistakes[:tuning]),
-            RankedMistakes(values[tuning:], self.mistakes[tuning:]),
-            max_error,
-        )
+    def ranked(self, measure: str, kept: Array | None = None) -> list[RankedMistakes]:
+        """The tuning rows and the threshold rows, or those of them that `kept` marks."""
+        is_tuning = np.arange(len(self.mistakes)) < len(self.mistakes) - len(self.truth)
+        halves = (half if kept is None else half & kept for half in (is_tuning, ~is_tuning))
+        return [RankedMistakes(self.measures[measure][at], self.mistakes[at]) for at in halves]
+
+    def deferral_threshold(
+        self, measure: str, max_error: float, kept: Array | None = None
+    ) -> float:
+        """Other limits can raise the error among the accepted, so `kept` marks what they accept."""
+        planning, testing = self.ranked(measure, kept)
+        deferred = 0 if kept is None else int(np.count_nonzero(~kept))
+        return deferral_threshold(planning, testing, max_error, deferred)

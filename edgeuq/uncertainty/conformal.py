@@ -10,6 +10,7 @@ import numpy as np
 from edgeuq.arrays import Array
 from edgeuq.errors import EdgeuqWarning, OptionError
 from edgeuq.spelling import option
+from edgeuq.uncertainty.support import file_rows, highest_quantile
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,15 +27,27 @@ def rows_for_coverage(coverage: float) -> int:
     return math.ceil(level / (1 - level))
 
 
+def conformal_rank(rows: int, coverage: float) -> int:
+    return math.ceil((rows + 1) * _as_written(coverage))
+
+
 def conformal_limit(scores: Array, coverage: float) -> float:
     """The `ceil((n + 1) * coverage)`-th smallest of n scores."""
-    rank = math.ceil((len(scores) + 1) * _as_written(coverage))
+    rank = conformal_rank(len(scores), coverage)
     if rank > len(scores):
         raise OptionError(
             f"Coverage {coverage} needs {rows_for_coverage(coverage):,} calibration rows that set "
-            f"thresholds, and there are {len(scores):,}. Calibrate on more rows, or ask for less."
+            f"thresholds, and there are {len(scores):,}. {nearest_coverage(len(scores))}It would "
+            f"take {file_rows(rows_for_coverage(coverage)):,} rows in the file. Calibrate on more "
+            "rows, or ask for less."
         )
     return float(np.partition(scores, rank - 1)[rank - 1])
+
+
+def nearest_coverage(rows: int) -> str:
+    """For a refusal: a sentence and a space, or nothing."""
+    nearest = option("--coverage", highest_quantile(rows))
+    return f"The nearest that they support is {nearest}. " if rows else ""
 
 
 def _as_written(level: float) -> Fraction:
@@ -49,7 +62,8 @@ def class_limits(scores: Array, truth: Array, classes: int, coverage: float) -> 
     if counts.max() < needed:
         raise OptionError(
             f"Coverage {coverage} per class needs {needed:,} rows of a class that set thresholds, "
-            f"and the most is {counts.max():,}. Calibrate on more rows, or without "
+            f"and the most is {counts.max():,}. {nearest_coverage(int(counts.max()))}It would take "
+            f"about {2 * needed:,} of each class in the file. Calibrate on more rows, or without "
             f"{option('--per-class')}."
         )
     limits = np.full(classes, np.inf)

@@ -1,5 +1,6 @@
 """Sums over probability distributions that several tasks and fits need."""
 
+import functools
 from collections.abc import Iterable
 from statistics import NormalDist
 
@@ -8,6 +9,7 @@ import numpy as np
 from edgeuq.arrays import Array
 
 _QUANTILE = NormalDist().inv_cdf
+_SAFE_SQUARES = 600.0**2  # within this sum of squares, float64 holds every logit's exponential
 
 
 def softmax(logits: Array) -> Array:
@@ -17,6 +19,25 @@ def softmax(logits: Array) -> Array:
     np.exp(shifted, out=shifted)
     shifted /= np.add.reduce(shifted, axis=-1, keepdims=True)
     return shifted
+
+
+def quick_mean_softmax(logits: Array) -> Array | None:
+    """From one row's [1, samples, classes] to [1, classes], or None if the logits are too large.
+
+    For so few numbers, NumPy's calls cost far more than its arithmetic, and reductions most.
+    """
+    if not float(np.vdot(logits, logits)) < _SAFE_SQUARES:
+        return None
+    powers = np.exp(logits[0].astype(np.float64))
+    weights = np.reciprocal(powers.dot(_weights(*powers.shape)))
+    # A matrix product would round equal classes apart, and so break their tie.
+    mean: Array = np.vecdot(powers.T, weights)
+    return mean[None]
+
+
+@functools.lru_cache(8)
+def _weights(samples: int, classes: int) -> Array:
+    return np.full(classes, float(samples))
 
 
 def log_sigmoid(logits: Array) -> Array:

@@ -1,4 +1,4 @@
-"""The `novelty` and `hybrid` measures: how far a row's views lie from those of known rows."""
+"""The `novelty` and `hybrid` measures: how far a row's views and input lie from known rows'."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -6,12 +6,15 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from edgeuq.arrays import Array
+from edgeuq.formats import since
 from edgeuq.uncertainty.lazy import cached_property
 from edgeuq.uncertainty.summary import Summary
 
+INPUT = "input"  # stands among the views: a few statistics of the model's raw input
+EVEN_MIX = 0.5  # novelty's share of `hybrid`, until a calibration chooses one
+FARTHEST = 1e30  # a distance that overflows counts as this
 _QUANTILES = 200
 _TAIL_DOUBLINGS = 2.0 ** np.arange(-4, 17)
-_NOVELTY_SHARE = 0.5  # of `hybrid`
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,6 +47,27 @@ class Clusters:
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
+class Ranges:
+    """Where the statistics of the known rows' inputs lie."""
+
+    medians: Array  # [statistics]
+    slopes: Array  # [2, statistics]: what a step below the median adds, and a step above it
+    offset: float = 0.0
+
+    def __post_init__(self) -> None:
+        (count,) = self.medians.shape
+        if not count or self.slopes.shape != (2, count) or not (self.slopes > 0).all():
+            raise ValueError("it does not have two positive slopes for each statistic")
+
+    def distance(self, statistics: Array) -> Array:
+        """That of each row's most unusual statistic, on the scale of the views' distance."""
+        above = statistics - self.medians
+        steps = np.maximum(-above * self.slopes[0], above * self.slopes[1])
+        distances: Array = np.maximum.reduce(steps, axis=1) + self.offset
+        return distances
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
 class Novelty:
     """A stored novelty fit; docs/novelty.md describes it."""
 
@@ -51,6 +75,10 @@ class Novelty:
     spreads: Array  # [views]: the standard deviation of held-out rows' log distances
     ranks: Array  # of the combined distance, among held-out rows
     measure_ranks: dict[str, Array] = field(default_factory=dict)  # by method: its default measure
+    ranges: Ranges | None = since(2, None)  # noqa: RUF009
+    held_out_rows: int = since(2, 0)
+    # The hashes of the rows that were only ranked, and shaped no distance.
+    ranked_only: Array | None = since(2, None)  # noqa: RUF009
 
     def __post_init__(self) -> None:
         if self.spreads.shape != (len(self.views),) or not (self.spreads > 0).all():
@@ -58,21 +86,43 @@ class Novelty:
         if not all(map(is_rank_table, (self.ranks, *self.measure_ranks.values()))):
             raise ValueError("its ranks are out of order")
 
+    @cached_property
+    def reads(self) -> dict[str, int]:
+        """The views that it needs, with their widths."""
+        widths = {name: len(clusters.mean) for name, clusters in self.views.items()}
+        return widths | ({INPUT: len(self.ranges.medians)} if self.ranges else {})
+
+    @property
+    def ranked_among(self) -> int:
+        """How many rows were held out. An earlier release tells only by its farthest one's rank."""
+        farthest = min(self.ranks[1, : -len(_TAIL_DOUBLINGS)].max(initial=0), 1 - 1e-9)
+        return self.held_out_rows or round(farthest / (1 - farthest))
+
     def measures(self, method: str) -> tuple[str, ...]:
         return ("novelty", "hybrid") if method in self.measure_ranks else ("novelty",)
 
     def novelty(self, views: Mapping[str, Array]) -> Array:
         logs = [clusters.log_distance(views[name]) for name, clusters in self.views.items()]
-        return rank(combine(logs, self.spreads), self.ranks)
+        distances = combine(logs, self.spreads)
+        if self.ranges:
+            distances = np.maximum(distances, self.ranges.distance(views[INPUT]))
+        return rank(np.fmin(distances, FARTHEST), self.ranks)
 
-    def fields(self, method: str, summary: Summary, measures: tuple[str, ...]) -> dict[str, Array]:
+    def fields(
+        self, method: str, summary: Summary, measures: tuple[str, ...], share: float = EVEN_MIX
+    ) -> dict[str, Array]:
         """`novelty`, and `hybrid` where the method's default measure, the first, was ranked."""
         novelty = self.novelty(summary.draws.views)
         if method not in self.measure_ranks:
             return {"novelty": novelty}
         # The raw measure, so that calibrating later leaves the stored ranks true.
         doubt = rank(getattr(summary.uncalibrated(), measures[0]), self.measure_ranks[method])
-        return {"novelty": novelty, "hybrid": doubt + _NOVELTY_SHARE * (novelty - doubt)}
+        return {"novelty": novelty, "hybrid": mixed(doubt, novelty, share)}
+
+
+def mixed(doubt: Array, novelty: Array, share: float) -> Array:
+    hybrid: Array = doubt + share * (novelty - doubt)
+    return hybrid
 
 
 def combine(log_distances: Sequence[Array], spreads: Array) -> Array:
@@ -87,7 +137,11 @@ def rank_table(reference: Array) -> Array:
     Beyond the largest value the share still rises toward 1, so that far rows do not tie.
     """
     count = len(reference)
-    shares = np.linspace(1, count, min(count, _QUANTILES)) / (count + 1)
+    places = np.linspace(1, count, min(count, _QUANTILES))
+    if count > _QUANTILES:  # limits lie near the top, where even steps would be too coarse
+        from_top = np.geomspace(1, count / 10, _QUANTILES // 2).round()
+        places = np.union1d(places[places < count + 1 - from_top[-1]], count + 1 - from_top)
+    shares = places / (count + 1)
     values, tie = np.unique(np.quantile(reference, shares, method="weibull"), return_inverse=True)
     shares = np.bincount(tie, shares) / np.bincount(tie)
     spread = values[-1] - values[0] or 1.0

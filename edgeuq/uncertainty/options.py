@@ -1,12 +1,16 @@
 """What a caller asks of scoring. `runtime/plan.py` resolves it against a bundle."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
-from numbers import Real
+from numbers import Integral, Real
+from typing import Any
 
 from edgeuq.errors import OptionError
 from edgeuq.spelling import option
 from edgeuq.uncertainty.samplers import Sampling
+
+# The most that may be missed of each label: a mapping, or its pairs.
+MissLimits = Mapping[Any, float] | Iterable[tuple[Any, float]]
 
 
 @dataclass(frozen=True)
@@ -19,17 +23,26 @@ class ScoreOptions:
     coverage: float | None = None
     max_error: float | None = None
     keep_top: bool = False
+    max_miss: MissLimits | None = None  # kept as a tuple of pairs
+    max_novelty: float | None = None
+    top_classes: int | None = None
 
     def __post_init__(self) -> None:
-        for flag, level in (("--coverage", self.coverage), ("--max-error", self.max_error)):
-            if level is None:
-                continue
-            check_share(flag, level)
-            if self.raw:
-                raise OptionError(
-                    f"{option(flag)} needs the calibration that {option('--raw')} turns off. Drop "
-                    "one."
-                )
+        object.__setattr__(self, "max_miss", miss_pairs(self.max_miss))
+        levels = {
+            "--coverage": self.coverage,
+            "--max-error": self.max_error,
+            "--max-novelty": self.max_novelty,
+        }
+        for flag, level in levels.items():
+            if level is not None:
+                check_share(flag, level)
+        if self.raw and self.decides:
+            raise OptionError(
+                f"{option(self.decides[0])} needs the calibration that {option('--raw')} turns "
+                "off. Drop one."
+            )
+        check_top_classes(self.top_classes)
         if self.keep_top and self.coverage is None:
             raise OptionError(
                 f"{option('--keep-top')} changes the sets that {option('--coverage')} gives. Add "
@@ -39,13 +52,41 @@ class ScoreOptions:
             raise OptionError("Calibrations are for stratified masks only. Add raw=True.")
 
     @property
-    def decides(self) -> bool:
-        """Whether it asks for what only a calibration can give."""
-        return self.coverage is not None or self.max_error is not None
+    def decides(self) -> tuple[str, ...]:
+        """The flags that ask for what only a calibration can give."""
+        asked = {
+            "--coverage": self.coverage,
+            "--max-error": self.max_error,
+            "--max-miss": self.max_miss,
+        }
+        return tuple(flag for flag, level in asked.items() if level is not None)
+
+
+def miss_pairs(limits: MissLimits | None) -> tuple[tuple[str, float], ...] | None:
+    """In a form that can be hashed, with each label as it would be written. None for no limit."""
+    if limits is None:
+        return None
+    try:
+        given = limits.items() if isinstance(limits, Mapping) else limits
+        pairs = tuple((str(label), limit) for label, limit in given)
+    except (TypeError, ValueError) as error:
+        raise OptionError(
+            f'`max_miss` takes a limit for each label, such as {{"fault": 0.05}}, not {limits!r}.'
+        ) from error
+    for _, limit in pairs:
+        check_share("--max-miss", limit)
+    return pairs or None
+
+
+def check_top_classes(count: int | None) -> None:
+    if count is not None and not (isinstance(count, Integral) and count >= 1):
+        raise OptionError(
+            f"{option('--top-classes')} must be a whole number from 1 up, not {count!r}."
+        )
 
 
 def check_share(flag: str, level: float) -> None:
-    if not (isinstance(level, Real) and 0 < level < 1):
+    if not (isinstance(level, float | Real) and 0 < level < 1):
         raise OptionError(f"{option(flag)} must lie above 0 and below 1, not {level!r}.")
 
 

@@ -8,6 +8,7 @@ import numpy as np
 from edgeuq.arrays import Array
 from edgeuq.errors import OptionError
 from edgeuq.tables.results.records import as_records
+from edgeuq.uncertainty.options import check_top_classes
 from edgeuq.uncertainty.summary import Summary
 
 
@@ -16,11 +17,11 @@ class Scores:
 
     Which fields there are depends on the task, the method and the options: `fields()` gives
     those that these scores have, and reading another raises AttributeError. Each is `[rows]`
-    unless it says otherwise.
+    unless it says otherwise. `calibrated` says whether a stored calibration was applied.
     """
 
     prediction: Array
-    """The label's name, or the predicted value."""
+    """The label's name, or the predicted value. For a multi-label model, bool [rows, labels]."""
     confidence: Array
     """The probability of the prediction."""
     probabilities: Array
@@ -30,11 +31,11 @@ class Scores:
     least_confidence: Array
     """One minus `confidence`, summed so that confident rows do not tie."""
     entropy: Array
-    """Of `probabilities`, in nats: the total uncertainty."""
+    """The entropy of `probabilities`, in nats: the total uncertainty."""
     expected_entropy: Array
     """The mean of the samples' entropies: the aleatoric part."""
     mutual_information: Array
-    """How far the samples disagree: the epistemic part."""
+    """How far the model's own samples disagree: the epistemic part."""
     dropout_entropy: Array
     """The entropy of the samples' votes."""
     pl_variance: Array
@@ -42,7 +43,7 @@ class Scores:
     energy: Array
     """Minus the log-sum-exp of the logits."""
     std: Array
-    """Of the predicted value, in the target's units."""
+    """The predicted value's standard deviation, in the target's units."""
     aleatoric_std: Array
     """The part of `std` that is noise in the data."""
     epistemic_std: Array
@@ -58,9 +59,11 @@ class Scores:
     upper: Array
     """With `coverage`: where the interval ends."""
     defer: Array
-    """Bool, with `max_error`: whether a person should decide."""
+    """Bool, with `max_error`, `max_miss` or `max_novelty`: whether a person should decide."""
+    defer_reason: Array
+    """With `defer`: "novel", "may-miss" or "uncertain", the first that applies, or None."""
     exit: Array
-    """With early exit: how many blocks the row went through."""
+    """With early exit: how many blocks the row went through; 0 if the student answered it."""
 
     __slots__ = (
         "_added",
@@ -69,6 +72,7 @@ class Scores:
         "_measures",
         "_positions",
         "_summary",
+        "_top_classes",
         "calibrated",
     )
 
@@ -82,7 +86,9 @@ class Scores:
         *,
         errors: Mapping[int, str] | None = None,
         positions: Array | None = None,
+        top_classes: int | None = None,
     ) -> None:
+        self._top_classes = top_classes
         self._errors = dict(sorted(errors.items())) if errors else {}
         self._positions = positions
         self._summary = summary
@@ -109,7 +115,7 @@ class Scores:
     @property
     def samples(self) -> Array:
         """The head's raw outputs, [rows, K, outputs]: logits, for a classifier."""
-        return self._summary.draws.samples
+        return self._summary.uncalibrated().draws.samples
 
     @property
     def truncated(self) -> int:
@@ -128,7 +134,7 @@ class Scores:
         return np.arange(len(self)) if positions is None else np.asarray(positions)
 
     def quantiles(self, levels: Sequence[float]) -> Array:
-        """Of each row's predicted distribution, where the scores have `std`: [rows, levels]."""
+        """Quantiles of each row's predicted value, as [rows, levels]. The scores need `std`."""
         if "std" not in self._measures:
             raise OptionError("These scores have no `std`, so they have no quantiles.")
         if not all(0 < level < 1 for level in levels):
@@ -140,12 +146,17 @@ class Scores:
         """Every result field, in the order in which `edgeuq score` writes them."""
         return {name: getattr(self, name) for name in self._names()}
 
-    def records(self) -> list[dict[str, Any]]:
+    def records(self, top_classes: int | None = None) -> list[dict[str, Any]]:
         """A dict of plain values for each input row, as `edgeuq score` writes them in JSON Lines.
 
         `row` counts from 1, and numbers have 7 digits. A skipped row has only `row` and `error`.
+        With `top_classes`, here or in `score`, `probabilities` has only so many, likeliest first.
         """
-        records = as_records((self.positions + 1).tolist(), self.fields(), self.labels)
+        check_top_classes(top_classes)
+        if top_classes and "probabilities" not in self._summary.answers:
+            raise OptionError("These scores have no `probabilities`. Leave out `top_classes`.")
+        top = top_classes or getattr(self, "_top_classes", None)
+        records = as_records((self.positions + 1).tolist(), self.fields(), self.labels, top)
         records += [{"row": at + 1, "error": why} for at, why in self.errors.items()]
         return sorted(records, key=lambda record: record["row"])
 
@@ -166,11 +177,16 @@ class Scores:
 
     if not TYPE_CHECKING:  # or a type checker would accept any misspelt field
 
+        @property
+        def uncertainty(self) -> Array:  # the most read, so it is spared a failed look-up
+            name = self._measure
+            if name is None:
+                raise AttributeError  # which `__getattr__` words
+            return self._added[name] if name in self._added else getattr(self._summary, name)
+
         def __getattr__(self, name: str) -> Array:
             if name.startswith("_"):
                 raise AttributeError(name)
-            if name == "uncertainty" and self._measure:
-                name = self._measure
             if name in self._added:
                 return self._added[name]
             if name not in self._summary.answers and name not in self._measures:

@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from edgeuq.arrays import Array
 from edgeuq.uncertainty.conformal import Cover
 
+PREDICTED = -1.0  # in `passed_over`, where it lies under every floor
+
 
 @dataclass(frozen=True, kw_only=True)
 class Output:
@@ -28,6 +30,7 @@ class Draws:
     noise_free: Array  # [rows, outputs]: with dropout off
     views: dict[str, Array] = field(default_factory=dict)  # each [rows, width], where asked for
     truncated: int = 0  # how many texts were cut to the model's limit
+    unscaled: "Draws | None" = None  # as they were before a calibration's scales for the exits
 
     def take(self, rows: Array) -> "Draws":
         views = {name: view[rows] for name, view in self.views.items()}
@@ -42,17 +45,31 @@ class Summary(ABC):
     """
 
     answers: tuple[str, ...]  # the fields that come before `uncertainty`
+    raw_information = False  # whether mutual information escapes the calibrator
 
     def __init__(
-        self, draws: Draws, output: Output, labels: Array, calibrator: Array | None = None
+        self,
+        draws: Draws,
+        output: Output,
+        labels: Array,
+        calibrator: Array | None = None,
+        raw_information: bool = False,
     ) -> None:
         self.draws = draws
         self.output = output
         self.labels = labels
         self.calibrator = calibrator
+        self.raw_information = raw_information
 
     def uncalibrated(self) -> "Summary":
-        return self if self.calibrator is None else type(self)(self.draws, self.output, self.labels)
+        if self.calibrator is None:
+            return self
+        return type(self)(self.draws.unscaled or self.draws, self.output, self.labels)
+
+    @property
+    def passed_over(self) -> Array:
+        """[rows, labels]: each label's probability, or `PREDICTED`. Only where there are labels."""
+        raise NotImplementedError
 
     @staticmethod
     @abstractmethod

@@ -21,10 +21,13 @@ function rounded(value) {
   return value && Math.abs(value) < 1e-3 ? value.toExponential(2) : value.toFixed(4);
 }
 
+const DOUBTS = { 1: "unfamiliar", 2: "it may miss a label" }; // by `defer_reason`
+
 function show({ fields, cut }, labels) {
-  const { prediction, probabilities = [], set, defer, ...numbers } = fields;
+  const { prediction, probabilities = [], set, defer, defer_reason: reason, ...numbers } = fields;
   const answer = labels.length ? labels[prediction[0]] : rounded(prediction[0]);
-  byId("status").textContent = defer?.[0] ? `${answer}, but too unsure: defer` : answer;
+  const doubt = DOUBTS[reason?.[0]] ?? "too unsure";
+  byId("status").textContent = defer?.[0] ? `${answer}, but ${doubt}: defer` : answer;
   byId("note").textContent = `The text is too long, so its last ${cut} tokens were left out.`;
   byId("note").hidden = !cut;
   byId("probabilities").replaceChildren(

@@ -138,11 +138,15 @@ def test_ray_gives_the_same_results(run_cli, listener_bundle, damaged, monkeypat
     write_folder(damaged / "more", 15)
     arguments = ("score", damaged, "-b", listener_bundle, "--on-error", "skip", "--method", "mc")
     here = run_cli(*arguments)
+    # In a process of its own, since Ray would remember the token of an earlier test's HOME.
     with tempfile.TemporaryDirectory() as scratch:  # short, as a socket's path must be
         monkeypatch.setenv("HOME", scratch)
         monkeypatch.setenv("RAY_TMPDIR", scratch)
-        there = run_cli(*arguments, "--engine", "ray", "--workers", 1)
-    for ours, theirs in zip(results(here), results(there), strict=True):
+        command = [sys.executable, "-m", "edgeuq", *arguments, "--engine", "ray", "--workers", "1"]
+        there = subprocess.run(command, capture_output=True, text=True)
+    assert there.returncode == 0, there.stderr
+    found = map(json.loads, there.stdout.splitlines())
+    for ours, theirs in zip(results(here), found, strict=True):
         assert theirs.pop("probabilities", 0) == pytest.approx(
             ours.pop("probabilities", 0), abs=1e-5
         )

@@ -3,10 +3,12 @@
 import json
 
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
 import torch
 import transformers
+from scipy.special import softmax
 from torch import nn
 
 import edgeuq
@@ -17,6 +19,7 @@ from edgeuq.runtime.engine.opening import self_check
 from edgeuq.tables import ReadOptions
 from tests.audio import sounds
 from tests.audio.sounds import level_meter, noisy_tones, saved, tone
+from tests.export.by_hand import run_graph, save_graph
 from tests.export.guarantees import check_guarantees
 from tests.models import quiet_export
 
@@ -210,6 +213,22 @@ def test_a_reduced_precision_leaves_the_spectrogram_alone(tmp_path, listener_bun
         for each in (reduced, listener_bundle)
     )
     np.testing.assert_allclose(found, expected, atol=0.01)
+
+
+def test_a_folder_of_clips_sets_the_scales_of_int8(tmp_path):
+    text = """g (float[n, 1, 2000] x) => (float[n, 3] y) {
+        c1 = Conv<strides = [8]>(x, w1)  r1 = Relu(c1)  c2 = Conv(r1, w2)  r2 = Relu(c2)
+        mean = ReduceMean<keepdims = 0>(r2, axes)  y = MatMul(mean, w3) }"""
+    weights = {"w1": (32, 1, 32), "w2": (32, 32, 3), "w3": (32, 3)}
+    source = save_graph(tmp_path / "m.onnx", text, axes=[2], **weights)
+    options = {"preprocess": {"sample_rate": 8000}, "precision": "int8"}
+    example = sounds.write_folder(tmp_path / "clips", 24)
+    bundle = quiet_export(source, tmp_path / "m.edgeuq", example=example, **options).path
+    nodes = onnx.load(bundle / "encoder.onnx").graph.node
+    assert [node.op_type for node in nodes if "Conv" in node.op_type] == ["QLinearConv"] * 2
+    clips = np.float32([tone(pitch, 0.25, 8000) for pitch in sounds.PITCHES.values()])
+    found = edgeuq.load(bundle).score(list(clips), sample_rate=8000).probabilities
+    np.testing.assert_allclose(found, softmax(run_graph(source, clips[:, None]), 1), atol=0.01)
 
 
 @pytest.mark.parametrize("shape", ["batch, 100", "1, 1, 100", "batch, 100, 1"])

@@ -55,7 +55,7 @@ class Workshop:
         output = Output(kind="logits" if width > 1 else "value", width=width)
         samplers = {"softmax": "none"} | ({"mc": "dropout"} if dropout else {})
         manifest = stored.Manifest(
-            labels=LABELS if width > 1 else (),
+            labels=LABELS[:width] if width > 1 else (),
             inputs=(ModelInput(name="x", role="values", dtype="float32", shape=("batch", 4)),),
             preprocess=NumberSettings(),
             encoders=(stored.Encoder(stages=(stage,), views={"last": "h"}),),
@@ -69,6 +69,9 @@ class Workshop:
 
     def regressor(self, name):
         return self.bundle(name, LAST[:, :1])
+
+    def two_classes(self, name):
+        return self.bundle(name, LAST[:, :2])
 
     def rows(self, count, seed):
         """Rows, and labels for which the model's logits are too large by a known factor."""

@@ -27,7 +27,8 @@ def test_tables_fit_80_columns_and_the_recommended_commands_run(fitted, monkeypa
     assert done.exit_code == 0, done.output
     lines = done.stdout.splitlines()
     commands = [line for line in lines if line.startswith("    edgeuq score")]
-    assert len(commands) == 3 and "Probabilities. Calibrated softmax is enough" in done.stdout
+    assert lines[0] == "What to do" and len(commands) == 4
+    assert "Probabilities. Calibrated softmax is enough" in done.stdout
     assert max(len(line) for line in lines if line not in commands) <= 80
     for command in commands:
         scored = CliRunner().invoke(main, shlex.split(command.replace("INPUT", "ood.csv"))[1:])

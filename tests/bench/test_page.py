@@ -7,10 +7,15 @@ import shutil
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 
 from edgeuq import EdgeuqError, EdgeuqWarning
-from edgeuq.bench import bench, read_results, report
+from edgeuq.bench import Estimate, bench, read_results, report
+from edgeuq.bench.presentation import charts
+from edgeuq.bench.presentation.numbers import written
+from edgeuq.bench.results import Point
+from edgeuq.calibration import calibrate
 
 
 def page_of(results, folder):
@@ -41,6 +46,100 @@ def test_machines_share_their_quality_and_keep_their_latency(page, fitted):
     assert page.count("mc K=20, calibrated: ECE") == 1
     assert "on cpu [1]" in page and "on cpu [2]" in page
     assert f"{fitted[2].runs[0].methods[1].calibrated.metrics['nll'].value:.3f}<small>" in page
+
+
+def text_of(page):
+    body = re.sub(r"<svg.*?</svg>", "", page[page.index("<body>") :], flags=re.DOTALL)
+    return " ".join(html.unescape(re.sub(r"<[^>]*>", " ", body)).split())
+
+
+def test_it_opens_with_one_action_for_machines_that_agree(page):
+    assert re.search("<h2>(.*)</h2>", page)[1] == "What to do"
+    assert re.findall("Method (Calibrated softmax).*?Promise (At most 30%)", text_of(page)) == [
+        ("Calibrated softmax", "At most 30%")
+    ]
+
+
+def test_a_quantity_has_one_value(page, fitted):
+    text, softmax = text_of(page), fitted[2].runs[0].methods[0]
+    table_line = r"softmax, calibrated (\S+) \S+ \S+ \S+ (\S+) \S+ (\S+)"
+    accuracy, ece, nll = re.search(table_line, text[text.index("NLL Brier") :]).groups()
+    deferred, error = re.search(r"softmax 30% (\S+) \S+ (\S+)", text).groups()
+    time = re.search(r"mean ms .*? softmax ([\d.]+)", text)[1]
+    assert float(time) == pytest.approx(softmax.latency.mean_ms, rel=0.02)
+    for pattern, value in {
+        r"softmax, calibrated: ECE (\S+)": ece,
+        r"NLL (\S+) at": nll,
+        r"Deferred (\S+)": deferred,
+        r"Here (\S+) of them": error,
+        r"against (\S+) of all rows": f"{1 - float(accuracy):.1%}",
+        r"(\S+) ms a row": time,
+    }.items():
+        assert set(re.findall(pattern, text)) == {value}, pattern
+    assert "equal-mass" not in text and "encoder ms" not in text
+
+
+@pytest.mark.parametrize(
+    ("metric", "figure", "expected"),
+    [
+        ("nll", (0.2084, 0.19, 0.23), ("0.208", "0.190", "0.230", ".022")),
+        ("rmse", (0.00042, 0.0004, 0.00045), ("0.00042", "0.00040", "0.00045", ".00003")),
+        ("rmse", (3e-9, 2e-9, 4e-9), ("3.0e-09", "2.0e-09", "4.0e-09", "1.0e-09")),
+        ("rmse", (1234.5678, 990, 1400), ("1,235", "990", "1,400", "245")),
+        ("deferred", (0.0001, 0, 0.002), ("<0.1%", "0.0%", "0.2%", "0.2")),
+    ],
+)
+def test_a_figure_keeps_its_digits_at_any_scale(metric, figure, expected):
+    assert dataclasses.astuple(written(metric, Estimate(*figure))) == expected
+
+
+def test_no_reliability_curve_joins_a_small_bin(fitted, monkeypatch):
+    bins = [Point(0.5, 0, 1), Point(0.6, 1, 2), Point(0.7, 0.5, 22), Point(0.8, 0.8, 30)]
+    bins += [Point(0.9, 0.9, 300), Point(0.99, 0, 1)]
+    run = fitted[2].runs[0]
+    raw = dataclasses.replace(run.methods[0].raw, curves={"reliability": tuple(bins)})
+    method = dataclasses.replace(run.methods[0], raw=raw, calibrated=None)
+    monkeypatch.setattr(charts, "as_svg", lambda axes: axes)
+    (chart,) = charts.reliability_charts({"": dataclasses.replace(run, methods=(method,))}, "", "")
+    expected = [(17.1 / 25, 13 / 25), (0.8, 0.8), (270.99 / 301, 270 / 301)]
+    np.testing.assert_allclose(chart.svg.lines[1].get_xydata(), expected)
+    assert charts.pooled(bins[:2]) == [Point(pytest.approx(1.7 / 3), pytest.approx(2 / 3), 3)]
+
+
+@pytest.mark.usefixtures("hurried")
+def test_measures_that_rank_alike_share_a_line(workshop, page, run_cli):
+    def two_classes(count, seed):
+        rows, _ = workshop.rows(count, seed)
+        noise = np.random.default_rng(seed).gumbel(size=(count, 2))
+        return rows, (workshop.logits(rows)[:, :2] / 2 + noise).argmax(axis=1)
+
+    bundle, output = workshop.two_classes("m.edgeuq"), workshop.folder / "r.json"
+    calibrate(two_classes(200, 1), bundle, method="softmax")
+    data = workshop.file("d.csv", *two_classes(300, 2))
+    printed = run_cli("bench", data, "-b", bundle, "--method", "softmax", "-o", output).stdout
+    shared = r"\n  least-confidence .*\n    = entropy = pl-variance\n  energy "
+    assert len(re.findall(shared, printed)) == 2 and "softmax, raw or calibrated" in printed
+    text = text_of(page_of(output, workshop.folder))
+    # In the chart's legend and in two tables, and nowhere alone.
+    assert text.count("least-confidence = entropy = pl-variance") == text.count("entropy") == 3
+    of_three_classes = text_of(page)
+    assert "= entropy" not in of_three_classes
+    raw = of_three_classes.split("softmax, raw, where that differs")[1].split("mc K=20")[0]
+    assert "entropy" in raw and "energy" not in raw  # which no calibration changes
+
+
+@pytest.mark.usefixtures("hurried")
+@pytest.mark.parametrize(("shared", "is_banner"), [(1, False), (20, False), (21, True)])
+def test_the_warning_of_calibration_rows_is_in_proportion(
+    fitted, tmp_path, recwarn, monkeypatch, shared, is_banner
+):
+    workshop, bundle, _ = fitted
+    pairs = zip(workshop.rows(1000, 2), workshop.rows(400 - shared, 5), strict=True)
+    results = bench(tuple(np.r_[old[:shared], new] for old, new in pairs), bundle, method="softmax")
+    monkeypatch.setattr(charts, "as_svg", lambda axes: "")
+    style = re.search(f'class="(\\w+)">{shared} of the 400 rows', page_of(results, tmp_path))[1]
+    assert style == ("caution" if is_banner else "note")
+    assert any("used to calibrate" in str(each.message) for each in recwarn) == is_banner
 
 
 @pytest.mark.usefixtures("hurried")

@@ -4,12 +4,12 @@ import dataclasses
 import io
 import json
 import shutil
-import warnings
 
 import numpy as np
 import pytest
 
 import edgeuq
+from edgeuq.backports import catch_warnings
 from edgeuq.bundle import open_bundle, seal
 from edgeuq.calibration import calibrate
 from edgeuq.cli.description import describe
@@ -18,6 +18,7 @@ from edgeuq.modalities.image.pixels import ImageSettings
 from tests.blob_files import write_blobs
 from tests.blobs import blobs, sentences
 from tests.fuzzing import damaged_bytes, damaged_json, fuzz
+from tests.hurrying import hurry_exits
 
 ROWS = {
     "numbers": blobs(3)[0],
@@ -43,7 +44,8 @@ def bundles(mlp_bundle, text_bundle, tmp_path_factory):
     reduced = {"precision": "int8", "checks": {f"precision_{name}": 1.0 for name in names}}
     manifest = open_bundle(mlp_bundle).manifest
     seal(made["image"], dataclasses.replace(manifest, preprocess=pixels, **reduced))
-    with warnings.catch_warnings(action="ignore"):
+    with catch_warnings(action="ignore"), pytest.MonkeyPatch.context() as patch:
+        hurry_exits(patch)
         fit_head("laplace", write_blobs(folder / "a.csv", 100, 1), made["numbers"])
         fit_novelty(folder / "a.csv", made["numbers"])
         calibrate(write_blobs(folder / "b.csv", 200, 2), made["numbers"], per_class=True)
@@ -103,7 +105,8 @@ def test_a_damaged_part_with_a_matching_checksum(bundles, copy_of):
         old = arrays.pop(name := rng.choice(sorted(arrays)))
         others = [old[None], old.ravel()[1:], old.T, old.astype(str), np.zeros_like(old), 0, "x"]
         if old.dtype.kind in "if":
-            others += [-old, old * 2**40, old.astype(np.int64), old.astype(np.float64)]
+            huge = old * np.int64(2**40) if old.dtype.kind == "i" else old * 2**40
+            others += [-old, huge, old.astype(np.int64), old.astype(np.float64)]
         arrays[rng.choice([name] * 5 + [f"{name}/x", name.partition("/")[0]])] = rng.choice(others)
         np.savez(stream := io.BytesIO(), **arrays)
         return stream.getvalue()

@@ -20,11 +20,15 @@ def contents(folder):
 
 
 @pytest.mark.parametrize(
-    "number", [pytest.param(signal.SIGINT, marks=pytest.mark.slow), signal.SIGTERM, signal.SIGKILL]
+    "number",
+    [
+        signal.SIGTERM,
+        *(pytest.param(n, marks=pytest.mark.slow) for n in (signal.SIGINT, signal.SIGKILL)),
+    ],
 )
 def test_an_interrupted_export_leaves_the_earlier_bundle(number, mlp_bundle, copy_of, tmp_path):
     bundle = copy_of(mlp_bundle)
-    (tmp_path / "slow.py").write_text("import time\ntime.sleep(600)\n")
+    (tmp_path / "slow.py").write_text("import time\ntime.sleep(120)\n")
     torch.save({}, tmp_path / "model.pt")
     before = contents(tmp_path)
     command = ["export", "model.pt", "--code", "slow.py", "-o", bundle, "--force"]

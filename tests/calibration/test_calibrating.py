@@ -6,7 +6,7 @@ from edgeuq import EdgeuqError, EdgeuqWarning
 from edgeuq.bundle import open_bundle
 from edgeuq.calibration import calibrate
 from edgeuq.runtime.engine.running import Engine
-from edgeuq.runtime.fitted_parts import is_calibrated, rows_seen_in_fitting
+from edgeuq.runtime.fitted_parts import is_calibrated, parts_of, rows_seen_in_fitting
 from edgeuq.tasks.classification.metrics import negative_log_likelihood
 from edgeuq.uncertainty.samplers import Sampling
 from tests.blob_files import write_blobs
@@ -77,7 +77,8 @@ def test_calibrating_again_replaces_only_the_same_sampling(bundle, data, tmp_pat
     calibrate(data, bundle)
     calibrate(write_blobs(tmp_path / "more.csv", 300, seed=5), bundle, method="mc")
     calibrate(data, bundle, method="softmax")
-    assert len(open_bundle(bundle).manifest.parts) == len(list(bundle.glob("calibration-*"))) == 2
+    assert len(parts_of(open_bundle(bundle), "calibration")) == 2
+    assert [len(list(bundle.glob(f"{kind}-*"))) for kind in ("calibration", "chances")] == [2, 2]
     mixed = np.concatenate([blobs(1200)[0][:7], blobs(300, seed=5)[0][:4], ROWS])
     assert rows_seen_in_fitting(open_bundle(bundle), mixed) == 11
 

@@ -72,3 +72,19 @@ def test_a_curve_keeps_the_order_of_the_classes():
     assert apply_curve(np.array([5.0, 4, 3, 1.5]), curve) == pytest.approx(
         [0, -20, -20.05, -23.075]
     )
+
+
+def test_samples_are_not_sharpened_into_votes():
+    def rows(count, unanimous_mistakes, rng):
+        """Class 0 is true. Doubtful rows have samples on both sides."""
+        leads = np.where(np.arange(count) % 20, 6.0, 0.5)
+        leads[1 : 1 + unanimous_mistakes] = -4
+        drawn = leads[:, None] + rng.normal(0, 1, (count, 20)) * np.where(leads > 1, 2, 1)[:, None]
+        return np.stack([drawn, np.zeros_like(drawn)], axis=2), np.zeros(count, int)
+
+    rng = np.random.default_rng(0)
+    curve, _ = tune_curve(*rows(400, 0, rng), "temperature")
+    logits, labels = rows(4000, 10, rng)
+    slopes = (curve, np.array([[0], [20]]))
+    found, votes = (nll(apply_curve(logits, each), labels) for each in slopes)
+    assert curve[1, 0] < 3 and found < votes / 2

@@ -13,6 +13,7 @@ from edgeuq.bundle import open_bundle
 from edgeuq.bundle.parts import read_arrays
 from edgeuq.calibration import calibrate
 from edgeuq.runtime.engine.running import Engine
+from edgeuq.runtime.fitted_parts import parts_of
 from tests.blobs import blobs, leaning_texts
 from tests.manual import ROOT
 
@@ -38,7 +39,7 @@ def test_rows_in_pieces_give_what_they_give_at_once(early_exit, tmp_path, monkey
     for one, other in zip(whole, pieces, strict=True):
         assert one.calibrator == other.calibrator and one.after == pytest.approx(other.after, 1e-4)
     one, other = (open_bundle(tmp_path / name) for name in ("whole", "pieces"))
-    one, other = (read_arrays(each, each.manifest.parts[-1]) for each in (one, other))
+    one, other = (read_arrays(each, parts_of(each, "calibration")[-1]) for each in (one, other))
     assert one.keys() == other.keys()
     for name in one.keys() - {"sets", "novelty_file"}:
         np.testing.assert_allclose(one[name] * 1.0, other[name] * 1.0, 1e-3, 1e-5, err_msg=name)
@@ -59,7 +60,8 @@ def test_ten_thousand_rows_of_a_thousand_classes_take_under_500_mib(tmp_path):
 def test_swapped_labels_give_a_warning_and_right_ones_none(mlp_bundle, copy_of, hurried):
     bundle, (rows, classes) = copy_of(mlp_bundle), blobs(200, 5)
     for run in (calibrate, bench):
-        with warnings.catch_warnings(record=True, action="always") as caught:
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
             run((rows + (run is bench), classes), bundle, method="softmax")
         assert not [each for each in caught if "near chance" in str(each.message)]
         with pytest.warns(EdgeuqWarning) as caught:

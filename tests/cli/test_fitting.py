@@ -29,7 +29,7 @@ def test_fit_calibrate_and_score(run_cli):
 
     options = ("score", "test.csv", "--coverage", 0.5, "--max-error", 0.2)
     rows, kept = results(run_cli(*options)), results(run_cli(*options, "--keep-top"))
-    assert list(rows[0])[-4:] == ["novelty", "hybrid", "set", "defer"]
+    assert list(rows[0])[-5:] == ["novelty", "hybrid", "set", "defer", "defer_reason"]
     assert {row["defer"] for row in rows} == {True, False}
     assert [] in [row["set"] for row in rows]
     assert all(row["set"] == [row["prediction"]] for row in kept)
@@ -52,7 +52,7 @@ def test_a_file_of_skipped_rows_still_has_the_fitted_columns(run_cli, tmp_path):
     (tmp_path / "bad.csv").write_text("x1,x2,x3,x4\n1,2,3,nan\n")
     options = ("--coverage", 0.9, "--max-error", 0.2, "--on-error", "skip", "--format", "csv")
     header = run_cli("score", "bad.csv", *options).stdout.splitlines()[0]
-    assert header.endswith("novelty,hybrid,set,defer,error")
+    assert header.endswith("novelty,hybrid,set,defer,defer_reason,error")
 
 
 def test_fitting_needs_only_what_a_device_has(tmp_path):

@@ -5,7 +5,6 @@ import onnx
 import onnxruntime
 
 import edgeuq
-from tests.models import quiet_export
 
 
 def save_graph(path, text, **weights):
@@ -28,6 +27,8 @@ def run_graph(path, *inputs):
 
 def exported(source, folder, **options):
     """The result of the export, and its bundle opened."""
+    from tests.models import quiet_export  # which imports torch, as `save_graph` need not
+
     result = quiet_export(source, folder / "m.edgeuq", force=True, **options)
     return result, edgeuq.load(result.path, device="cpu")
 

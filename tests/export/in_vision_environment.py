@@ -1,4 +1,4 @@
-"""timm and torchvision, which need a newer PyTorch than other tests. Run by `make test-slow`."""
+"""timm and torchvision, which need a newer PyTorch than other tests. Run by `make test-vision`."""
 
 import numpy as np
 import pytest

@@ -134,6 +134,15 @@ class TwoInputs(nn.Module):
         )
 
 
+def test_an_example_may_be_a_data_file_with_its_labels(tmp_path):
+    model = nn.Sequential(nn.Flatten(), nn.Linear(4, 2)).eval()
+    windows = ROWS.reshape(7, 2, 2).astype(np.float32)
+    np.savez(tmp_path / "train.npz", y=["ok"] * 7, X=windows)
+    result = quiet_export(model, tmp_path / "m.edgeuq", example=tmp_path / "train.npz")
+    found = edgeuq.load(result.path).score(windows).samples[:, 0]
+    np.testing.assert_allclose(found, model(torch.tensor(windows)).detach(), atol=1e-5)
+
+
 def test_an_example_of_one_row_and_two_inputs(tmp_path):
     model = TwoInputs().eval()
     np.savez(tmp_path / "example.npz", kind=[2], numbers=ROWS[:1].reshape(1, 2, 2))

@@ -3,7 +3,7 @@ import pytest
 from scipy.spatial.distance import cdist
 from sklearn.covariance import ledoit_wolf
 
-from edgeuq.fit.novelty import fit_clusters, fit_distances, shrunk_covariance
+from edgeuq.fit.distances import fit_clusters, fit_distances, shrunk_covariance
 
 
 def clusters(rows, seed, width=12):

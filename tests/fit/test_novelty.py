@@ -59,9 +59,10 @@ def test_deferring_by_hybrid_needs_a_later_calibration_on_other_rows(bundle, tra
     calibrate(validation, bundle, method="softmax")
     scores = score()
     assert scores.hybrid[~scores.defer].max() < scores.hybrid[scores.defer].min()
-    assert np.array_equal(scores.hybrid, edgeuq.load(bundle).score(ROWS, raw=True).hybrid)
+    assert np.array_equal(scores.novelty, edgeuq.load(bundle).score(ROWS, raw=True).novelty)
 
-    fit_novelty(write_blobs(tmp_path / "other.csv", 500, seed=4), bundle)
+    with pytest.warns(EdgeuqWarning, match="until you calibrate again"):
+        fit_novelty(write_blobs(tmp_path / "other.csv", 500, seed=4), bundle)
     assert_refused()
 
 

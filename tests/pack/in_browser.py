@@ -8,7 +8,6 @@ import shutil
 import subprocess
 import threading
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -20,10 +19,9 @@ from edgeuq.pack import pack
 from tests.blob_files import write_blobs
 from tests.blobs import blobs, sentences
 from tests.models import mlp, quiet_export, save_transformer
-from tests.pack.reader import number_feed, read_settings, text_feed
+from tests.pack.reader import read_settings
+from tests.pack.web import TOLERANCE, WEB, assert_same_outputs, tensors
 
-WEB = Path(__file__).parents[2] / "export/web"
-TOLERANCE = 1e-4
 TEXTS = [*sentences([1, 2, 5, 9, 20, 41, 62], seed=4), "unheard <b>of</b> 電影", *sentences([80])]
 
 pytestmark = pytest.mark.filterwarnings("ignore::edgeuq.EdgeuqWarning")
@@ -68,6 +66,7 @@ def write_texts(path, texts, labels):
 
 def assert_page_shows(shown, scores):
     expected = scores.fields()
+    del expected["defer_reason"]  # which is part of the status
     answers = np.char.add(
         expected.pop("prediction"), np.where(scores.defer, ", but too unsure: defer", "")
     )
@@ -133,6 +132,7 @@ def test_the_browser_has_every_operator(
     decisions = {"coverage": 0.9, "max_error": 0.09}
     cases = [
         *((fitted, {"method": m, **decisions}) for m in edgeuq.load(fitted).methods),
+        (fitted, {"max_miss": {"a": 0.05}, "max_novelty": 0.9}),
         *((value, {"method": m, "coverage": 0.9}) for m in edgeuq.load(value).methods),
         (aps, {"method": "mc", "coverage": 0.9}),
         *(
@@ -142,21 +142,10 @@ def test_the_browser_has_every_operator(
     ]
     files, wanted = [], []
     for number, (bundle, options) in enumerate(cases):
-        settings = read_settings(pack(site / f"{number}.onnx", bundle, **options).path)
-        is_text = settings["preprocess"]["kind"] == "text"
-        rows = TEXTS if is_text else blobs(30, seed=6)[0]
-        feed = text_feed(site, settings, rows) if is_text else number_feed(settings, rows)
-        tensors = [
-            {"name": name, "dtype": a.dtype.name, "data": a.ravel().tolist(), "shape": a.shape}
-            for name, a in feed.items()
-        ]
-        files.append({"url": settings["model"], "feed": tensors})
+        settings = read_settings(path := pack(site / f"{number}.onnx", bundle, **options).path)
+        rows = TEXTS if settings["preprocess"]["kind"] == "text" else blobs(30, seed=6)[0]
+        files.append({"url": settings["model"], "feed": tensors(path, rows)})
         wanted.append((settings["precision"], edgeuq.load(bundle).score(rows, **options)))
 
     for found, (precision, scores) in zip(browse(files=files)["files"], wanted, strict=True):
-        # Another processor rounds a reduced precision differently.
-        names = scores.fields() if precision == "fp32" else ["probabilities"]
-        for name in set(names) - ({"prediction"} if scores.labels else set()):
-            tolerance = TOLERANCE if precision == "fp32" else 0.02
-            expected = getattr(scores, name).ravel()
-            np.testing.assert_allclose(found[name], expected, 0, tolerance, err_msg=name)
+        assert_same_outputs(found, scores, None if precision == "fp32" else ["probabilities"])

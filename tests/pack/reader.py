@@ -59,7 +59,10 @@ def assert_same_fields(found, scores, tolerance=1e-5):
     for name, values in expected.items():
         if values.dtype.kind == "U":
             np.testing.assert_array_equal(np.array(scores.labels)[found[name]], values)
-        elif values.dtype == bool:
+        elif name == "defer_reason":
+            reasons = (None, "novel", "may-miss", "uncertain")
+            assert [reasons[place] for place in found[name]] == values.tolist()
+        elif values.dtype.kind in "bi":
             np.testing.assert_array_equal(found[name], values, name, strict=True)
         else:
             assert (found[name].dtype, found[name].shape) == (np.float32, values.shape)

@@ -22,13 +22,14 @@ def test_flags_reach_the_file(run_cli, fitted):
     assert read_settings(Path("m.onnx"))["scoring"] == {
         **{"method": "mc", "k": 20, "seed": 0, "dropout_rate": None, "measure": "entropy"},
         **{"calibrated": True, "coverage": 0.9, "keep_top": True, "max_error": 0.2},
+        **{"max_miss": None, "max_novelty": None, "early_exit": False},
     }
 
 
 @pytest.mark.parametrize(
     ("flags", "cause"),
     [
-        ("-o m.onnx --early-exit", "Cannot pack --early-exit"),
+        ("-o m.onnx --early-exit", "has no exits"),
         ("-o m.onnx --coverage 0.9", "is not calibrated"),
         ("-o m.onnx --method laplace", "is not fitted"),
         ("-o m.onnx --measure novelty", "edgeuq fit novelty"),

@@ -1,6 +1,6 @@
 """Writes the files that later releases must keep opening. Run it once for each format version.
 
-python -m tests.released.make_files tests/released/format-2
+python -m tests.released.make_files tests/released/format-N
 """
 
 import contextlib
@@ -11,6 +11,8 @@ import warnings
 from pathlib import Path
 
 import numpy as np
+import pytest
+import soundfile
 import torch
 from PIL import Image
 from torch import nn
@@ -20,14 +22,37 @@ from edgeuq.bench import bench
 from edgeuq.calibration import calibrate
 from edgeuq.export import export
 from edgeuq.fit import fit_exits, fit_head, fit_novelty
+from edgeuq.monitor import Monitor
+from edgeuq.pack import pack
+from tests.audio.sounds import Listener, noisy_tones
 from tests.blobs import blobs, leaning_texts, sentences
+from tests.decisions.machines import detector, readings
+from tests.deployed import label_lists
+from tests.export.by_hand import save_graph
+from tests.hurrying import hurry, hurry_exits
 from tests.models import mlp, save_trained_bert
+from tests.multi_label.test_commands import LABELS, save_onnx
+from tests.released.cases import watched_results
+
+EXIT_EARLY = {"early_exit": True}
 
 
-def text_cases():
-    with tempfile.TemporaryDirectory() as folder:
-        save_trained_bert(Path(folder, "bert"), hidden_size=16, intermediate_size=32)
-        bundle = export(Path(folder, "bert"), "text.edgeuq").path
+def case(bundle, rows, scoring, loading=None, *, only=None, packed_as=None):
+    """`only` names the fields to keep, where other processors would round the rest differently."""
+    loading = loading or {}
+    scores = edgeuq.load(bundle, device="cpu", **loading).score(rows, **scoring)
+    fields = {name: values.tolist() for name, values in scores.fields().items()}
+    kept = json.dumps({name: fields[name] for name in only or fields})
+    rounded = json.loads(kept, parse_float=lambda text: float(f"{float(text):.7g}"))
+    stored = {"bundle": bundle, "load": loading, "score": scoring, "rows": rows, "fields": rounded}
+    if packed_as:
+        pack(packed_as, bundle, **loading, **scoring)
+    return stored | ({"file": packed_as} if packed_as else {})
+
+
+def text_cases(scratch):
+    source = save_trained_bert(scratch / "bert", hidden_size=16, intermediate_size=32)
+    bundle = export(source, "text.edgeuq").path
     train, holdout, (texts, classes) = (leaning_texts(300, seed) for seed in (1, 2, 3))
     # The least certain fifth of the rows get a wrong label, so that such rows are deferred.
     doubt = edgeuq.load(bundle).score(texts).uncertainty
@@ -51,15 +76,32 @@ def text_cases():
     rows += ["unheard of", "", ["a fine film", "dull"]]
     decisions = {"coverage": 0.9, "max_error": 0.2}
     for method in edgeuq.load(bundle).methods:
-        yield "text.edgeuq", rows, {}, {"method": method, **decisions}
+        yield case("text.edgeuq", rows, {"method": method, **decisions})
     for method in ("softmax", "mc"):
-        yield "text.edgeuq", rows, {"early_exit": True}, {"method": method, **decisions}
+        yield case("text.edgeuq", rows, {"method": method, **decisions}, EXIT_EARLY)
     other = {"method": "mc", "k": 5, "seed": 1, "dropout_rate": 0.3}
-    yield "text.edgeuq", rows, {}, other | {"coverage": 0.8, "keep_top": True}
-    yield "text.edgeuq", rows, {}, {"method": "mc", "k": 3, "raw": True, "measure": "hybrid"}
+    yield case("text.edgeuq", rows, other | {"coverage": 0.8, "keep_top": True})
+    yield case("text.edgeuq", rows, {"method": "mc", "k": 3, "raw": True, "measure": "hybrid"})
+    limits = {"method": "mc", "max_novelty": 0.95, **decisions}
+    yield case("text.edgeuq", [*rows[:-2], "long " * 30], limits, EXIT_EARLY, packed_as="text.onnx")
+
+    source = save_trained_bert(scratch / "wider")  # int8 leaves the narrow one's layers alone
+    (example := scratch / "rows.txt").write_text("\n".join(train[0][:96]))
+    export(source, name := "text-int8.edgeuq", precision="int8", example=example)
+    fit_novelty(train, name)
+    fit_exits(train, name, holdout=holdout, agreement=0.95)
+    calibrate(new, name, method="mc")
+    calibrate(new, name, method="mc", early_exit=True)
+    # Rows that lie far from every threshold, which another processor's rounding cannot move.
+    scores = edgeuq.load(name, early_exit=True).score(candidates, method="mc")
+    familiar = [at for at in scores.uncertainty.argsort() if scores.novelty[at] < 0.7]
+    rows = [*(candidates[at] for at in familiar[:12:3]), "xyzzy " * 40, "a long " * 25]
+    yield case(name, rows[:4], {"method": "mc"}, only=["prediction", "probabilities"])
+    only = ["prediction", "probabilities", "exit", "defer", "defer_reason"]
+    yield case(name, rows, limits, EXIT_EARLY, only=only, packed_as="text-int8.onnx")
 
 
-def number_cases():
+def number_cases(scratch):
     def table(seed):
         rows = blobs(200, seed)[0]
         return rows, 50 + 4 * rows[:, 0] + np.random.default_rng(seed + 9).normal(size=200)
@@ -73,32 +115,71 @@ def number_cases():
     calibrate(table(2), bundle)
     bench(table(3), bundle, method="quantile", output="numbers-results.json")
     for method in edgeuq.load(bundle).methods:
-        yield "numbers.edgeuq", table(4)[0][:4].tolist(), {}, {"method": method, "coverage": 0.9}
+        yield case("numbers.edgeuq", table(4)[0][:4].tolist(), {"method": method, "coverage": 0.9})
 
 
-def image_cases():
-    pixels = np.random.default_rng(0).integers(256, size=(12, 15, 3), dtype=np.uint8)
-    Image.fromarray(pixels).save("image.png")
+def detector_cases(scratch):
+    named = {"labels": ["ok", "fault"], "preprocess": {"features": list("pqrs")}}
+    export(detector(scratch / "detector.onnx"), name := "detector.edgeuq", **named)
+    fit_novelty(readings(300, 1), name, holdout=readings(200, 2)[0])
+    calibrate(readings(1000, 3), name, calibrator="bias")
+    limits = {"max_miss": {"fault": 0.1}, "max_novelty": 0.99}
+    rows = [*readings(6, 4)[0].tolist(), [0.9, 0.8, 0, 0], [2, 2, 0, 0], [0, 0, 9, -9]]
+    yield case(name, rows, limits, packed_as="detector.onnx")
+    yield case(name, rows, {"method": "mc", "coverage": 0.9, "measure": "hybrid"})
+
+    files = {"state": "detector-state.json", "output": "detector-summary.json"}
+    monitor = Monitor(name, **files, **limits)
+    assert monitor.update(watched_results(name, limits)[:600])
+    monitor.save()
+
+
+def multi_label_cases(scratch):
+    named = {"labels": LABELS, "preprocess": {"features": list("pqrs")}}
+    export(save_onnx(scratch / "faults.onnx", ("Sigmoid",)), name := "faults.edgeuq", **named)
+    calibrate(label_lists(400, 1), name)
+    bench(label_lists(100, 2), name, method="softmax", output="faults-results.json")
+    for method in ("softmax", "mc"):
+        yield case(name, label_lists(5, 3)[0].tolist(), {"method": method, "coverage": 0.9})
+
+
+def image_cases(scratch):
+    pixels = np.random.default_rng(0).integers(256, size=(65, 12, 15, 4), dtype=np.uint8)
+    Image.fromarray(pixels[0]).save("image.png")
+    (photos := scratch / "photos").mkdir()
+    for number, each in enumerate(pixels[1:]):
+        Image.fromarray(each).save(photos / f"{number}.png")
+    settings = {"resize": 10, "size": 8, "mean": [0.4, 0.5, 0.6], "std": 0.3}
+    settings |= {"colours": "bgr", "transparency": "black", "upright": False}
     for precision in ("int8", "fp16"):
         torch.manual_seed(0)
-        layers = [nn.Conv2d(3, 4, 3, 2), nn.ReLU(), nn.Flatten(), nn.Linear(36, 32), nn.ReLU()]
-        model = nn.Sequential(*layers, nn.Dropout(0.3), nn.Linear(32, 2)).eval()
-        settings = {"resize": 10, "size": 8, "mean": [0.4, 0.5, 0.6], "std": 0.1}
-        export(model, name := f"image-{precision}.edgeuq", preprocess=settings, precision=precision)
-        yield name, ["image.png"], {}, {"method": "mc"}
+        layers = [nn.Conv2d(3, 16, 3), nn.ReLU(), nn.Conv2d(16, 32, 3, 2), nn.ReLU(), nn.Flatten()]
+        model = nn.Sequential(*layers, nn.Dropout(0.3), nn.Linear(128, 2)).eval()
+        name = f"image-{precision}.edgeuq"
+        export(model, name, preprocess=settings, precision=precision, example=photos)
+        yield case(name, ["image.png"], {"method": "mc"}, only=["probabilities"])
+
+    text = """g (uint8[n, 8, 8, 3] x) => (float[n, 2] y) {
+        wide = Cast<to = 1>(x)  small = Div(wide, most)  flat = Flatten(small)
+        y = MatMul(flat, w) }"""
+    source = save_graph(scratch / "bytes.onnx", text, most=np.float32(255), w=(192, 2))
+    export(source, name := "image-bytes.edgeuq", preprocess={"resize": 9, "size": 8})
+    yield case(name, ["image.png"], {})
 
 
-def expected(bundle, rows, loading, scoring):
-    scores = edgeuq.load(bundle, device="cpu", **loading).score(rows, **scoring)
-    fields = json.dumps({name: values.tolist() for name, values in scores.fields().items()})
-    rounded = json.loads(fields, parse_float=lambda text: float(f"{float(text):.7g}"))
-    return {"bundle": bundle, "load": loading, "score": scoring, "rows": rows, "fields": rounded}
+def audio_cases(scratch):
+    soundfile.write("clip.wav", noisy_tones([1500], 8000)[0], 8000)
+    settings = {"sample_rate": 8000, "seconds": 0.25}
+    export(Listener(size=40, window=40, hop=20).eval(), name := "audio.edgeuq", preprocess=settings)
+    yield case(name, ["clip.wav"], {"method": "mc"})
 
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
+    hurry(patch := pytest.MonkeyPatch())
+    hurry_exits(patch)
     (target := Path(sys.argv[1])).mkdir()
-    with contextlib.chdir(target):
-        cases = [*text_cases(), *number_cases(), *image_cases()]
-        lines = (json.dumps(expected(*case)) for case in cases)
+    kinds = (detector_cases, multi_label_cases, image_cases, audio_cases, number_cases, text_cases)
+    with contextlib.chdir(target), tempfile.TemporaryDirectory() as scratch:
+        lines = (json.dumps(each) for cases in kinds for each in cases(Path(scratch)))
         Path("expected.jsonl").write_text("\n".join(lines) + "\n")

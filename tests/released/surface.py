@@ -13,8 +13,9 @@ import click
 
 from edgeuq.cli import main
 
-MODULES = ["edgeuq", *(f"edgeuq.{n}" for n in "bench calibration export fit pack scoring".split())]
-MADE_BY_USERS = ("ReadOptions",)
+PACKAGES = "bench calibration export fit monitor pack scoring serve".split()
+MODULES = ["edgeuq", *(f"edgeuq.{name}" for name in PACKAGES)]
+MADE_BY_USERS = ("Monitor", "ReadOptions")
 
 
 def pinned():

@@ -37,10 +37,13 @@ def first_release(tmp_path_factory):
 def test_it_still_scores_a_bundle_that_uses_nothing_new(
     first_release, mlp_bundle, copy_of, run_cli
 ):
-    calibrate(blobs(200, 1), bundle := copy_of(mlp_bundle))
-    arguments = ("score", "-b", bundle, "--method", "mc", "--coverage", "0.9")
+    calibrate(blobs(200, 1), bundle := copy_of(mlp_bundle), method="softmax")
+    arguments = ("score", "-b", bundle, "--coverage", "0.9")
     then, now = first_release(*arguments, rows="1,2,0,0\n"), run_cli(*arguments, input="1,2,0,0\n")
     assert '"set"' in now.stdout and then.stdout == now.stdout
+
+    calibrate(blobs(200, 1), bundle, method="mc")  # whose mutual information it would calibrate
+    assert "it has format 2" in first_release(*arguments, rows="1,2,0,0\n").stderr
 
 
 def test_it_refuses_format_2_by_its_version(first_release, tmp_path, run_cli, hurried):

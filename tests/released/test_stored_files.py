@@ -2,9 +2,7 @@
 
 import dataclasses
 import json
-from pathlib import Path
 
-import numpy as np
 import pytest
 
 import edgeuq
@@ -12,28 +10,22 @@ from edgeuq.bench import read_results, report
 from edgeuq.calibration import calibrate
 from edgeuq.pack import pack
 from tests.blobs import leaning_texts
+from tests.released.cases import CASES, HERE, assert_stored_fields
 
-FOLDERS = sorted(Path(__file__).parent.glob("format-*"))
-CASES = {
-    f"{folder.name}-{number}": (folder, json.loads(line))
+FOLDERS = sorted(HERE.glob("format-*"))
+BUNDLE_CASES = {
+    f"{folder.name}-{number}": (folder, case)
     for folder in FOLDERS
-    for number, line in enumerate((folder / "expected.jsonl").read_text().splitlines(), 1)
+    for number, case in enumerate((case for own, case in CASES if own == folder), 1)
 }
 
 
 @pytest.mark.filterwarnings("ignore:.*read in that order")
-@pytest.mark.parametrize(("folder", "case"), CASES.values(), ids=CASES)
+@pytest.mark.parametrize(("folder", "case"), BUNDLE_CASES.values(), ids=BUNDLE_CASES)
 def test_a_bundle_gives_the_scores_that_it_gave(folder, case, monkeypatch):
     monkeypatch.chdir(folder)
     model = edgeuq.load(case["bundle"], device="cpu", **case["load"])
-    found = model.score(case["rows"], **case["score"]).fields()
-    # Other processors, and other versions of Pillow, round differently.
-    tolerance = 1e-2 if case["bundle"].startswith("image") else 2e-4
-    for name, values in case["fields"].items():
-        if found[name].dtype.kind == "f":
-            np.testing.assert_allclose(found[name], values, tolerance, tolerance, err_msg=name)
-        else:
-            assert found[name].tolist() == values, name
+    assert_stored_fields(model.score(case["rows"], **case["score"]).fields(), case)
 
 
 @pytest.mark.parametrize("folder", FOLDERS, ids=lambda folder: folder.name)
@@ -42,12 +34,13 @@ class TestEachFormat:
         runs = [run_cli("info", "--verify", "-b", each) for each in folder.glob("*.edgeuq")]
         assert {(each.exit_code, each.stderr) for each in runs} == {(0, "")}
 
+    @pytest.mark.filterwarnings("ignore:.*is weaker than")
     def test_a_bundle_takes_a_new_fit_and_can_be_packed(self, folder, copy_of, tmp_path):
         calibrate(leaning_texts(100, 7), bundle := copy_of(folder / "text.edgeuq"), k=3)
         assert pack(tmp_path / "m.onnx", bundle, method="mc", k=3, coverage=0.9).calibrated
 
     def test_results_open_whole_and_are_drawn(self, folder, tmp_path):
-        paths = [folder / f"{name}-results.json" for name in ("text", "numbers")]
+        paths = sorted(folder.glob("*-results.json"))
         for path in paths:
             stored = json.loads(path.read_text())
             del stored["format_version"]

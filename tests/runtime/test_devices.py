@@ -2,6 +2,7 @@
 
 import os
 import platform
+import re
 import shutil
 import subprocess
 import sys
@@ -13,9 +14,10 @@ import pytest
 
 import edgeuq
 from edgeuq import EdgeuqError
-from edgeuq.runtime.devices.installation import conflict_in
+from edgeuq.runtime.devices.installation import conflict_in, refuse_if_too_old
 from edgeuq.runtime.devices.providers import PROVIDERS, Device
 from tests.blobs import sentences
+from tests.manual import ROOT
 
 SWIFTSHADER = Path("/usr/lib/chromium/vk_swiftshader_icd.json")
 # Prints how far a device is from the CPU, and the providers of its sessions.
@@ -109,6 +111,16 @@ def test_two_wheels_that_overwrite_each_other_are_found(tmp_path):
     install("onnxruntime_gpu", "onnxruntime/__init__.py")
     repair = 'pip uninstall -y onnxruntime onnxruntime-gpu && pip install ".[cuda]"'
     assert repair in conflict_in(tmp_path)
+
+
+def test_a_runtime_below_the_floor_of_the_extras_is_refused():
+    project = (ROOT / "pyproject.toml").read_text()
+    (minor,) = set(map(int, re.findall(r'"onnxruntime[^">]*>=1\.(\d+)', project)))
+    for version in (f"1.{minor}.0", "1.100.0.dev20270101+cu130", "2.0"):
+        refuse_if_too_old(version)
+    for version in (f"1.{minor - 1}.1", "1.9.0"):
+        with pytest.raises(EdgeuqError, match=rf"{version} is too old.*onnxruntime>=1\.{minor}"):
+            refuse_if_too_old(version)
 
 
 @pytest.mark.filterwarnings("ignore")

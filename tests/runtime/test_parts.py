@@ -10,6 +10,7 @@ from edgeuq.bundle import content_name, open_bundle
 from edgeuq.bundle.parts import read_arrays, store_parts
 from edgeuq.calibration import calibrate
 from edgeuq.fit import fit_novelty
+from edgeuq.runtime.fitted_parts import parts_of
 from edgeuq.tables.rows import row_hashes
 from tests.blob_files import write_blobs
 from tests.blobs import blobs
@@ -47,6 +48,10 @@ def test_a_changed_byte_is_reported_and_fitting_again_repairs_it(mlp_bundle, cop
         ("calibration", "mistakes", np.array([{}], object)),  # stored as a pickle
         ("novelty", "views/last/whitening", np.eye(2)),
         ("novelty", "ranks", [[2, 1], [0, 1]]),
+        ("calibration", "novelty_share", 1.5),
+        ("calibration", "biased", True),
+        ("novelty", "ranges/slopes", np.zeros((2, 4))),
+        ("novelty", "ranges/offset", [1, 2]),
         ("novelty", "unknown", 1),
     ],
 )
@@ -54,7 +59,7 @@ def test_arrays_that_make_no_sense_are_reported(mlp_bundle, copy_of, kind, name,
     folder = copy_of(mlp_bundle)
     FITS[kind](write_blobs(folder.with_name("data.csv"), 100), folder)
     bundle, stream = open_bundle(folder), io.BytesIO()
-    (part,) = bundle.manifest.parts
+    (part,) = parts_of(bundle, kind)
     np.savez(stream, **read_arrays(bundle, part) | {name: value})
     changed = dataclasses.replace(part, file=content_name(kind, stream.getvalue(), ".npz"))
     store_parts(bundle, [(changed, stream.getvalue())], None, False)

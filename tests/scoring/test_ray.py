@@ -10,17 +10,17 @@ import subprocess
 import sys
 import tempfile
 import threading
-import tomllib
-import warnings
 from ipaddress import ip_address
 from pathlib import Path
 
 import numpy as np
 import pytest
+import tomllib
 from PIL import Image
 
 import edgeuq
 from edgeuq import EdgeuqError, EdgeuqWarning, ReadOptions
+from edgeuq.backports import catch_warnings
 from edgeuq.calibration import calibrate
 from edgeuq.scoring import RowCounts, score
 from edgeuq.scoring.cluster.connection import STARTS_DASHBOARD, connected, import_ray
@@ -143,7 +143,7 @@ def test_results_equal_the_local_ones_though_a_worker_is_killed(
     labels = rng.choice(["negative", "neutral", "positive"], 300)
     labelled = map(",".join, zip(sentences([9] * 300, seed=1), labels, strict=True))
     Path("labelled.csv").write_text("\n".join(["text,label", *labelled]))
-    with warnings.catch_warnings(action="ignore"):  # the labels are random
+    with catch_warnings(action="ignore"):  # the labels are random
         calibrate("labelled.csv", bundle, method="mc", k=5, seed=3)
     texts = sentences(rng.integers(0, 70, 6000))  # some are empty, and some too long
     texts[1024:1536] = [""] * 512  # a whole parcel

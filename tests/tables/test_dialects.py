@@ -2,12 +2,12 @@
 
 import os
 import random
-import warnings
 
 import numpy as np
 import pandas as pd
 import pytest
 
+from edgeuq.backports import catch_warnings
 from edgeuq.errors import EdgeuqError
 from edgeuq.modalities.tabular.reader import NumberReader
 from edgeuq.modalities.text.reader import TextReader
@@ -50,7 +50,7 @@ def attempts(read, write, make, reader, seed):
         frame, expected = make(rng)
         name, content = write(frame)
         try:
-            with warnings.catch_warnings(action="ignore"):
+            with catch_warnings(action="ignore"):
                 yield frame, expected, read(content, reader, name, on_error="skip")
         except EdgeuqError:
             yield frame, expected, None

@@ -1,4 +1,3 @@
-import csv
 import io
 import json
 import sys
@@ -8,8 +7,11 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
+from edgeuq.backports import csv_reader
 from edgeuq.errors import EdgeuqError
 from edgeuq.tables import Rows
+from edgeuq.tables.results.lines import ResultRows
+from edgeuq.tables.results.terminal import TerminalTable
 from edgeuq.tables.results.writing import open_results
 
 LABELS = ["no", '5% "yes"']
@@ -42,7 +44,7 @@ def kept(**columns):
 
 
 def csv_rows(text):
-    return list(csv.reader(io.StringIO(text, newline="")))
+    return list(csv_reader(io.StringIO(text, newline="")))
 
 
 def test_json_lines(written):
@@ -144,3 +146,16 @@ def test_a_pipe_gets_json_lines_after_each_chunk(monkeypatch):
     with open_results(None, None, []) as writer:
         writer.write(*kept(id=["é"]))
         assert pipe.getvalue().decode() == '{"row": 1, "id": "é", "prediction": -1.5}\n'
+
+
+@pytest.mark.parametrize(("width", "has_all"), [(100, True), (80, False)])
+def test_a_narrow_terminal_leaves_out_what_other_columns_imply(width, has_all):
+    doubt = np.array([0.1])
+    fields = {"prediction": np.array(["late"]), "confidence": 1 - doubt, "novelty": doubt}
+    fields |= {"uncertainty": doubt, "least_confidence": doubt, "defer": np.array([True])}
+    fields["defer_reason"] = np.array(["uncertain"], object)
+    results = ResultRows([1], {}, fields, ["my parcel is late again"])
+    table = TerminalTable(["late"], width)
+    (header,), (line,) = table.header(results), table.scored(results)
+    assert [name in header.split() for name in ("defer", "uncertainty")] == [has_all] * 2
+    assert "my parcel is late again" in line and "uncertain" in line and len(line) <= width

@@ -1,12 +1,11 @@
 """The regression kinds, their calibration and their intervals."""
 
-import warnings
-
 import numpy as np
 import pytest
 from scipy.stats import norm
 
 from edgeuq import EdgeuqWarning
+from edgeuq.backports import catch_warnings
 from edgeuq.bundle import Head
 from edgeuq.tasks import OUTPUT_KINDS
 from edgeuq.tasks.regression import Regression
@@ -58,7 +57,7 @@ def test_calibration_finds_the_noise_beside_the_epistemic_part(kind, factor):
     random = np.random.default_rng(0)
     epistemic = random.uniform(0, 5, 20_000)
     raw = summary(kind, np.outer(epistemic, [-1, 1]), np.full((20_000, 2), 0.5))
-    with warnings.catch_warnings(action="error"):
+    with catch_warnings(action="error"):
         calibrator, _ = tune_noise(raw, random.normal(0, np.hypot(epistemic, 3)))
     assert calibrator[0] == pytest.approx(factor, rel=0.05)
 

@@ -38,8 +38,10 @@ class Workload:
 
 def measure_footprint(job: Workload) -> Footprint | None:
     """None, with a warning, if the process fails: the other figures are still worth having."""
+    # No module may come from the current folder. Python 3.10 has no -P to say so.
+    program = f"import sys; sys.path[:] = filter(None, sys.path); from {__name__} import serve"
     done = subprocess.run(
-        [sys.executable, "-P", "-c", f"from {__name__} import serve; serve()"],
+        [sys.executable, "-c", f"{program}; serve()"],
         input=pickle.dumps(job),
         capture_output=True,
         env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},

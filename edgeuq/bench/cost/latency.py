@@ -17,6 +17,7 @@ from edgeuq.tables import Rows
 _WARM_UP_ROUNDS = 5
 # Rounds of one row each: a 99th percentile needs a hundred, unless the model is too slow.
 _FEWEST_ROUNDS, _ENOUGH_ROUNDS, _MOST_ROUNDS = 5, 100, 1000
+_ROUNDS_WITH_EXITS = 400  # where one row may take fifty times as long as the next
 _SECONDS, _MOST_SECONDS = 2.0, 15.0  # for each method
 _MOST_BATCH_ROWS, _MOST_BATCH_ROUNDS = 4096, 15
 
@@ -88,6 +89,7 @@ def _time_single_rows(
     random = np.random.default_rng(0)
     whole, parts = [], []
     spent = 0.0
+    enough = _ROUNDS_WITH_EXITS if any(p.engine.early_exit for p in plans) else _ENOUGH_ROUNDS
     for number in range(_WARM_UP_ROUNDS + _MOST_ROUNDS):
         row = sample.take(np.array([number % len(sample)]))
         with row.naming_bad_rows():
@@ -96,7 +98,7 @@ def _time_single_rows(
             whole.append(take_turns(tasks, random, clock))
         spent += whole[-1].mean()
         rounds = len(whole) - _WARM_UP_ROUNDS
-        if (rounds >= _ENOUGH_ROUNDS and spent > _SECONDS) or (
+        if (rounds >= enough and spent > _SECONDS) or (
             rounds >= _FEWEST_ROUNDS and spent > _MOST_SECONDS
         ):
             break

@@ -10,6 +10,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
+from edgeuq.bench.presentation.alike import EQUALS, distinct_measures
+from edgeuq.bench.presentation.numbers import written
 from edgeuq.bench.presentation.tables import Runs, default_quality, named_qualities, qualities
 from edgeuq.bench.presentation.wording import metric_title
 from edgeuq.bench.results import Estimate, MethodResult, Point, Quality
@@ -30,6 +32,7 @@ _LINE = "\N{BOX DRAWINGS HEAVY HORIZONTAL}"
 DOT = "\N{BLACK CIRCLE}"
 INK, _FAINT = "#57606a", "#e6e9ec"
 _HEIGHT = 2.8  # inches
+FEWEST_IN_A_BIN = 20  # the accuracy of fewer rows is mostly noise
 _TRADE_OFFS = ("accuracy", "nll", "ece", "rmse")
 
 
@@ -48,19 +51,42 @@ class Chart:
 
 
 def reliability_charts(runs: Runs, x: str, y: str) -> Iterator[Chart]:
-    for title, run in runs.items():
-        for method in run.methods:
-            curves = {
-                f"{name}: ECE {quality.metrics['ece'].value:.3f}": points
-                for name, quality in qualities(method).items()
-                if (points := quality.curves.get("reliability")) and "ece" in quality.metrics
-            }
-            if curves:
-                yield _reliability(f"{title}: {method.name}", curves, new_axes(x, y))
+    charts = {
+        f"{title}: {method.name}": {
+            f"{name}: ECE {written('ece', quality.metrics['ece']).value}": pooled(points)
+            for name, quality in qualities(method).items()
+            if (points := quality.curves.get("reliability")) and "ece" in quality.metrics
+        }
+        for title, run in runs.items()
+        for method in run.methods
+    }
+    drawn = (point for curves in charts.values() for each in curves.values() for point in each)
+    start = min([0.8, *(min(point.x, point.y) for point in drawn)])  # one scale for all
+    for title, curves in charts.items():
+        if curves:
+            yield _reliability(title, curves, start, new_axes(x, y))
 
 
-def _reliability(title: str, curves: Mapping[str, Sequence[Point]], axes: Axes) -> Chart:
-    start = min(0.5, *(point.x for points in curves.values() for point in points)) - 0.02
+def pooled(bins: Sequence[Point]) -> list[Point]:
+    """Neighbouring bins, merged from the left until each is large enough. No row is left out."""
+    pools: list[Point] = []
+    for each in bins:
+        is_open = pools and pools[-1].rows < FEWEST_IN_A_BIN
+        pools.append(_merged(pools.pop(), each) if is_open else each)
+    if pools[1:] and pools[-1].rows < FEWEST_IN_A_BIN:
+        pools[-2:] = [_merged(*pools[-2:])]
+    return pools
+
+
+def _merged(one: Point, other: Point) -> Point:
+    rows = one.rows + other.rows
+    share = other.rows / max(rows, 1)
+    return Point(one.x + share * (other.x - one.x), one.y + share * (other.y - one.y), rows)
+
+
+def _reliability(
+    title: str, curves: Mapping[str, Sequence[Point]], start: float, axes: Axes
+) -> Chart:
     axes.plot([0, 1], [0, 1], color=INK, linewidth=0.8, linestyle="--")
     legend = []
     for at, (name, points) in enumerate(curves.items()):
@@ -71,13 +97,15 @@ def _reliability(title: str, curves: Mapping[str, Sequence[Point]], axes: Axes) 
         axes.plot(x, y, color=colour, linewidth=1, alpha=0.5)
         axes.scatter(x, y, areas, color=colour, alpha=0.8, linewidths=0, clip_on=False)
         legend.append(Key(colour, DOT, name))
-    axes.set(xlim=(start, 1.02), ylim=(-0.02, 1.04))
+    margin = 0.06 * (1 - start)
+    axes.set(xlim=(start - margin, 1 + margin), ylim=(start - margin, 1 + margin))
     return Chart(title, as_svg(axes), legend)
 
 
 def risk_coverage_charts(runs: Runs) -> Iterator[Chart]:
     judged = list(named_qualities(runs, default_quality))
-    measures = list(dict.fromkeys(name for _, quality in judged for name in quality.measures))
+    names = (name.replace("_", "-") for _, quality in judged for name in quality.measures)
+    measures = list(dict.fromkeys(names))
     # One scale for all, near the error of keeping every row: only a useless measure leaves it.
     curves = [m.curves.get("risk_coverage") for _, q in judged for m in q.measures.values()]
     top = 1.3 * max((points[-1].y for points in curves if points), default=0) or 0.01
@@ -87,15 +115,15 @@ def risk_coverage_charts(runs: Runs) -> Iterator[Chart]:
 
 
 def latency_chart(runs: Runs) -> Chart:
-    """A bar for each method's p50, with a line out to its p95."""
+    """A bar for each method's mean time, with a line out to its p95."""
     bars = [(at, method) for at, run in enumerate(runs.values()) for method in run.methods]
     axes = new_axes(
-        "ms for one row: p50, and a line to p95", "", max(_HEIGHT, 0.8 + 0.25 * len(bars))
+        "ms for one row: mean, and a line to p95", "", max(_HEIGHT, 0.8 + 0.25 * len(bars))
     )
     for position, (at, method) in enumerate(bars):
         latency = method.latency
-        axes.barh(position, latency.p50_ms, 0.5, color=colour_at(at))
-        axes.plot([latency.p50_ms, latency.p95_ms], [position] * 2, color=INK, linewidth=1)
+        axes.barh(position, latency.mean_ms, 0.5, color=colour_at(at))
+        axes.plot([latency.mean_ms, latency.p95_ms], [position] * 2, color=INK, linewidth=1)
     axes.set_yticks(range(len(bars)), [method.name for _, method in bars], parse_math=False)
     axes.invert_yaxis()
     axes.grid(False, axis="y")
@@ -125,12 +153,14 @@ def trade_off_charts(runs: Runs) -> Iterator[Chart]:
 def _risk_coverage(title: str, quality: Quality, measures: Sequence[str], top: float) -> Chart:
     axes = new_axes("rows kept, most certain first", "errors among them")
     legend = []
-    for at, (name, measure) in enumerate(quality.measures.items()):
-        colour, points = colour_at(measures.index(name)), measure.curves.get("risk_coverage", ())
+    for at, (name, measure) in enumerate(distinct_measures(quality).items()):
+        colour = colour_at(measures.index(name.partition(EQUALS)[0]))
+        curve = measure.curves.get("risk_coverage", ())
+        points = [point for point in curve if point.rows >= FEWEST_IN_A_BIN] or curve
         x, y = [point.x for point in points], [point.y for point in points]
         axes.plot(x, y, color=colour, linewidth=1.1 if at else 2.2, zorder=2 if at else 3)
-        legend.append(Key(colour, _LINE, name.replace("_", "-")))
-    axes.set(xlim=(0, 1), ylim=(0, top))
+        legend.append(Key(colour, _LINE, name))
+    axes.set(xlim=(0, 1), ylim=(-0.04 * top, top))  # a curve without errors must show
     axes.xaxis.set_major_formatter(PercentFormatter(1))
     axes.yaxis.set_major_formatter(PercentFormatter(1))
     return Chart(title, as_svg(axes), legend)

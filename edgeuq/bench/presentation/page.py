@@ -4,17 +4,16 @@ import os
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
-from importlib import resources
 from pathlib import Path
 from typing import Any
 
-from edgeuq.atomic import atomic_file, refuse_to_overwrite
-from edgeuq.bench.presentation import tables, wording
+from edgeuq.atomic import refuse_to_overwrite
+from edgeuq.bench.presentation import action, tables, wording
+from edgeuq.bench.presentation.rendering import write_page
 from edgeuq.bench.results import FilePath, Results, Run, Settings, read_results
 from edgeuq.errors import EdgeuqError, EdgeuqWarning, needs_extra
 from edgeuq.folders import module_for
 from edgeuq.tasks import TASKS
-from edgeuq.version import VERSION
 
 
 @dataclass(frozen=True)
@@ -47,18 +46,10 @@ def report(results: Results | FilePath | Sequence[Results | FilePath], output: F
             stacklevel=2,
         )
 
-    with needs_extra("report", "JoinedGraph a report"):
-        import jinja2
-
+    with needs_extra("report", "Drawing a report"):
         sections = [_section(sources) for sources in by_data]
-    environment = jinja2.Environment(
-        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
-    )
-    environment.filters |= {"figure": tables.figure_text, "machine": wording.machine_text}
-    template = resources.files(__package__).joinpath("report.html.jinja").read_text("utf-8")
-    page = environment.from_string(template).render(sections=sections, version=VERSION)
-    with atomic_file(Path(output)) as stream:
-        stream.write(page.encode(errors="replace"))  # a file's name need not be valid Unicode
+    filters = {"machine": wording.machine_text}
+    write_page(Path(output), __package__, "report.html.jinja", filters, sections=sections)
 
 
 def _by_data(benches: Sequence[Results]) -> list[list[_MarkedResults]]:
@@ -82,19 +73,26 @@ def _section(sources: Sequence[_MarkedResults]) -> dict[str, Any]:
     judged = tables.distinct_in_quality(runs)
     by_levels: dict[Settings, dict[str, Run]] = {}
     advice: dict[str, list[wording.Advice]] = {}
+    places: dict[action.Action, list[str]] = {}
     for source in sources:
+        for device, found in action.actions(source.results).items():
+            places.setdefault(found, []).append(f"{device}{source.mark}")
         settings = source.results.settings
         levels = Settings(coverage=settings.coverage, max_error=settings.max_error)
         by_levels.setdefault(levels, {}).update(source.runs())
         for each in source.results.recommendations:
             place = f"{each.device}{source.mark}: {source.results.machine.processor}"
             advice.setdefault(place, []).append(wording.advise(source.results, each))
+    picked = [pick for each in benches for pick in action.picks(each).values()]
+    at_levels = {levels: tables.distinct_in_quality(alike) for levels, alike in by_levels.items()}
     steps = [list(wording.next_steps(each)) for each in benches]
     return {
         "bundles": list(dict.fromkeys(run.bundle for run in runs.values())),
         "data": wording.data_text(max(benches, key=lambda each: each.ood is not None)),
         "sources": sources,
         "cautions": list(dict.fromkeys(text for b in benches for text in wording.cautions(b))),
+        "remarks": list(dict.fromkeys(text for b in benches for text in wording.remarks(b))),
+        "actions": places,
         "advice": advice,
         "steps": [step for step in steps[0] if all(step in others for others in steps)],
         "quality": tables.task_table(judged, "predictions", benches[0].settings, wide=True),
@@ -108,14 +106,13 @@ def _section(sources: Sequence[_MarkedResults]) -> dict[str, Any]:
         "measures": tables.measure_table(judged),
         "holdout": tables.holdout_table(judged),
         **{
-            section: [
-                tables.task_table(tables.distinct_in_quality(alike), section, levels)
-                for levels, alike in by_levels.items()
-            ]
-            for section in ("decisions", "intervals")
+            section: [tables.task_table(each, section, at) for at, each in at_levels.items()]
+            for section in ("sets", "intervals")
         },
+        "deferral": [tables.deferral_table(each, at, picked) for at, each in at_levels.items()],
         "labels": tables.label_table(judged),
         "latency": tables.latency_table(runs),
+        "exits": tables.exit_table(runs),
         "cost": tables.cost_table(runs),
         "latency_chart": charts.latency_chart(runs),
         "trade_offs": list(charts.trade_off_charts(runs)),

@@ -1,14 +1,17 @@
 """Results as tables, which the terminal and the page each lay out in their own way."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from edgeuq.bench.presentation.wording import metric_title, milliseconds
+from edgeuq.bench.presentation.action import Deferring, Pick, deferring_by
+from edgeuq.bench.presentation.alike import EQUALS, distinct_measures, without_repeats
+from edgeuq.bench.presentation.numbers import Written, limit_text, milliseconds, percent, written
+from edgeuq.bench.presentation.wording import exit_title, metric_title
 from edgeuq.bench.quality.judgement import MetricTable, judge_of
 from edgeuq.bench.results import Estimate, MethodResult, Quality, Run, Settings
 
-Cell = str | Estimate
+Cell = str | Written
 Row = Sequence[Cell]
 Runs = Mapping[str, Run]  # by the heading that tells each from the others
 
@@ -21,10 +24,6 @@ class FigureTable:
     note: str
     header: Sequence[str]
     groups: Mapping[str, Sequence[Row]]  # under their headings
-
-
-def figure_text(value: float) -> str:
-    return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.3f}"
 
 
 def qualities(method: MethodResult) -> dict[str, Quality]:
@@ -41,7 +40,7 @@ def default_quality(method: MethodResult) -> dict[str, Quality]:
 
 def task_table(
     runs: Runs,
-    section: Literal["predictions", "intervals", "decisions"],
+    section: Literal["predictions", "intervals", "sets"],
     settings: Settings,
     *,
     wide: bool = False,
@@ -52,34 +51,74 @@ def task_table(
     )
     if table is None:
         return None
-    note = table.note.format(coverage=settings.coverage, max_error=settings.max_error)
+    note = table.note.format(coverage=settings.coverage)
     wanted = [name for name in table.metrics if wide or name not in table.on_page_only]
     return _metric_table(table.title, note, wanted, _by_method(runs))
 
 
-def measure_table(runs: Runs) -> FigureTable | None:
-    return _metric_table(
-        "Measures of uncertainty",
-        "Higher is better for AUROC, where 0.5 is chance; lower is better for the others.",
-        ("error_auroc", "aurc", "ood_auroc", "ood_fpr95"),
-        {
-            heading: {n.replace("_", "-"): each.metrics for n, each in quality.measures.items()}
-            for heading, quality in named_qualities(runs, qualities)
-        },
+def deferral_table(runs: Runs, settings: Settings, picked: Iterable[Pick]) -> FigureTable | None:
+    """Each calibrated method by its default measure, and by the one that an action names."""
+    named = [(p.run.bundle, p.method.name, p.deferring.measure) for p in picked if p.deferring]
+
+    def row(name: str, found: Deferring) -> Row:
+        deferred, error = written("deferred", found.deferred), found.accepted_error
+        return [name, limit_text(found.max_error), deferred, _cell("accepted_error", error)]
+
+    def rows(run: Run) -> Iterator[Row]:
+        for method in run.methods:
+            if (quality := method.calibrated) is None:
+                continue
+            for at, measure in enumerate(quality.measures):
+                is_wanted = not at or (run.bundle, method.name, measure) in named
+                if is_wanted and (found := deferring_by(quality, measure, settings)):
+                    by = f" by {measure.replace('_', '-')}" if at else ""
+                    yield row(method.name + by, found)
+
+    groups = {title: found for title, run in runs.items() if (found := list(rows(run)))}
+    note = (
+        f"With `--max-error {settings.max_error:g}`, or the nearest limit that a method's "
+        "calibration supports. Rows are ranked by the default measure, unless one is named."
     )
+    header = ["", "limit", "deferred", "error of the rest"]
+    return FigureTable("Deferral", note, header, groups) if groups else None
+
+
+def measure_table(runs: Runs) -> FigureTable | None:
+    groups = {
+        heading: {n: each.metrics for n, each in distinct_measures(quality, with_ood=True).items()}
+        for heading, quality in named_qualities(runs, _distinct_rankings)
+    }
+    note = (
+        "AUROC is the chance that a wrong row, or an out-of-distribution (OOD) one, is ranked less "
+        "certain than another: higher is better, and 0.5 is chance. Lower is better for the others."
+    )
+    if any(EQUALS in name for rows in groups.values() for name in rows):
+        note += " Measures that are joined by = rank these rows alike."
+    metrics = ("error_auroc", "aurc", "ood_auroc", "ood_fpr95")
+    return _metric_table("Measures of uncertainty", note, metrics, groups)
+
+
+def _distinct_rankings(method: MethodResult) -> dict[str, Quality]:
+    """A calibration seldom changes how a measure ranks the rows."""
+    if not (method.raw and method.calibrated):
+        return qualities(method)
+    changed = without_repeats(method.raw, method.calibrated)
+    if not changed.measures:
+        return {f"{method.name}, raw or calibrated": method.calibrated}
+    return default_quality(method) | {f"{method.name}, raw, where that differs": changed}
 
 
 def holdout_table(runs: Runs) -> FigureTable | None:
     groups: dict[str, list[Row]] = {}
     header: list[str] = []
     for heading, quality in named_qualities(runs, default_quality):
-        for name, measure in quality.measures.items():
+        for name, measure in distinct_measures(quality).items():
             accuracy, f1 = (
                 measure.curves.get(f"holdout_{n}", ()) for n in ("accuracy", "macro_f1")
             )
             if cells := [f"{a.y:.3f}/{f.y:.3f}" for a, f in zip(accuracy, f1, strict=False)]:
                 header = [f"{point.x:.0%} out" for point in accuracy]
-                groups.setdefault(heading, []).append([name.replace("_", "-"), *cells])
+                groups.setdefault(heading, []).append([name, *cells])
     note = "Accuracy/macro-F1 on the rows that remain when the least certain are held out."
     return FigureTable("Holdout", note, ["", *header], groups) if groups else None
 
@@ -95,43 +134,56 @@ def label_table(runs: Runs) -> FigureTable | None:
         if (heading := _heading(runs, title, name)) and quality.labels
     }
     header = ["", "rows", "accuracy", "mean confidence"]
-    return (
-        FigureTable("By label", "The hardest labels come first.", header, groups)
-        if groups
-        else None
-    )
+    note = "Each line is over the rows that truly have that label. The hardest come first."
+    return FigureTable("By label", note, header, groups) if groups else None
 
 
 def latency_table(runs: Runs) -> FigureTable:
     def row(method: MethodResult) -> Row:
         latency = method.latency
-        times = map(milliseconds, (latency.p50_ms, latency.p95_ms, latency.p99_ms))
+        times = map(milliseconds, (latency.mean_ms, latency.p50_ms, latency.p95_ms, latency.p99_ms))
         rate = f"{latency.rows_per_second:,.{0 if latency.rows_per_second >= 100 else 1}f}"
         cost = latency.relative_cost
-        return [method.name, *times, f"{cost.value:g}" if cost.low == cost.high else cost, rate]
+        ratio = f"{cost.value:g}" if cost.low == cost.high else written("relative_cost", cost)
+        return [method.name, *times, ratio, rate]
 
     fewest = min(method.latency.timings for run in runs.values() for method in run.methods)
     return FigureTable(
         "Latency",
-        f"One row at a time, from at least {fewest:,} timings each; rows/s is in batches.",
-        ["", "p50 ms", "p95 ms", "p99 ms", "x softmax", "rows/s"],
+        f"One row at a time, from at least {fewest:,} timings each. A row's time elsewhere is the "
+        "mean. x softmax is the median ratio between timings of one row. rows/s is in batches.",
+        ["", "mean ms", "p50 ms", "p95 ms", "p99 ms", "x softmax", "rows/s"],
         {title: [row(method) for method in run.methods] for title, run in runs.items()},
     )
+
+
+def exit_table(runs: Runs) -> FigureTable | None:
+    def rows(run: Run) -> Iterator[Row]:
+        total = sum(each.rows for each in run.exits)
+        for each in run.exits:
+            name = exit_title(each.exit, run.exits[-1].exit)
+            yield [name, str(each.exit), f"{each.rows:,}", percent(each.rows / total)]
+
+    groups = {title: list(rows(run)) for title, run in runs.items() if run.exits}
+    note = "Who answers with early exit, whatever the method."
+    return FigureTable("Exits", note, ["", "exit", "rows", "share"], groups) if groups else None
 
 
 def cost_table(runs: Runs) -> FigureTable:
     def row(method: MethodResult) -> Row:
         latency, footprint = method.latency, method.footprint
-        times = map(milliseconds, (latency.preprocess_ms, latency.encoder_ms, latency.head_ms))
+        # They are timed apart, so as times they would add up to a second figure for a row.
+        parts = (latency.preprocess_ms, latency.encoder_ms, latency.head_ms)
+        shares = (percent(part / sum(parts)) if sum(parts) else _MISSING for part in parts)
         load = milliseconds(footprint.load_ms) if footprint else _MISSING
         peak = footprint and footprint.peak_memory_bytes
-        return [method.name, *times, load, f"{peak / 2**20:,.0f}" if peak else _MISSING]
+        return [method.name, *shares, load, f"{peak / 2**20:,.0f}" if peak else _MISSING]
 
     return FigureTable(
         "Time and memory",
-        "Median parts of one row's time; an ensemble's further encoders count as its head. "
+        "How the work on a typical row divides; an ensemble's further encoders count as its head. "
         "Load time and peak memory are a new process's.",
-        ["", "preprocess ms", "encoder ms", "head ms", "load ms", "peak MiB"],
+        ["", "preprocess", "encoder", "head", "load ms", "peak MiB"],
         {title: [row(method) for method in run.methods] for title, run in runs.items()},
     )
 
@@ -177,6 +229,10 @@ def _repeats(some: Mapping[object, float], others: Mapping[object, float]) -> bo
     return all(key in others and abs(value - others[key]) < 5e-4 for key, value in some.items())
 
 
+def _cell(metric: str, figure: Estimate | None) -> Cell:
+    return written(metric, figure) if figure else _MISSING
+
+
 def _heading(runs: Runs, title: str, name: str) -> str:
     return f"{title}: {name}" if len(runs) > 1 else name
 
@@ -201,7 +257,7 @@ def _metric_table(
     for heading, rows in groups.items():
         for name, figures in rows.items():
             if figures.keys() & shown:
-                cells: list[Cell] = [figures.get(metric, _MISSING) for metric in shown]
+                cells: list[Cell] = [_cell(metric, figures.get(metric)) for metric in shown]
                 filled.setdefault(heading, []).append([name, *cells])
     return (
         FigureTable(title, note, ["", *(metric_title(name) for name in shown)], filled)

@@ -4,8 +4,11 @@ import shlex
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
+from edgeuq.bench.presentation.action import picks
+from edgeuq.bench.presentation.numbers import milliseconds, written
 from edgeuq.bench.quality.judgement import judge_of
 from edgeuq.bench.results import Choice, Machine, Recommendation, Results, Run
+from edgeuq.runtime.fitted_parts import CHANCE_OVERLAP
 from edgeuq.spelling import option
 from edgeuq.tasks import TASKS
 
@@ -15,8 +18,6 @@ _SHARED_TITLES = {
     "aurc": "AURC",
     "ood_auroc": "OOD AUROC",
     "ood_fpr95": "FPR95",
-    "accepted": "accepted",
-    "accepted_error": "their error",
 }
 _PURPOSES = {"errors": "Finding errors", "novel_input": "Finding novel input"}
 
@@ -38,19 +39,20 @@ def advise(results: Results, recommendation: Recommendation, path: str | None = 
     """A recommendation in words. `path` locates the chosen bundle, where the caller knows it."""
     chosen, best = recommendation.chosen, recommendation.best
     metric = metric_title(recommendation.metric)
-    reason = f"{metric} {chosen.figure.value:.3f} at {milliseconds(chosen.mean_ms)} ms a row"
+    figure, best_figure = (written(recommendation.metric, c.figure).value for c in (chosen, best))
+    reason = f"{metric} {figure} at {milliseconds(chosen.mean_ms)} ms a row"
     verdict = f"Use {_choice_name(results, chosen)}."
     if recommendation.softmax_is_enough and recommendation.compared > 1:
         name = _choice_name(results, replace(chosen, measure=None))
         verdict = f"{name[0].upper()}{name[1:]} is enough."
     if recommendation.compared == 1:
         reason += ". There was no other choice to compare it with."
-    elif chosen.figure.value == best.figure.value:
-        reason += f", the best of {recommendation.compared} choices."
+    elif figure == best_figure:
+        reason += f". None of the {recommendation.compared} choices does better."
     else:
         reason += (
             f". A paired test cannot tell it from the best of {recommendation.compared} choices, "
-            f"{best.figure.value:.3f} for {_choice_name(results, best)}."
+            f"{best_figure} for {_choice_name(results, best)}."
         )
     words = ["-b", path or chosen.bundle, *chosen.options, "--device", recommendation.device]
     purpose = _PURPOSES.get(recommendation.purpose, recommendation.purpose)
@@ -78,16 +80,23 @@ def next_steps(results: Results) -> Iterator[str]:
     methods = [method for run in results.runs for method in run.methods]
     if not (results.data and results.data.labelled):
         yield "To measure the quality of the predictions, give a data file with labels."
-    elif methods and not any(method.calibrated for method in methods):
-        gains = judge_of(results.runs[0].task).calibration_gives
-        yield (
-            f"Nothing here is calibrated. For {gains}, run `edgeuq calibrate` on other labelled "
-            "rows."
-        )
+    picked = [each.method.raw for each in picks(results).values() if each.method.calibrated]
+    if picked and all(raw and "novelty" in raw.measures for raw in picked):
+        yield "To defer unfamiliar rows too, add `--max-novelty 0.99` to `edgeuq score`."
     if results.ood and not any(m.raw and "novelty" in m.raw.measures for m in methods):
         yield "`edgeuq fit novelty` adds a measure that is made for finding novel input."
     elif results.recommendations and not results.ood:
-        yield "To compare ways of finding novel input, add `--ood FILE`."
+        yield "To compare ways of finding novel input, add `--ood FILE` to `edgeuq bench`."
+
+
+def remarks(results: Results) -> list[str]:
+    """What is worth knowing, but too slight to change how the figures should be read."""
+    texts = (
+        f"{_seen_text(results, run)}. Files that were drawn apart often share a few."
+        for run in results.runs
+        if run.rows_seen_in_fitting and results.data and not _overlaps(results, run)
+    )
+    return list(dict.fromkeys(texts))
 
 
 def cautions(results: Results) -> list[str]:
@@ -96,11 +105,10 @@ def cautions(results: Results) -> list[str]:
 
 
 def _cautions(results: Results, run: Run) -> Iterator[str]:
-    if run.rows_seen_in_fitting and results.data:
+    if _overlaps(results, run):
         yield (
-            f"{run.rows_seen_in_fitting:,} of the {results.data.rows:,} rows of "
-            f"{results.data.name} were used to calibrate or fit {run.bundle}, so its figures are "
-            "too good. Bench on rows that it has not seen."
+            f"{_seen_text(results, run)}, so its figures may be too good. Bench on rows that it "
+            "has not seen."
         )
     for data, count in ((results.data, run.truncated), (results.ood, run.ood_truncated)):
         if data and count:
@@ -115,6 +123,22 @@ def _cautions(results: Results, run: Run) -> Iterator[str]:
             f"timings are partly the CPU's. Try another {option('--precision')} at export, or "
             "another device."
         )
+
+
+def _overlaps(results: Results, run: Run) -> bool:
+    """By the share at which `calibrate` warns of rows that a fit saw."""
+    return (
+        results.data is not None and run.rows_seen_in_fitting > CHANCE_OVERLAP * results.data.rows
+    )
+
+
+def _seen_text(results: Results, run: Run) -> str:
+    assert results.data is not None
+    count, data = run.rows_seen_in_fitting, results.data
+    return (
+        f"{count:,} of the {data.rows:,} rows of {data.name} {'was' if count == 1 else 'were'} "
+        f"used to calibrate or fit {run.bundle}"
+    )
 
 
 def data_text(results: Results) -> str:
@@ -133,6 +157,5 @@ def machine_text(machine: Machine) -> str:
     return ", ".join([machine.processor, cores, *memory, *machine.gpus, machine.system])
 
 
-def milliseconds(value: float) -> str:
-    """About three significant digits, and never an exponent."""
-    return f"{value:,.{0 if value >= 100 else 1 if value >= 10 else 2 if value >= 1 else 3}f}"
+def exit_title(depth: int, full_depth: int) -> str:
+    return {0: "the student", full_depth: "the full model"}.get(depth, f"after block {depth}")

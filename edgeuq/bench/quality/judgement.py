@@ -27,12 +27,13 @@ class Judgement:
     quality: Quality
     # For paired tests: by metric, and by measure where the metric judges one.
     resampled: dict[tuple[str, str | None], Resampled] = field(default_factory=dict)
+    wrong: Array | None = None  # [rows], where an answer is either right or wrong
 
 
 @dataclass(frozen=True)
 class MetricTable:
     title: str
-    note: str  # may name {coverage} and {max_error}
+    note: str  # may name {coverage}
     metrics: tuple[str, ...]
     on_page_only: tuple[str, ...] = ()  # those for which a terminal has no room
 
@@ -47,10 +48,12 @@ class Judge:
     titles: Mapping[str, str]  # of its metrics
     predictions: MetricTable
     intervals: MetricTable | None = None  # shown beside the predictions
-    decisions: MetricTable | None = None  # shown beside the measures
+    sets: MetricTable | None = None  # shown beside the deferral
     covers_with: str  # what a coverage gives
     nll_judges: str  # the purpose that the NLL decides
     calibration_gives: str
+    right_share: str = ""  # the metric that counts right answers, where one can be wrong
+    wrong_means: str = ""  # a sentence, where that is not plain
 
 
 def judge_of(task: str) -> Judge:

@@ -9,6 +9,7 @@ from edgeuq.arrays import Array
 from edgeuq.bench.datasets import piece_size
 from edgeuq.bench.quality.intervals import Resampled, bootstrap
 from edgeuq.bench.quality.judgement import Judgement, Outcomes, PerRow, Reduce, judge_of
+from edgeuq.bench.quality.limits import error_limits
 from edgeuq.bench.results import MeasureQuality, Quality
 from edgeuq.runtime.given_rows import ShowStep
 from edgeuq.runtime.plan import ScorePlan
@@ -17,7 +18,11 @@ from edgeuq.uncertainty import ranking
 
 
 def measure_quality(
-    plans: Sequence[ScorePlan], data: Rows, ood: Rows | None, on_progress: ShowStep
+    plans: Sequence[ScorePlan],
+    data: Rows,
+    ood: Rows | None,
+    max_error: float,
+    on_progress: ShowStep,
 ) -> list[Judgement]:
     manifest = plans[0].engine.bundle.manifest
     task = judge_of(manifest.task.name)
@@ -37,8 +42,22 @@ def measure_quality(
         judgement = Judgement(Quality())
         if data.truth is not None:
             judgement = task.judge(outcomes, data.truth, manifest.labels, False)
+            judgement = _with_limits(judgement, outcomes, plans[at], max_error)
         judgements.append(_with_ood(judgement, outcomes, novel[at]) if novel else judgement)
     return judgements
+
+
+def _with_limits(
+    judgement: Judgement, outcomes: Outcomes, plan: ScorePlan, max_error: float
+) -> Judgement:
+    if judgement.wrong is None:
+        return judgement
+    measures = dict(judgement.quality.measures)
+    for name, limit in error_limits(plan, max_error).items():
+        figures = measures[name].metrics | limit.figures(outcomes.measures[name], judgement.wrong)
+        measures[name] = dataclasses.replace(measures[name], metrics=figures)
+    quality = dataclasses.replace(judgement.quality, measures=measures)
+    return dataclasses.replace(judgement, quality=quality)
 
 
 def _with_ood(judgement: Judgement, known: Outcomes, novel: Outcomes) -> Judgement:

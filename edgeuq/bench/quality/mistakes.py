@@ -29,10 +29,13 @@ def decision_figures(columns: PerRow, correct: Array) -> dict[str, Estimate]:
     if "covered" in columns:
         figures["coverage"] = share(columns["covered"])
     if "accepted" in columns:
-        figures["accepted"] = share(columns["accepted"])
-        if columns["accepted"].any():
-            figures["accepted_error"] = share(~correct[columns["accepted"]])
+        figures |= deferral_figures(columns["accepted"], ~correct)
     return figures
+
+
+def deferral_figures(accepted: Array, wrong: Array) -> dict[str, Estimate]:
+    errors = {"accepted_error": share(wrong[accepted])} if accepted.any() else {}
+    return {"accepted": share(accepted)} | errors
 
 
 def risk_curve(uncertainty: Array, wrong: Array) -> tuple[Point, ...]:

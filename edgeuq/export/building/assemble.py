@@ -16,7 +16,7 @@ from edgeuq.export.planning.assumptions import Assumption, as_source_entry
 from edgeuq.export.planning.inputs import InputPlan
 from edgeuq.export.planning.outputs import OutputPlan
 from edgeuq.graph.shapes import Shapes
-from edgeuq.graph.splitting.split import split
+from edgeuq.graph.splitting.split import ENCODER_FILE, split
 from edgeuq.graph.storage import save_graph
 from edgeuq.runtime.devices.installation import onnxruntime
 from edgeuq.runtime.devices.providers import find_device
@@ -55,7 +55,7 @@ def write_bundle(
     """Returns the bundle opened on the CPU, to be checked."""
     parts = split(model, blueprint.sampled, shapes)
     for file, part in parts.models.items():
-        in_blocks = bool(blueprint.block_outputs) and file != parts.head.file
+        in_blocks = bool(blueprint.block_outputs) and file == ENCODER_FILE
         save_graph(part, folder / file, shared=in_blocks)  # with the stages of early exit
     for file, content in blueprint.inputs.files.items():
         (folder / file).write_bytes(content)

@@ -20,10 +20,10 @@ from edgeuq.export.tracing.onnx_model import run_with_masks
 from edgeuq.export.tracing.source_model import SourceModel
 from edgeuq.export.tracing.torch_model import TorchModel
 from edgeuq.graph.edit import prune
+from edgeuq.graph.int8.per_token import quantise
 from edgeuq.graph.passes.attention import fuse_attention
 from edgeuq.graph.passes.fp16 import to_half
 from edgeuq.graph.passes.gelu import reorder_gelu
-from edgeuq.graph.passes.int8 import quantise
 from edgeuq.graph.passes.mask_fills import limit_mask_fills
 from edgeuq.graph.passes.reshapes import drop_idle_reshapes
 from edgeuq.graph.passes.shorten import shorten
@@ -72,9 +72,9 @@ def convert(
     by_name = {value.name: value for value in graph.inputs}
     for item in inputs.inputs:
         by_name[item.name].shape = ir.Shape(item.shape)
-    shapes = _probe(model, inputs, scratch)
+    shapes = probe(model, inputs, scratch)
     if prepare_spectra(model, shapes):
-        shapes = _probe(model, inputs, scratch)
+        shapes = probe(model, inputs, scratch)
     blocks = find_blocks(graph)
     if add_dropout is not None:
         selection.add_dropout(graph, blocks, shapes, sample, add_dropout)
@@ -93,11 +93,11 @@ def convert(
     limit_mask_fills(model)
     shorten(model, shapes)
     reorder_gelu(graph)
-    shapes = _probe(model, inputs, scratch)
+    shapes = probe(model, inputs, scratch)
     choices = selection.choices(graph, dial, sample, shapes)
     drop_idle_reshapes(model, shapes)
     if fuse_attention(model, shapes, sampled):
-        shapes = _probe(model, inputs, scratch)
+        shapes = probe(model, inputs, scratch)
         drop_idle_reshapes(model, shapes)
     blueprint = Blueprint(
         source=described,
@@ -111,10 +111,12 @@ def convert(
     return Converted(model, shapes, blueprint, choices, masked_reference)
 
 
-def reduce_precision(converted: Converted, precision: Precision, scratch: Path) -> Shapes:
-    """Rewrites the converted graph in place."""
+def reduce_precision(
+    converted: Converted, precision: Precision, scratch: Path, *, has_begun: bool = False
+) -> Shapes:
+    """Rewrites the converted graph in place. With `has_begun`, some layers are int8 already."""
     model, inputs = converted.model, converted.blueprint.inputs
-    shapes = _probe(model, inputs, scratch)
+    shapes = probe(model, inputs, scratch)
     if precision == "int8":
         layers = quantise(model, shapes)
     else:
@@ -126,16 +128,16 @@ def reduce_precision(converted: Converted, precision: Precision, scratch: Path) 
                 EdgeuqWarning,
                 stacklevel=2,
             )
-            return _probe(model, inputs, scratch)
-    if not layers:
+            return probe(model, inputs, scratch)
+    if not layers and not has_begun:
         raise EdgeuqError(
             f"The model has no layer that {precision} would make smaller or faster. Leave out "
             f"{option('--precision')}."
         )
-    return _probe(model, inputs, scratch)
+    return probe(model, inputs, scratch)
 
 
-def _probe(model: ir.Model, inputs: InputPlan, scratch: Path) -> Shapes:
+def probe(model: ir.Model, inputs: InputPlan, scratch: Path) -> Shapes:
     try:
         return probe_shapes(model, inputs.probes(), scratch)
     except EdgeuqError as error:

@@ -22,9 +22,11 @@ ADDED_SITE = "added_dropout"
 
 @dataclass(frozen=True)
 class SamplingChoice:
+    """One choice of the dropout that `mc` samples, and its cost."""
+
     sample: str  # as `--sample` takes it
-    sites: int
-    head_share: float  # of one pass's arithmetic, which every sample repeats
+    sites: int  # how many calls of dropout it samples
+    head_share: float  # the share of one pass's arithmetic that every sample repeats
 
     def passes(self, k: int) -> float:
         """The estimated cost of `k` samples, in passes through the model."""

@@ -1,6 +1,7 @@
 """Judging a reduced precision by its agreement with the fp32 bundle."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -12,11 +13,32 @@ from edgeuq.export.planning.inputs import InputPlan
 from edgeuq.export.planning.outputs import output_export
 from edgeuq.runtime.engine.running import Engine
 from edgeuq.spelling import option
+from edgeuq.tasks import Task
 from edgeuq.uncertainty.samplers import Sampling
 
 _GENERATED_BATCHES, _GENERATED_ROWS = 8, 8
 _WORST_MEAN_CHANGE = 0.03
 _WORST_CLEAR_FLIPS = 0.02
+
+
+@dataclass(frozen=True)
+class Agreement:
+    mean_change: float
+    max_change: float
+    same_labels: float | None  # None where answers are not labels
+    clear_flips: float
+
+    def is_within(self, share_of_limits: float = 1) -> bool:
+        is_near = self.mean_change <= share_of_limits * _WORST_MEAN_CHANGE
+        return is_near and self.clear_flips <= share_of_limits * _WORST_CLEAR_FLIPS
+
+
+def agreement(task: Task, expected: Array, found: Array) -> Agreement:
+    change, same, is_clear = output_export(task).change(expected, found)
+    sizes = float(change.mean()), float(change.max())
+    if same is None or is_clear is None:
+        return Agreement(*sizes, None, 0.0)
+    return Agreement(*sizes, float(same.mean()), float(np.mean(~same & is_clear)))
 
 
 def judge_precision(
@@ -30,25 +52,23 @@ def judge_precision(
     expected = _outputs(full, inputs, rows, lambda share: on_progress(share / 2))
     found = _outputs(reduced, inputs, rows, lambda share: on_progress(0.5 + share / 2))
     checks = {"precision_rows": float(len(expected)), "precision_real": float(rows is not None)}
-    change, same, is_clear = output_export(full.bundle.manifest.task).change(expected, found)
-    clear_flips = 0.0
-    if same is not None and is_clear is not None:
-        clear_flips = float(np.mean(~same & is_clear))
-        checks["precision_agreement"] = float(same.mean())
-    if not (change.mean() <= _WORST_MEAN_CHANGE and clear_flips <= _WORST_CLEAR_FLIPS):
+    measured = agreement(full.bundle.manifest.task, expected, found)
+    if measured.same_labels is not None:
+        checks["precision_agreement"] = measured.same_labels
+    if not measured.is_within():
         precision = reduced.bundle.manifest.precision
         remedy = (
             "" if rows is not None else f", or judge it on real rows with {option('--example')}"
         )
         raise EdgeuqError(
             f"{precision} changes this model too much, so no bundle was written: its outputs move "
-            f"by {change.mean():.3f} on average (the limit is {_WORST_MEAN_CHANGE}), and "
-            f"{clear_flips:.1%} of rows lose a clear label (the limit is "
+            f"by {measured.mean_change:.3f} on average (the limit is {_WORST_MEAN_CHANGE}), and "
+            f"{measured.clear_flips:.1%} of rows lose a clear label (the limit is "
             f"{_WORST_CLEAR_FLIPS:.0%}). Use {option('--precision', 'fp32')}{remedy}."
         )
     return checks | {
-        "precision_mean_change": float(change.mean()),
-        "precision_max_change": float(change.max()),
+        "precision_mean_change": measured.mean_change,
+        "precision_max_change": measured.max_change,
     }
 
 

@@ -33,6 +33,13 @@ def example_arrays(example: Any) -> dict[str, Array] | None:
     return {"0": array} if array.dtype.kind in "biuf" else None
 
 
+def is_given_as_arrays(example: Any) -> bool:
+    """Whether it is tensors or arrays in memory, and not a file, a table, texts or pictures."""
+    if isinstance(example, str | os.PathLike) or hasattr(example, "columns"):
+        return False
+    return not isinstance(example, list | tuple) or _is_numeric(example[0])
+
+
 def example_rows(example: Any, reader: RowReader, reading: ReadOptions) -> Any:
     if isinstance(example, str | os.PathLike):
         return read_all(Path(example), reader, reading, limit=EXAMPLE_ROWS).inputs

@@ -7,7 +7,7 @@ with the original names, so it traces like any other model: shape checks and loo
 
 import inspect
 from collections.abc import Mapping, Sequence
-from typing import Any, Self
+from typing import Any
 
 import torch
 
@@ -64,7 +64,7 @@ class _Interpreter:
         self.script = script
         self.functions = functions
 
-    def __deepcopy__(self, memo: object) -> Self:
+    def __deepcopy__(self, memo: object) -> "_Interpreter":
         return self  # graphs cannot be copied, and are only read
 
     def call(self, function: Any, args: Sequence[Any]) -> Any:

@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from edgeuq.backports import catch_warnings
 from edgeuq.errors import EdgeuqError, EdgeuqWarning, first_line, needs_extra
 
 _MODEL_LIBRARIES = ("timm", "torchvision")
@@ -55,7 +56,7 @@ def quiet() -> Iterator[None]:
     disabled_before = logging.root.manager.disable
     logging.disable(logging.ERROR)
     try:
-        with warnings.catch_warnings(record=True, action="ignore") as caught:
+        with catch_warnings(record=True, action="ignore") as caught:
             warnings.simplefilter("always", EdgeuqWarning)
             yield
     finally:

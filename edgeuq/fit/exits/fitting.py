@@ -1,44 +1,59 @@
 """From a file of unlabelled rows to exits that agree with the full model at a stated rate."""
 
 import warnings
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
 
+from edgeuq.arrays import Array
+from edgeuq.backports import catch_warnings
 from edgeuq.bundle import Bundle, BundlePath, EarlyExit, Manifest, open_snapshot, update_bundle
 from edgeuq.bundle.parts import check_output, pack_part
 from edgeuq.errors import EdgeuqWarning, OptionError, RowError, needs_extra
-from edgeuq.fit.exits.threshold import Rule, choose_rule, logit_scales, rows_needed
+from edgeuq.fit.exits.novelty import add_exit_novelty
+from edgeuq.fit.exits.scales import DISSENT_WEIGHT, held_out_draws, logit_scales
+from edgeuq.fit.exits.threshold import Costs, Rule, choose_rule, rows_needed, strict_to_loose
+from edgeuq.fit.exits.trade import Trade, with_uncertainty
 from edgeuq.runtime import fitted_parts
 from edgeuq.runtime.encoded import hashes_of
 from edgeuq.runtime.engine.opening import LoadOptions, open_engine
 from edgeuq.runtime.engine.running import Engine
-from edgeuq.runtime.given_rows import GivenRows, ShowStep, read_given
+from edgeuq.runtime.given_rows import GivenRows, ShowStep, file_of, read_given, read_truth
 from edgeuq.spelling import option
 from edgeuq.tables import ReadOptions, Rows
 from edgeuq.uncertainty.hold_out import HoldOut
 from edgeuq.uncertainty.options import check_share
+from edgeuq.uncertainty.summary import Draws
 
 if TYPE_CHECKING:
     from edgeuq.fit.exits.teaching import Study
 
 _FEWEST_TRAINING_ROWS = 100
 _HOLD_OUT = HoldOut("exits", 0.25, most=5000)
-_LEAST_SPEED_UP = 1.05  # less is within the error of counting the work
+_LEAST_SPEED_UP = 1.05  # less is within the error of the timing
+_SHOWN_AGREEMENTS = (0.998, 0.995, 0.99, 0.98, 0.95)
+# Under this many multiply-adds a row, the calls outweigh the model, and no exit would ever open.
+# It gets those that would pay at a small toll, with an expected speed-up that is still the timed.
+_TINY_WORK, _PLANNED_TOLL = 2e7, 0.03
 
 
 @dataclass(frozen=True, kw_only=True)
 class FittedExits:
     """What `fit_exits` did. Its figures are those of the held-out rows."""
 
-    rows: int  # that trained the heads
+    rows: int  # that trained the heads, or laid out the thresholds
     held_out_rows: int
     agreement: float  # as asked for
     held_out_agreement: float
     leaving: dict[int, float]  # by blocks run, the share of the rows; the last is the full depth
-    speed_up: float  # counted from the work that is skipped and added, not timed
+    speed_up: float  # of one row on average, from the times of the stages on this machine
+    altered_rows: int = 0  # made from the rows, to train on too
+    dropped: tuple[int, ...] = ()  # the exits that do not pay for themselves; 0 is the student
+    trades: tuple[Trade, ...] = ()  # the full model, and then each agreement that can be shown
 
 
 def fit_exits(
@@ -58,7 +73,8 @@ def fit_exits(
     """Add exits, at which `agreement` of the answers are the full model's, with 90% confidence.
 
     No labels are needed. The rows of `holdout`, else a part of `data`, set the threshold, and
-    must be new to the model. The exits go into the bundle, or into a copy at `output`.
+    must be new to the model; any labels of theirs serve only to report `trades`. The exits go
+    into the bundle, or into a copy at `output`.
     """
     check_share("--agreement", agreement)
     opened = open_snapshot(bundle)
@@ -69,11 +85,17 @@ def fit_exits(
     engine = open_engine(opened, LoadOptions(device, threads, max_batch_tokens))
     training, held_out = read_rows(engine, data, holdout, agreement, reading)
     study = study_exits(engine, training, held_out, on_progress)
-    return store_exits(study, agreement, target, force)
+    fitted = store_exits(study, held_out.truth, agreement, target, force)
+    if fitted_parts.novelty_part(opened):
+        add_exit_novelty(
+            open_snapshot(target or opened.folder), engine, training, held_out, on_progress
+        )
+    return fitted
 
 
 def _check_suitable(bundle: Bundle) -> None:
     manifest = bundle.manifest
+    has_words = any(item.role == "ids" for item in manifest.inputs)  # for a student
     if "members" in manifest.source:
         why = "is an ensemble. Export one member, and fit its exits"
     elif manifest.heads["softmax"].output.kind != "logits":
@@ -81,7 +103,7 @@ def _check_suitable(bundle: Bundle) -> None:
             f"{manifest.task.does}, with no class logits whose lead could decide an exit. "
             f"Try {option('--precision', 'int8')} for speed"
         )
-    elif len(manifest.encoders[0].block_outputs) < 2:
+    elif len(manifest.encoders[0].block_outputs) < 2 and not has_words:
         why = (
             "has no repeated blocks, such as transformer layers. Try "
             f"{option('--precision', 'int8')} for speed"
@@ -101,14 +123,13 @@ def read_rows(
     reading: ReadOptions | None,
 ) -> tuple[Rows, Rows]:
     """The rows that train the heads, and the other rows that set the threshold."""
-    rows = read_given(data, engine.bundle.manifest, reading, labelled=False, takes_encoded=False)
+    manifest = engine.bundle.manifest
+    rows = _read(data, manifest, reading)
     needed = rows_needed(agreement)
     if holdout is None:
         training, held_out = map(rows.take, replace(_HOLD_OUT, fewest=needed).split(len(rows)))
     else:
-        held_out = read_given(
-            holdout, engine.bundle.manifest, reading, labelled=False, takes_encoded=False
-        )
+        held_out = _read(holdout, manifest, reading)
         in_both = np.isin(hashes_of(rows.inputs), hashes_of(held_out.inputs))
         training = rows.take(np.flatnonzero(~in_both))
     if len(training) < _FEWEST_TRAINING_ROWS or len(held_out) < needed:
@@ -120,38 +141,47 @@ def read_rows(
     return training, held_out
 
 
-def store_exits(study: "Study", agreement: float, output: Path | None, force: bool) -> FittedExits:
-    rule = choose_rule(study.training_margins, study.held_out, study.costs, agreement)
-    if rule is None:
+def _read(given: GivenRows, manifest: Manifest, reading: ReadOptions | None) -> Rows:
+    """With their truth, if every row has one of the model's labels. The fit itself needs none."""
+    rows = read_given(given, manifest, reading, labelled=False, takes_encoded=False)
+    if (path := file_of(given)) is None or path.is_file() or path.is_dir():  # a pipe is read once
+        with suppress(RowError), catch_warnings(action="ignore", category=EdgeuqWarning):
+            labelled = read_given(given, manifest, reading)
+            if len(labelled) == len(rows):
+                return replace(rows, truth=read_truth(labelled, manifest))
+    return rows
+
+
+def store_exits(
+    study: "Study", truth: Array | None, agreement: float, output: Path | None, force: bool
+) -> FittedExits:
+    """`truth` is that of the held-out rows."""
+    rules = _choose_rules(study, sorted({agreement, *_SHOWN_AGREEMENTS}, reverse=True))
+    if (rule := rules.get(agreement)) is None:
+        least = max((each for each in rules if each < agreement), default=None)
+        less = f"{option('--agreement', least)}, which they show" if least else "less agreement"
         raise OptionError(
             f"There is no speed-up: the {len(study.held_out.sizes):,} held-out rows show no exit "
-            f"that saves work and keeps an agreement of {agreement}, so nothing was stored. "
-            "Give more rows, or ask for less agreement."
+            f"that saves time and keeps an agreement of {agreement}, so nothing was stored. "
+            f"Give more rows, or ask for {less}."
         )
-    heads = zip(study.heads.items(), rule.is_open, strict=True)
-    scales = logit_scales(rule, study.held_out.margins, study.full_margins)
-    staged = study.trunk.staged(
-        dict(head for head, is_open in heads if is_open),
-        dict(zip(study.heads, scales, strict=True)),
+    taken = rule.taken(study.held_out.margins)
+    trades = {each: _trade(study, rules[each], each, truth) for each in rules}
+    fitted = FittedExits(
+        rows=study.rows,
+        held_out_rows=len(taken),
+        agreement=agreement,
+        held_out_agreement=trades[agreement].held_out_agreement,
+        leaving={
+            int(study.depths[at]): float(np.mean(taken == at))
+            for at in np.flatnonzero([*rule.is_open, True])
+        },
+        speed_up=trades[agreement].speed_up,
+        altered_rows=study.altered_rows,
+        dropped=tuple(study.depths[:-1][~rule.is_open].tolist()),
+        trades=(_full_model(study, truth), *trades.values()),
     )
-    plan = EarlyExit(
-        stages=staged.stages, exits=staged.exits, threshold=rule.threshold, agreement=agreement
-    )
-    part, hashes = pack_part(fitted_parts.EXITS, fitted_parts.exits_key(plan), {}, study.row_hashes)
-
-    def change(manifest: Manifest) -> Manifest:
-        # A calibration of other exits would never apply again.
-        kept = [
-            each
-            for each in manifest.parts
-            if each.kind != fitted_parts.EXITS
-            and each.fitted_to.get(fitted_parts.EXITS) in (None, part.fitted_to[fitted_parts.EXITS])
-        ]
-        return replace(manifest, early_exit=plan, parts=(*kept, part))
-
-    files = staged.files | {part.file: hashes}
-    update_bundle(study.bundle, files, change, output=output, force=force)
-    fitted = _describe(study, rule, agreement)
+    _store(study, rule, agreement, output, force)
     if fitted.speed_up < _LEAST_SPEED_UP:
         warnings.warn(
             "Expect no speed-up: the exits cost about as much as they save, or more. Score "
@@ -163,18 +193,55 @@ def store_exits(study: "Study", agreement: float, output: Path | None, force: bo
     return fitted
 
 
-def _describe(study: "Study", rule: Rule, agreement: float) -> FittedExits:
-    taken = rule.taken(study.held_out.margins)
-    blocks = [cut.block for cut in study.heads]
-    blocks.append(len(study.bundle.manifest.encoders[0].block_outputs))
-    return FittedExits(
-        rows=study.training_margins.shape[1],
-        held_out_rows=len(taken),
+def _choose_rules(study: "Study", agreements: Sequence[float]) -> dict[float, Rule]:
+    costs, trunk = study.costs, study.trunk
+    if trunk.full_work / trunk.shapes.probes[0].rows < _TINY_WORK:
+        depths = np.array([cut.depth * trunk.share for cut in study.heads])
+        costs = Costs(depths, np.full(len(depths), _PLANNED_TOLL))
+    rules = list(strict_to_loose(study.tuning_margins, costs))
+    chosen = {each: choose_rule(rules, study.held_out, costs, each) for each in agreements}
+    return {each: rule for each, rule in chosen.items() if rule}
+
+
+def _trade(study: "Study", rule: Rule, agreement: float, truth: Array | None) -> Trade:
+    early, full = study.held_out.times(rule, study.costs)
+    trade = Trade(
         agreement=agreement,
-        held_out_agreement=1 - study.held_out.disagreements(rule) / len(taken),
-        leaving={
-            blocks[at]: float(np.mean(taken == at))
-            for at in np.flatnonzero([*rule.is_open, True]).tolist()
-        },
+        held_out_agreement=1 - study.held_out.disagreements(rule) / len(full),
         speed_up=study.held_out.speed_up(rule, study.costs),
+        p95_ratio=float(np.percentile(early, 95) / np.percentile(full, 95)),
     )
+    return with_uncertainty(trade, study.bundle.manifest, held_out_draws(study, rule), truth)
+
+
+def _full_model(study: "Study", truth: Array | None) -> Trade:
+    draws = Draws(study.full_logits[:, None], study.full_logits)
+    return with_uncertainty(Trade(agreement=None), study.bundle.manifest, draws, truth)
+
+
+def _store(study: "Study", rule: Rule, agreement: float, output: Path | None, force: bool) -> None:
+    scales = logit_scales(rule.taken(study.held_out.margins), study.exit_logits, study.full_logits)
+    heads = zip(study.heads.items(), rule.is_open, strict=True)
+    staged = study.trunk.staged(
+        dict(head for head, is_open in heads if is_open),
+        dict(zip(study.heads, scales.tolist(), strict=True)),
+    )
+    plan = EarlyExit(
+        stages=staged.stages, exits=staged.exits, threshold=rule.threshold, agreement=agreement
+    )
+    plan = replace(plan, dissent_weight=DISSENT_WEIGHT) if plan.student else plan
+    key = fitted_parts.exits_key(plan)
+    part, hashes = pack_part(fitted_parts.EXITS, key, {}, study.row_hashes)
+
+    def change(manifest: Manifest) -> Manifest:
+        # What was fitted to other exits would never apply again.
+        kept = [
+            each
+            for each in manifest.parts
+            if each.kind != fitted_parts.EXITS
+            and each.fitted_to.get(fitted_parts.EXITS) in (None, key[fitted_parts.EXITS])
+        ]
+        return replace(manifest, early_exit=plan, parts=(*kept, part))
+
+    files = staged.files | {part.file: hashes}
+    update_bundle(study.bundle, files, change, output=output, force=force)

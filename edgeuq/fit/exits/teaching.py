@@ -1,21 +1,25 @@
-"""The slow part of fitting exits: train a head at each cut, and run them on the held-out rows."""
+"""The slow part of fitting exits: teach a head at each cut, then try and time them."""
 
+import itertools
 import tempfile
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import onnx_ir as ir
-from torch import Tensor
+import torch
 
 from edgeuq.arrays import Array
 from edgeuq.bundle import Bundle
 from edgeuq.errors import BadRowError, EdgeuqError
 from edgeuq.fit.exits.threshold import Costs, HeldOut
-from edgeuq.fit.exits.training import compact, train_exit
+from edgeuq.fit.exits.timing import time_exits
+from edgeuq.fit.exits.training import Lesson, compact, train_exits
+from edgeuq.folders import module_for
 from edgeuq.graph.early_exit.exit_heads import ExitWeights
-from edgeuq.graph.early_exit.exits import Trunk, exit_value, open_trunk
+from edgeuq.graph.early_exit.exits import Trunk, open_trunk
 from edgeuq.graph.early_exit.stages import Cut
 from edgeuq.graph.shapes import Probe
 from edgeuq.graph.splitting.cut import names
@@ -28,120 +32,170 @@ from edgeuq.runtime.given_rows import ShowStep
 from edgeuq.spelling import option
 from edgeuq.tables import Rows
 from edgeuq.tables.rows import row_hashes
-from edgeuq.uncertainty.distributions import softmax
-from edgeuq.uncertainty.keyed import shuffled
+from edgeuq.uncertainty.exits import exit_output
+from edgeuq.uncertainty.hold_out import HoldOut
 from edgeuq.uncertainty.samplers import Sampling
 
 _MOST_KEPT_VALUES = 2**31  # 4 GB of the blocks' outputs; rows beyond that are left out
-_BATCH_ROWS = 24
+_MOST_ALTERED_TOKENS, _ALTERED_PER_OWN = 150_000, 2
+_OWN_SHARE = 0.6  # of the kept values, where altered rows need room too
+_TUNING = HoldOut("exits.tuning", 0.1, 30, 500)
+_BATCH_ROWS = 32
 _PROBE_TOKENS = 24
+_NOT_FINITE = "the model's output is not finite. Check that the row's values are in range."
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, kw_only=True, eq=False)
 class Study:
     """All that does not depend on the agreement asked for."""
 
     bundle: Bundle
     trunk: Trunk
     heads: dict[Cut, ExitWeights]
-    costs: Costs
-    training_margins: Array  # [exits, rows], in a random order
+    costs: Costs  # as timed
+    rows: int  # that taught or tuned
+    altered_rows: int
+    tuning_margins: Array  # [exits, rows], of rows that taught nothing
     held_out: HeldOut
-    full_margins: Array  # [held-out rows]
+    exit_logits: Array  # [exits, held-out rows, classes]
+    full_logits: Array  # [held-out rows, classes]
     row_hashes: Array
+
+    @property
+    def depths(self) -> Array:
+        """The value of `exit` for each exit, and then for the full model."""
+        return np.array([*(cut.block for cut in self.heads), self.bundle.manifest.full_depth])
 
 
 def study_exits(engine: Engine, training: Rows, held_out: Rows, show: ShowStep) -> Study:
     bundle = engine.bundle
     show("Finding where to cut", None)
+    examined = _prepare(engine, held_out)
+    for prepared in (_prepare(engine, training), examined):
+        warn_of_truncation(engine, prepared.truncated, prepared.count)
+    teaching, tuning = map(training.take, _TUNING.split(len(training)))
     with tempfile.TemporaryDirectory() as folder:
         scratch = Path(folder)
-        trunk = open_trunk(bundle, _probes(engine, _prepare(engine, held_out)), scratch)
+        trunk = open_trunk(bundle, _probes(engine, examined), scratch)
         if not trunk.cuts:
-            raise EdgeuqError(
-                f"Dropout is sampled from the first block of {bundle.name} on, or it has only "
-                "one, so its encoder has no block to skip. Export a deeper model, or with "
-                f"{option('--sample', 'head')}."
-            )
-        heads, margins = _teach(engine, trunk, training, scratch, show)
-        answers, full_margins = _examine(engine, trunk, heads, held_out, scratch, show)
-    costs = Costs(
-        depths=np.array([cut.depth * trunk.share for cut in heads]),
-        tolls=np.array([trunk.toll(cut, weights) for cut, weights in heads.items()]),
+            raise EdgeuqError(_why_no_cut(bundle))
+        teaching, altered = _fill_room(engine, trunk, teaching)
+        heads = _teach(
+            _Teacher(engine, trunk.with_positions(), scratch, show), trunk, teaching, altered
+        )
+        # With the operators and the precision that scoring uses, so that the test is of those.
+        examiner = _Teacher(engine, trunk.with_exits(heads), scratch, show)
+        tuning_margins = _examine(examiner, trunk, tuning, "tuning rows")[0]
+        margins, exit_logits, full_logits = _examine(examiner, trunk, held_out, "held-out rows")
+        del examiner
+        show("Timing the exits", None)
+        costs = time_exits(engine, trunk, heads, tuning, scratch)
+    differs = exit_logits.argmax(axis=2) != full_logits.argmax(axis=1)
+    return Study(
+        bundle=bundle,
+        trunk=trunk,
+        heads=heads,
+        costs=costs,
+        rows=len(teaching) + len(tuning),
+        altered_rows=len(altered),
+        tuning_margins=tuning_margins,
+        held_out=HeldOut(margins, differs, _sizes(examined)),
+        exit_logits=exit_logits,
+        full_logits=full_logits,
+        row_hashes=np.concatenate([row_hashes(rows.inputs) for rows in (training, held_out)]),
     )
-    hashes = np.concatenate([row_hashes(rows.inputs) for rows in (training, held_out)])
-    return Study(bundle, trunk, heads, costs, margins, answers, full_margins, hashes)
 
 
-def _teach(
-    engine: Engine, trunk: Trunk, rows: Rows, scratch: Path, show: ShowStep
-) -> tuple[dict[Cut, ExitWeights], Array]:
-    rows = rows.take(shuffled(len(rows), "exits.training"))  # a file may be sorted by class
+def _why_no_cut(bundle: Bundle) -> str:
+    if len(bundle.manifest.encoders[0].block_outputs) < 2:
+        return (
+            f"{bundle.name} cannot exit early: it has no repeated blocks, such as transformer "
+            f"layers, and no word vectors for a student. Try {option('--precision', 'int8')} for "
+            "speed."
+        )
+    return (
+        f"Dropout is sampled from the first block of {bundle.name} on, so its encoder has no "
+        f"block to skip. Export it with {option('--sample', 'head')}."
+    )
+
+
+class _Teacher:
+    """The full model, with an encoder that gives more outputs."""
+
+    def __init__(self, engine: Engine, encoder: ir.Model, scratch: Path, show: ShowStep) -> None:
+        path = Path(tempfile.mkdtemp(dir=scratch), "encoder.onnx")
+        save_graph(encoder, path)
+        self._session = Session(path, engine.device, engine.threads)
+        self._inputs, self._outputs = names(encoder.graph.inputs), names(encoder.graph.outputs)
+        self._engine, self.show = engine, show
+
+    def answers(self, rows: Rows, noun: str) -> Iterator[tuple[Array, dict[str, Array], Array]]:
+        """For each batch, which has no padding: its rows, its values, and the model's logits."""
+        engine = self._engine
+        prepared, plain, done = _prepare(engine, rows), engine.method(Sampling()), 0
+        sizes = _sizes(prepared)
+
+        def capacity(tokens: int) -> int:
+            return min(_BATCH_ROWS, engine.capacity((plain,), tokens))
+
+        for planned, tokens in plan_batches(prepared, capacity, padding_allowance=0):
+            batch = np.arange(prepared.count)[planned]
+            with rows.naming_bad_rows():
+                feed = prepared.feed(planned)
+            results = self._session.run({name: feed[name] for name in self._inputs}, self._outputs)
+            values = feed | dict(zip(self._outputs, results, strict=True))
+            logits = engine.sample([values], plain, tokens, len(batch))[:, 0]
+            if not (finite := np.isfinite(logits).all(axis=1)).all():
+                raise rows.named(BadRowError(int(batch[finite.argmin()]), _NOT_FINITE))
+            yield batch, values, logits
+            done += sizes[batch].sum()
+            self.show(f"Encoding {prepared.count:,} {noun}", done / sizes.sum())
+
+
+def _fill_room(engine: Engine, trunk: Trunk, rows: Rows) -> tuple[Rows, Rows]:
+    """As many of the rows as there is memory for, and altered copies of those."""
     per_token = sum(map(trunk.values_per_row, trunk.cuts)) / (trunk.shapes.probes[0].tokens or 1)
-    fits = _sizes(_prepare(engine, rows)).cumsum() * per_token <= _MOST_KEPT_VALUES
-    rows = rows.take(np.arange(max(fits.sum(), 1)))
+    room = _MOST_KEPT_VALUES / per_token
+    own = _sizes(_prepare(engine, rows)).cumsum()
+    kept = max(int(np.sum(own <= room * (_OWN_SHARE if trunk.reads_text else 1))), 1)
+    rows, altered = rows.take(np.arange(kept)), []
+    if trunk.reads_text:
+        left = min(_MOST_ALTERED_TOKENS, _ALTERED_PER_OWN * own[kept - 1], room - own[kept - 1])
+        endless = module_for("fit", engine.modality).altered_rows(rows.inputs, engine.prepare)
+        while left > 0:
+            altered += (more := list(itertools.islice(endless, _BATCH_ROWS)))
+            left -= _sizes(engine.prepare(more)).sum()
+    return rows, replace(Rows.numbered(altered), source="the altered copies")
 
-    blocks: dict[Cut, list[Tensor]] = {cut: [] for cut in trunk.cuts}
-    order, targets = [], []
-    for batch, values, logits in _encode(engine, trunk.with_positions(), rows, scratch, show):
+
+def _teach(teacher: _Teacher, trunk: Trunk, own: Rows, altered: Rows) -> dict[Cut, ExitWeights]:
+    lessons = [
+        Lesson(
+            [compact(values[exit_output(cut.block, "positions")]) for cut in trunk.cuts],
+            torch.from_numpy(logits).float(),
+        )
+        for rows, noun in ((own, "rows"), (altered, "altered copies"))
+        if len(rows)
+        for _, values, logits in teacher.answers(rows, noun)
+    ]
+    show = partial(teacher.show, "Training the exits")
+    return dict(zip(trunk.cuts, train_exits(lessons, trunk.reads_text, show), strict=True))
+
+
+def _examine(examiner: _Teacher, trunk: Trunk, rows: Rows, noun: str) -> tuple[Array, Array, Array]:
+    """The exits' margins and logits, each with the exits first, and the full model's logits."""
+    order, margins, exit_logits, full_logits = [], [], [], []
+    for batch, values, logits in examiner.answers(rows, noun):
         order.append(batch)
-        targets.append(softmax(logits))
-        for cut, batches in blocks.items():
-            batches.append(compact(values[exit_value(cut, "positions")]))
-    heads, margins = {}, np.empty((len(blocks), len(rows)))
-    for at, cut in enumerate(trunk.cuts):
-        show("Training the exits", at / len(trunk.cuts))
-        heads[cut], margins[at, np.concatenate(order)] = train_exit(blocks.pop(cut), targets)
-    return heads, margins
-
-
-def _examine(
-    engine: Engine,
-    trunk: Trunk,
-    heads: dict[Cut, ExitWeights],
-    rows: Rows,
-    scratch: Path,
-    show: ShowStep,
-) -> tuple[HeldOut, Array]:
-    """With the operators and the precision that scoring uses, so that the test is of those."""
-    shape = (len(heads), len(rows))
-    margins, differs = np.empty(shape, np.float32), np.empty(shape, bool)
-    full_margins = np.empty(len(rows))
-    for batch, values, logits in _encode(engine, trunk.with_exits(heads), rows, scratch, show):
-        full_margins[batch] = np.ptp(np.sort(logits)[:, -2:], axis=1)
-        for at, cut in enumerate(heads):
-            margins[at, batch] = values[exit_value(cut, "margin")]
-            differs[at, batch] = values[exit_value(cut, "logits")].argmax(1) != logits.argmax(1)
-    return HeldOut(margins, differs, _sizes(_prepare(engine, rows))), full_margins
-
-
-def _encode(
-    engine: Engine, encoder: ir.Model, rows: Rows, scratch: Path, show: ShowStep
-) -> Iterator[tuple[Array, dict[str, Array], Array]]:
-    """For each batch, which has no padding: its rows, its values, and the full model's logits."""
-    path = scratch / "encoder.onnx"
-    save_graph(encoder, path)
-    session = Session(path, engine.device, engine.threads)
-    inputs, outputs = names(encoder.graph.inputs), names(encoder.graph.outputs)
-    prepared, plain, done = _prepare(engine, rows), engine.method(Sampling()), 0
-
-    def capacity(tokens: int) -> int:
-        return min(_BATCH_ROWS, engine.capacity((plain,), tokens))
-
-    for planned, tokens in plan_batches(prepared, capacity, padding_allowance=0):
-        batch = np.arange(prepared.count)[planned]
-        with rows.naming_bad_rows():
-            feed = prepared.feed(planned)
-        results = session.run({name: feed[name] for name in inputs}, outputs)
-        values = feed | dict(zip(outputs, results, strict=True))
-        logits = engine.sample([values], plain, tokens, len(batch))[:, 0]
-        if not (finite := np.isfinite(logits).all(axis=1)).all():
-            reason = "the model's output is not finite. Check that the row's values are in range."
-            raise rows.named(BadRowError(int(batch[finite.argmin()]), reason))
-        yield batch, values, logits
-        done += len(batch)
-        show(f"Encoding {prepared.count:,} rows", done / prepared.count)
-    warn_of_truncation(engine, prepared.truncated, prepared.count)
+        margins.append([values[exit_output(cut.block, "margin")] for cut in trunk.cuts])
+        exit_logits.append([values[exit_output(cut.block, "logits")] for cut in trunk.cuts])
+        full_logits.append(logits)
+    places = np.concatenate(order).argsort()
+    return (
+        np.hstack(margins)[:, places],
+        np.hstack(exit_logits)[:, places],
+        np.concatenate(full_logits)[places],
+    )
 
 
 def _prepare(engine: Engine, rows: Rows) -> Prepared:

@@ -1,25 +1,20 @@
 """The fastest rule for leaving early that keeps the agreement with the full model.
 
-A row leaves at the first open exit where its top logit leads by a threshold. The training rows lay
+A row leaves at the first open exit where its top logit leads by a threshold. The tuning rows lay
 out one rule for each threshold, from strict to loose. The held-out rows test them in that fixed
 sequence, and stopping at the first failure needs no correction for their number.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from edgeuq.arrays import Array
-from edgeuq.uncertainty.deferral import CONFIDENCE, binomial_cdf
+from edgeuq.uncertainty.support import CONFIDENCE, binomial_cdf
 
-_THRESHOLDS = np.geomspace(30, 0.01, 800)  # each 1% under the last
-_PLANNING_ROWS = 2000
-_ROWS_TO_SCALE = 10
-# On a model so small that the calls outweigh it, no exit would ever open. Such a model gets its
-# exits all the same, with an expected speed-up that counts their whole cost.
-_LARGEST_PLANNED_TOLL = 0.03
+_THRESHOLDS = np.geomspace(10, 0.003, 800)  # each 1% under the last
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,6 +23,7 @@ class Costs:
 
     depths: Array  # the work that lies before it
     tolls: Array  # what it adds for each row that reaches it
+    by_size: float = 1.0  # the share of a pass's time that grows with the row
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,27 +49,21 @@ class HeldOut:
 
     margins: Array  # [exits, rows]
     differs: Array  # [exits, rows], bool: from the full model's answer
-    sizes: Array  # [rows]: in proportion to the time of a full pass
+    sizes: Array  # [rows]: their tokens, or 1
 
     def disagreements(self, rule: Rule) -> int:
         taken = rule.taken(self.margins)
         (early,) = np.nonzero(taken < len(self.margins))
         return int(self.differs[taken[early], early].sum())
 
+    def times(self, rule: Rule, costs: Costs) -> tuple[Array, Array]:
+        """Each row's time under the rule, and without exits."""
+        full = 1 + costs.by_size * (self.sizes / self.sizes.mean() - 1)
+        return full * rule.prices(costs)[rule.taken(self.margins)], full
+
     def speed_up(self, rule: Rule, costs: Costs) -> float:
-        prices = rule.prices(costs)[rule.taken(self.margins)]
-        return 1 / float(np.average(prices, weights=self.sizes))
-
-
-def logit_scales(rule: Rule, margins: Array, full_margins: Array) -> list[float]:
-    """For each exit, the factor that makes it as sure as the full model is of the rows that leave.
-
-    Otherwise an overconfident model's hardest rows, which go all the way, would rank as surer than
-    the easy ones, and no one calibration would suit both. It changes no row's exit or answer.
-    """
-    taken = rule.taken(margins)
-    ratios = [full_margins[taken == at] / own[taken == at] for at, own in enumerate(margins)]
-    return [float(np.median(each)) if len(each) >= _ROWS_TO_SCALE else 1.0 for each in ratios]
+        early, full = self.times(rule, costs)
+        return float(full.sum() / early.sum())
 
 
 def rows_needed(agreement: float) -> int:
@@ -81,11 +71,12 @@ def rows_needed(agreement: float) -> int:
     return math.ceil(math.log(1 - CONFIDENCE) / math.log(agreement))
 
 
-def choose_rule(planning: Array, held_out: HeldOut, costs: Costs, agreement: float) -> Rule | None:
-    """`planning` holds the margins [exits, rows] of other rows. None if no rule can be shown."""
-    costs = Costs(costs.depths, np.minimum(costs.tolls, _LARGEST_PLANNED_TOLL))
+def choose_rule(
+    rules: Sequence[Rule], held_out: HeldOut, costs: Costs, agreement: float
+) -> Rule | None:
+    """The fastest that passes, of rules that other rows laid out. None if none does."""
     passed = []
-    for rule in _strict_to_loose(planning[:, :_PLANNING_ROWS], costs):
+    for rule in rules:
         chance = binomial_cdf(held_out.disagreements(rule), len(held_out.sizes), 1 - agreement)
         if chance > 1 - CONFIDENCE:
             break
@@ -95,16 +86,21 @@ def choose_rule(planning: Array, held_out: HeldOut, costs: Costs, agreement: flo
     return max(passed, key=lambda rule: held_out.speed_up(rule, costs), default=None)
 
 
-def _strict_to_loose(margins: Array, costs: Costs) -> Iterator[Rule]:
-    """Going back from the deepest, an exit opens if it saves more than it costs."""
+def strict_to_loose(margins: Array, costs: Costs) -> Iterator[Rule]:
+    """For each threshold, the exits that pay for themselves on rows with these margins.
+
+    They are found from the last threshold's, by opening or closing one exit at a time.
+    """
+    is_open, flips = np.zeros(len(margins), bool), np.eye(len(margins), dtype=bool)
+    sure_before = 0
     for threshold in _THRESHOLDS.tolist():
-        sure = margins >= threshold
-        is_open = np.zeros(len(margins), bool)
-        prices = np.ones(margins.shape[1])
-        for at in reversed(range(len(margins))):
-            arriving = ~sure[:at].any(axis=0)
-            with_exit = np.where(sure[at], costs.depths[at], prices) + costs.tolls[at]
-            if with_exit[arriving].sum() < prices[arriving].sum():
-                is_open[at], prices = True, with_exit
+        # With no more rows sure than before, the same exits pay.
+        sure = int(np.count_nonzero(margins >= threshold))
+        while sure > sure_before:
+            rules = [Rule(threshold, each) for each in (is_open, *(is_open ^ flips))]
+            best = min(rules, key=lambda rule: float(rule.prices(costs)[rule.taken(margins)].sum()))
+            if best is rules[0]:
+                sure_before = sure
+            is_open = best.is_open
         if is_open.any():
             yield Rule(threshold, is_open)

@@ -26,13 +26,13 @@ class FittedHead:
     """What `fit_head` did."""
 
     method: str
-    measures: tuple[str, ...]
-    rows: int
-    held_out_rows: int
+    measures: tuple[str, ...]  # the measures of uncertainty that the new method offers
+    rows: int  # how many rows trained the head
+    held_out_rows: int  # how many others decided when to stop
     metric: str  # accuracy or RMSE, on the held-out rows
-    of_model: float
-    of_head: float
-    size: int  # in bytes
+    of_model: float  # that metric for the model's own predictions
+    of_head: float  # that metric for the new head's predictions
+    size: int  # the head's size in bytes
 
 
 def fit_head(
@@ -57,9 +57,10 @@ def fit_head(
 ) -> FittedHead:
     """Add the method ensemble, laplace, bbb, prior, gaussian or quantile, from labelled rows.
 
-    Each argument is the flag of `edgeuq fit METHOD` with the same name. Training stops by the
-    rows of `holdout`, else by a part of `data` that is set aside. The head goes into the bundle,
-    or into a copy at `output`, and replaces one fitted before. Needs the `export` extra.
+    Each argument is the flag of `edgeuq fit METHOD` with the same name, and `anchored=False` is
+    `--no-anchor`. The rows of `holdout`, else a part of `data` that is set aside, decide when the
+    training stops. The head goes into the bundle, or into a copy at `output`, and replaces one
+    fitted before. It needs the `export` extra.
     """
     opened = open_snapshot(bundle)
     recipe = make_recipe(

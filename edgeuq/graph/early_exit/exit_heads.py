@@ -17,6 +17,18 @@ _IGNORED = np.float32(1e9)  # taken from the attention scores of padding
 
 
 @dataclass(frozen=True, eq=False)
+class Recurrence:
+    """A projection to a few units, and a GRU that reads those in both directions."""
+
+    projection: Array  # [units, inputs]
+    projection_bias: Array
+    # As ONNX's GRU takes them: for each direction, the update, reset and candidate gates.
+    from_inputs: Array  # [2, 3 * state, inputs]
+    from_state: Array  # [2, 3 * state, state]
+    biases: Array  # [2, 6 * state]
+
+
+@dataclass(frozen=True, eq=False)
 class ExitWeights:
     """Each of a few pools attends over the positions, and averages a few features of each."""
 
@@ -25,6 +37,13 @@ class ExitWeights:
     feature_bias: Array
     logits: Array  # [pools * features a pool, classes]
     logit_bias: Array
+    recurrence: Recurrence | None = None  # comes first, where the positions know no context yet
+
+    @property
+    def work_per_position(self) -> int:
+        first = self.recurrence
+        layers = (first.projection, first.from_inputs, first.from_state) if first else ()
+        return sum(each.size for each in (*layers, self.scores, self.features))
 
 
 def by_position(build: Builder, value: ir.Value, shapes: Shapes) -> ir.Value:
@@ -42,11 +61,46 @@ def by_position(build: Builder, value: ir.Value, shapes: Shapes) -> ir.Value:
     return value if len(axes) == 3 else build("Reshape", value, [0, -1, axes[units]])
 
 
+def add_mean(build: Builder, positions: ir.Value, attention_mask: ir.Value | None) -> ir.Value:
+    """[batch, units]: the mean over the positions that are not padding."""
+    if attention_mask is None:
+        return build("ReduceMean", positions, [1], keepdims=0)
+    present = build("Cast", attention_mask, to=int(_FLOAT))
+    shares = build("Div", present, build("ReduceSum", present, [1]))
+    return build("Squeeze", build("MatMul", build("Unsqueeze", shares, [1]), positions), [1])
+
+
+def _add_recurrence(
+    build: Builder, positions: ir.Value, attention_mask: ir.Value | None, weights: Recurrence
+) -> ir.Value:
+    projected = build(
+        "Add", build("MatMul", positions, weights.projection), weights.projection_bias
+    )
+    lengths = None
+    if attention_mask is not None:  # so that the backward pass starts at the text's own end
+        present = build("Cast", attention_mask, to=int(ir.DataType.INT32))
+        lengths = build("ReduceSum", present, [1], keepdims=0)
+    states = build(
+        "GRU",
+        build("Transpose", projected, perm=[1, 0, 2]),
+        weights.from_inputs,
+        weights.from_state,
+        weights.biases,
+        lengths,
+        direction="bidirectional",
+        hidden_size=weights.from_state.shape[2],
+        linear_before_reset=1,  # as PyTorch's is
+    )
+    return build("Reshape", build("Transpose", states, perm=[2, 0, 1, 3]), [0, 0, -1])
+
+
 def add_decision(
     build: Builder, positions: ir.Value, attention_mask: ir.Value | None, weights: ExitWeights
 ) -> tuple[ir.Value, ir.Value, ir.Value]:
     """The pooled features, their logits with dropout off, and how far the top logit leads."""
     pools, width = weights.scores.shape[1], len(weights.feature_bias)
+    if weights.recurrence:
+        positions = _add_recurrence(build, positions, attention_mask, weights.recurrence)
     scores = build("MatMul", positions, weights.scores)
     if attention_mask is not None:
         present = build("Unsqueeze", build("Cast", attention_mask, to=int(_FLOAT)), [2])

@@ -6,14 +6,17 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from edgeuq.bundle import Graph, HeadGraph
-from edgeuq.graph.edit import producer
+from edgeuq.bundle.manifest import WHOLE_FILE
+from edgeuq.graph.edit import name_of, producer, prune
 from edgeuq.graph.shapes import Shapes
 from edgeuq.graph.sites import marked
 from edgeuq.graph.splitting.cut import crossing, extract, names
-from edgeuq.graph.splitting.draws import add_draws
+from edgeuq.graph.splitting.draws import SAMPLES, add_draws
 from edgeuq.graph.structure import weighted_layers, work
 
 ENCODER_FILE, HEAD_FILE = "encoder.onnx", "head.onnx"
+# Up to so many bytes of weights and multiply-adds a row, a second call is much of a row's time.
+_SMALL_BYTES, _SMALL_WORK = 2**18, 2**20
 
 
 @dataclass(frozen=True)
@@ -48,6 +51,12 @@ def split(model: ir.Model, sampled: Collection[str], shapes: Shapes) -> Split:
     if not offered:
         return Split((), head, models)
     models[ENCODER_FILE] = extract(model, (), names(offered))
+    weights = (value.const_value for value in graph.initializers.values())
+    # A clip's input has samples, and its frames are the tokens.
+    has_tokens = per_token or any("tokens" in shapes.axes(value) for value in graph.inputs)
+    is_light = not has_tokens and total / shapes.probes[0].rows <= _SMALL_WORK
+    if is_light and sum(each.nbytes for each in weights if each) <= _SMALL_BYTES:
+        models[WHOLE_FILE] = _joined(models[ENCODER_FILE], models[HEAD_FILE])
     return Split((describe_stage(ENCODER_FILE, models[ENCODER_FILE], shapes, total),), head, models)
 
 
@@ -67,6 +76,32 @@ def describe_stage(file: str, stage: ir.Model, shapes: Shapes, total_work: float
         per_token=per_token,
         work=work(stage.graph, shapes) / total_work,
     )
+
+
+def _joined(encoder: ir.Model, head: ir.Model) -> ir.Model:
+    """Rows and masks in, samples out."""
+    whole, part = encoder.clone(), head.clone().graph
+    graph, known = whole.graph, ir.convenience.create_value_mapping(whole.graph)
+    inputs, weights, nodes = list(part.inputs), list(part.initializers.values()), list(part)
+    samples = part.outputs[0]
+    for each in (part.inputs, part.outputs, part.initializers):
+        each.clear()
+    part.remove(nodes)
+    for value in inputs:
+        if value.name in known:
+            value.replace_all_uses_with(known[name_of(value)])
+        else:
+            graph.inputs.append(value)
+    for value in (*weights, *(output for node in nodes for output in node.outputs)):
+        value.name = value.name and (SAMPLES if value is samples else f"head/{value.name}")
+    for weight in weights:
+        graph.register_initializer(weight)
+    for node in nodes:
+        node.name = node.name and f"head/{node.name}"
+    graph.extend(nodes)
+    graph.outputs[:] = [samples]
+    prune(whole)
+    return whole
 
 
 def _first_nodes(graph: ir.Graph, sampled: Collection[str]) -> list[ir.Node]:

@@ -1,16 +1,19 @@
 """From a file or an array to mono samples at a model's rate, reading no more than it takes."""
 
 import functools
+import io
 import re
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 
 from edgeuq.arrays import Array
 from edgeuq.errors import RowError, first_line, needs_extra
+from edgeuq.modalities.files import FileContent
 
 _BLOCK_VALUES = 2**16  # read at once, and at most as many again once resampled
 _MOST_STRETCH = 1000  # between two rates; beyond it, one of them is damaged or in kHz
@@ -31,9 +34,9 @@ class Clip:
         return np.asarray(self.samples, dtype, copy=copy)
 
 
-def read_clip(clip: Path | Clip, rate: int, most: int) -> Array:
+def read_clip(clip: Path | FileContent | Clip, rate: int, most: int) -> Array:
     """Its first `most` samples, as float32, and one more if it goes on."""
-    if isinstance(clip, Path):
+    if not isinstance(clip, Clip):
         return _read_file(clip, rate, most)
     samples = clip.samples.reshape(len(clip.samples), -1) if clip.samples.size else np.zeros((0, 1))
     size = _block_size(clip.rate, rate, samples.shape[1])
@@ -41,17 +44,12 @@ def read_clip(clip: Path | Clip, rate: int, most: int) -> Array:
     return _start_of(blocks, clip.rate, rate, most, "the clip")
 
 
-def _read_file(path: Path, rate: int, most: int) -> Array:
+def _read_file(path: Path | FileContent, rate: int, most: int) -> Array:
     with needs_extra("audio", "Reading audio files"):
         import soundfile
 
     try:
-        # Opened by its descriptor, so that its contents alone say what it is, as on a worker.
-        with (
-            path.open("rb") as named,
-            open(named.fileno(), "rb", closefd=False) as stream,
-            _forward_only(soundfile.SoundFile)(stream) as file,
-        ):
+        with _unnamed(path) as stream, _forward_only(soundfile.SoundFile)(stream) as file:
             sizes = _MISSING_DATA.search(file.extra_info)
             if sizes and int(sizes[2]) + 1 < int(sizes[1]) < _UNKNOWN_SIZE:
                 raise RowError(f"{path} ends before its header says. Copy or record it again.")
@@ -64,6 +62,16 @@ def _read_file(path: Path, rate: int, most: int) -> Array:
         ) from error
     except (OSError, ValueError) as error:
         raise RowError(f"Cannot read {path}: {first_line(error)}. Check the path.") from error
+
+
+@contextmanager
+def _unnamed(path: Path | FileContent) -> Iterator[BinaryIO]:
+    """Opened by its descriptor, so that its contents alone say what it is, as on a worker."""
+    if isinstance(path, FileContent):
+        yield io.BytesIO(path.content)
+        return
+    with path.open("rb") as named, open(named.fileno(), "rb", closefd=False) as stream:
+        yield stream
 
 
 @functools.cache

@@ -13,7 +13,7 @@ from edgeuq.arrays import Array
 from edgeuq.errors import BadRowError, EdgeuqWarning, OptionError
 from edgeuq.modalities.audio.clips import Clip
 from edgeuq.modalities.checking import each_checked
-from edgeuq.modalities.files import FileReader
+from edgeuq.modalities.files import FileContent, FileReader
 from edgeuq.modalities.named_values import as_named
 from edgeuq.tables import ReadOptions
 
@@ -26,7 +26,7 @@ _LOUDEST = 16  # far past any overshoot of a filter, and far below a 16-bit reco
 _TAKEN = "Pass paths, or arrays of [samples] or [samples, channels]"
 
 
-def clip_rows(values: Any, options: ReadOptions) -> list[Path | Clip]:
+def clip_rows(values: Any, options: ReadOptions) -> list[Path | FileContent | Clip]:
     if hasattr(values, "columns") and (table := as_named(values, None)):
         values = table.column(table.input_places(_COLUMNS, options)[0])
     rows = [values] if _is_one_clip(values) else list(values)
@@ -53,8 +53,8 @@ def _is_one_clip(values: Any) -> bool:
     return len(shape) < 2 or (len(shape) == 2 and shape[1] <= _MOST_CHANNELS)
 
 
-def _clip(row: Any, sample_rate: Any, position: int) -> Path | Clip:
-    if isinstance(row, Path | Clip):
+def _clip(row: Any, sample_rate: Any, position: int) -> Path | FileContent | Clip:
+    if isinstance(row, Path | FileContent | Clip):
         return row
     if isinstance(row, str | os.PathLike):
         return Path(row)

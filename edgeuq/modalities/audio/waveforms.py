@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, ClassVar, Literal
 
 import numpy as np
@@ -12,11 +13,13 @@ from edgeuq.modalities.audio.clips import read_clip
 from edgeuq.modalities.audio.filter_bank import FilterBank, LogMels
 from edgeuq.modalities.audio.values import clip_rows
 from edgeuq.modalities.modality import MOST_VALUES, Lengths, ModelInput, Positions, Prepared
+from edgeuq.modalities.statistics import SHORTEST_SIGNAL, InputStatistics, Signals
 from edgeuq.tables import ReadOptions
 
 _AS_READ = ReadOptions()  # arrays have been given their rate by now
 _KEPT_SAMPLES = 2**24  # 64 MB of decoded clips; the rest are decoded again for their batch
 _LEAST_VARIANCE = 1e-7
+_SILENCE = 1e-10  # a variance, about that of the last bit of 16
 _MOST_BANDS = _MOST_WINDOW = 2**12
 
 
@@ -81,6 +84,19 @@ class AudioPreprocessor:
         self._companions = companions
         bank = settings.filter_bank
         self._log_mels = bank and LogMels(bank, settings.sample_rate)
+
+    @cached_property
+    def statistics(self) -> InputStatistics:
+        """Loudness and treble; of a spectrogram, its level, its contrast and its change in time."""
+        bank = self._settings.filter_bank
+        sound = Signals(
+            input=self._inputs[0].name,
+            shape=(1, bank.frames, bank.bands) if bank else (1, 1, -1),
+            axes=(0, 2, 1) if bank else (0, 1, 2),
+            floor=_SILENCE,
+        )
+        steps = bank.frames if bank else self._settings.min_samples
+        return InputStatistics((sound,) if steps >= SHORTEST_SIGNAL else ())
 
     def __call__(self, values: Any) -> Prepared:
         """Only decoding tells a length for certain, but thousands of clips would fill memory."""

@@ -1,6 +1,7 @@
 """From an image to a model's input, with Pillow alone."""
 
-import warnings
+import functools
+import io
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,11 +10,14 @@ from typing import TYPE_CHECKING, Any, Literal
 import numpy as np
 
 from edgeuq.arrays import Array
+from edgeuq.backports import catch_warnings
 from edgeuq.errors import BadRowError, EdgeuqError, RowError, first_line, needs_extra
 from edgeuq.formats import since
 from edgeuq.limits import MAX_IMAGE_PIXELS
+from edgeuq.modalities.files import FileContent
 from edgeuq.modalities.image.values import image_rows
 from edgeuq.modalities.modality import ModelInput, Positions, Prepared
+from edgeuq.modalities.statistics import SHORTEST_SIGNAL, InputStatistics, OwnValues, Signals
 from edgeuq.modalities.tensors import TensorPreprocessor
 
 if TYPE_CHECKING:
@@ -53,6 +57,7 @@ class ImagePreprocessor(TensorPreprocessor):
     def __init__(self, settings: ImageSettings, inputs: Sequence[ModelInput]) -> None:
         super().__init__(inputs)
         self._settings = settings
+        self.statistics = _statistics(settings, inputs[0])
 
     def __call__(self, values: Any) -> Prepared:
         """Images are decoded a batch at a time, since thousands would not fit in memory."""
@@ -73,7 +78,24 @@ class ImagePreprocessor(TensorPreprocessor):
         return Prepared(len(images), feed)
 
 
-def prepare_image(image: "Path | str | Image | Array", settings: ImageSettings) -> Array:
+def _statistics(settings: ImageSettings, item: ModelInput) -> InputStatistics:
+    """Each colour's brightness, contrast and sharpness."""
+    (height, width), channels = settings.size, settings.channels
+    if width < SHORTEST_SIGNAL:
+        return InputStatistics((OwnValues(input=item.name, width=channels * height * width),))
+    level = 1.0 if settings.dtype == "uint8" else settings.scale / max(map(abs, settings.std))
+    colours = Signals(
+        input=item.name,
+        shape=(height, width, channels) if settings.channels_last else (channels, height, width),
+        axes=(2, 0, 1) if settings.channels_last else (0, 1, 2),
+        floor=max((level / 10) ** 2, 1e-24),
+    )
+    return InputStatistics((colours,))
+
+
+def prepare_image(
+    image: "Path | str | FileContent | Image | Array", settings: ImageSettings
+) -> Array:
     """`[channels, height, width]`, or with `channels_last`, `[height, width, channels]`.
 
     An array holds raw pixels: uint8 or uint16, `[height, width]` or `[height, width, channels]`.
@@ -81,12 +103,13 @@ def prepare_image(image: "Path | str | Image | Array", settings: ImageSettings) 
     with needs_extra("images", "Reading images"):
         import PIL.Image
 
-    name = str(image) if isinstance(image, Path | str) else "the image"
+    name = str(image) if isinstance(image, Path | str | FileContent) else "the image"
     try:
         # Pillow warns of damaged metadata, and of sizes that are refused here anyway.
-        with warnings.catch_warnings(action="ignore"):
-            if isinstance(image, Path | str):
-                with PIL.Image.open(image, formats=_FORMATS) as opened:
+        with catch_warnings(action="ignore"):
+            if isinstance(image, Path | str | FileContent):
+                file = io.BytesIO(image.content) if isinstance(image, FileContent) else image
+                with PIL.Image.open(file, formats=_FORMATS) as opened:
                     fitted = _fitted(opened, settings, name)
             else:
                 picture = _from_array(image) if isinstance(image, np.ndarray) else image
@@ -100,11 +123,21 @@ def prepare_image(image: "Path | str | Image | Array", settings: ImageSettings) 
     except (OSError, SyntaxError, ValueError, EOFError) as error:
         raise RowError(f"Cannot read {name}: {first_line(error)}. Replace it.") from error
     pixels = np.atleast_3d(np.asarray(fitted))[..., :: -1 if settings.colours == "bgr" else 1]
+    planes = np.ascontiguousarray(pixels.transpose(2, 0, 1))
     if settings.dtype != "uint8":
-        # In Transformers' order and precision, so that the values are the same to the last bit.
-        mean, std = np.array(settings.mean, np.float32), np.array(settings.std, np.float32)
-        pixels = ((pixels * float(settings.scale)).astype(np.float32) - mean) / std
-    return np.ascontiguousarray(pixels if settings.channels_last else pixels.transpose(2, 0, 1))
+        tables = _scaled_levels(settings.scale, settings.mean, settings.std, len(planes))
+        planes = np.array([table.take(plane) for table, plane in zip(tables, planes, strict=True)])
+    return np.ascontiguousarray(planes.transpose(1, 2, 0)) if settings.channels_last else planes
+
+
+@functools.lru_cache(8)
+def _scaled_levels(
+    scale: float, mean: tuple[float, ...], std: tuple[float, ...], channels: int
+) -> Array:
+    """[channels, 256], in Transformers' order and precision, so as to equal its to the last bit."""
+    levels = (np.arange(256) * float(scale)).astype(np.float32)
+    centre, spread = (np.array(each, np.float32)[:, None] for each in (mean, std))
+    return np.broadcast_to((levels - centre) / spread, (channels, 256))
 
 
 def crop_offset(margin: int, rounding: Rounding) -> int:

@@ -10,7 +10,7 @@ import numpy as np
 
 from edgeuq.arrays import Array
 from edgeuq.errors import BadRowError, RowError
-from edgeuq.modalities.files import FileReader
+from edgeuq.modalities.files import FileContent, FileReader
 from edgeuq.modalities.named_values import holds_rows, listed, one_column_rows
 from edgeuq.tables import ReadOptions
 
@@ -71,7 +71,8 @@ def _pixels(value: Any) -> Array | None:
 def _checked(is_bgr: bool, position: int, row: Any) -> Any:
     if isinstance(row, str | os.PathLike):
         return Path(row)
-    if hasattr(row, "getbands"):  # Pillow is an extra, and slow to import
+    # Pillow is an extra, and slow to import.
+    if isinstance(row, FileContent) or hasattr(row, "getbands"):
         return row
     if (pixels := _pixels(row)) is None:
         found = "None" if row is None else type(row).__name__

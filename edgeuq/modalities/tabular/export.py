@@ -26,6 +26,7 @@ from edgeuq.export.tracing.source_model import Argument
 from edgeuq.modalities.modality import ModelInput
 from edgeuq.modalities.tabular.scaling import NumberPreprocessor, NumberSettings
 from edgeuq.spelling import option
+from edgeuq.tables.columns import LABEL_NAMES, WEAK_LABEL_NAMES, fold
 
 _ROWS_TO_TRACE_WITH = 64
 
@@ -137,6 +138,10 @@ def _inputs_like(
 ) -> tuple[list[ModelInput], list[Array]]:
     """The inputs that an example's arrays fill, by name where the names match, else in order."""
     named = [each for each in arguments if each.name in arrays]
+    if not named and len(arrays) > len(arguments):  # as in a data file, `savez(X=X, y=y)`
+        labels = LABEL_NAMES | WEAK_LABEL_NAMES
+        inputs_only = {name: each for name, each in arrays.items() if fold(name) not in labels}
+        arrays = inputs_only or arrays
     required = [each for each in arguments if each.required]
     if named and all(each in named for each in required):
         pairs = [(each, arrays[each.name]) for each in named]

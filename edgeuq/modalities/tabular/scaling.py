@@ -3,6 +3,8 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from itertools import chain
 from typing import Any, Literal
 
 import numpy as np
@@ -10,6 +12,8 @@ import numpy as np
 from edgeuq.arrays import Array
 from edgeuq.errors import BadRowError
 from edgeuq.modalities.modality import ModelInput, Positions, Prepared
+from edgeuq.modalities.statistics import InputStatistics
+from edgeuq.modalities.tabular.channels import statistics_of
 from edgeuq.modalities.tabular.values import number_rows
 from edgeuq.modalities.tensors import TensorPreprocessor
 
@@ -40,8 +44,26 @@ class NumberPreprocessor(TensorPreprocessor):
             self._width = columns.stop
         self._whole_columns = [c for _, c, _, dtype in self._layout if dtype.kind != "f"]
         self.row_shape = self._layout[0][2][1:] if len(inputs) == 1 else (self._width,)
+        is_plain = len(inputs) == 1 and inputs[0].dtype == "float32" and self.row_shape
+        self._unscaled_form = (
+            (np.dtype(np.float32), self.row_shape) if is_plain and not settings.mean else None
+        )
+
+    @cached_property
+    def statistics(self) -> InputStatistics:
+        scaling = None if self._scaling is None else np.array(self._scaling)
+        groups = (
+            statistics_of(name, shape[1:], None if scaling is None else scaling[:, columns])
+            for name, columns, shape, _ in self._layout
+        )
+        return InputStatistics(tuple(chain.from_iterable(groups)))
 
     def __call__(self, rows: Any) -> Prepared:
+        # Converting rows that already are the model's input would take much of a small one's time.
+        is_input = type(rows) is np.ndarray and (rows.dtype, rows.shape[1:]) == self._unscaled_form
+        if is_input and math.isfinite(np.vdot(rows, rows)):
+            name = self._layout[0][0]
+            return Prepared(len(rows), lambda chosen: {name: rows[chosen]})
         table = number_rows(rows, self.row_shape, self._features)
         if self._scaling is not None:
             table = table - self._scaling[0]

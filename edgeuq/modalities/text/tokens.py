@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
 
@@ -11,7 +12,9 @@ from edgeuq.arrays import Array
 from edgeuq.errors import BundleError, first_line
 from edgeuq.formats import since
 from edgeuq.modalities.modality import ModelInput, Positions, Prepared
+from edgeuq.modalities.statistics import InputStatistics, TokenShares
 from edgeuq.modalities.text.values import text_rows
+from edgeuq.modalities.text.vocabulary import token_kinds
 
 _TEXTS_PER_CALL = 256  # bounds the tokenizer's memory, which also holds what it cut off
 _CHARACTERS_A_TOKEN = 4
@@ -46,6 +49,12 @@ class TextPreprocessor:
         self.tokenizer.enable_truncation(settings.max_tokens, direction=settings.truncation_side)
         self._settings = settings
         self._inputs = inputs
+
+    @cached_property
+    def statistics(self) -> InputStatistics:
+        kinds = token_kinds(self.tokenizer, self._settings.pad_id)
+        names = [item.name for item in self._inputs if item.role == "ids"]
+        return InputStatistics(tuple(TokenShares(input=name, kinds=kinds) for name in names))
 
     def __call__(self, texts: Any) -> Prepared:
         rows = text_rows(texts, self._settings.pairs)

@@ -2,6 +2,7 @@
 
 import functools
 import operator
+from collections.abc import Mapping
 
 import numpy as np
 import onnx_ir as ir
@@ -9,23 +10,36 @@ import onnx_ir as ir
 from edgeuq.arrays import Array
 from edgeuq.pack.nodes.summary import LEAST_LOG, SummaryNodes
 from edgeuq.pack.nodes.terms import Term
-from edgeuq.uncertainty.novelty import Clusters, Novelty
+from edgeuq.uncertainty.exits import NOVELTY_AT_EXIT, ExitNovelty
+from edgeuq.uncertainty.novelty import FARTHEST, INPUT, Clusters, Novelty
 
 
 def novelty_fields(
-    fit: Novelty, method: str, raw: SummaryNodes, measures: tuple[str, ...]
+    fit: Novelty, method: str, raw: SummaryNodes, measures: tuple[str, ...], share: float
 ) -> dict[str, Term]:
     """`raw` has no calibrator, and the first of `measures` is the method's default."""
-    distances = (
-        _log_distance(raw.draws.views[name], clusters) / float(spread)
-        for (name, clusters), spread in zip(fit.views.items(), fit.spreads, strict=True)
-    )
-    combined = functools.reduce(operator.add, distances).op("Unsqueeze", [1])
-    novelty = rank_of_log(combined.log(), fit.ranks)
+    novelty = novelty_rank(fit, raw.draws.views)
     if method not in fit.measure_ranks:
         return {"novelty": novelty}
     doubt = rank_of_log(raw.log_of(measures[0]), fit.measure_ranks[method])
-    return {"novelty": novelty, "hybrid": (doubt + novelty) * 0.5}
+    return {"novelty": novelty, "hybrid": doubt * (1.0 - share) + novelty * float(share)}
+
+
+def novelty_rank(fit: Novelty, views: Mapping[str, Term]) -> Term:
+    """[batch, 1, 1]."""
+    if isinstance(fit, ExitNovelty):
+        return rank_of_log(views[NOVELTY_AT_EXIT].log(), fit.ranks)
+    distances = (
+        _log_distance(views[name], clusters) / float(spread)
+        for (name, clusters), spread in zip(fit.views.items(), fit.spreads, strict=True)
+    )
+    combined = functools.reduce(operator.add, distances)
+    combined = (combined < FARTHEST).choose(combined, FARTHEST)  # NaN too, which Min might drop
+    if ranges := fit.ranges:
+        above = views[INPUT] - ranges.medians
+        steps = (above * -ranges.slopes[0]).at_least(above * ranges.slopes[1])
+        combined = combined.at_least(steps.max(1) + ranges.offset)
+    return rank_of_log(combined.op("Unsqueeze", [1]).log(), fit.ranks)
 
 
 def _log_distance(features: Term, clusters: Clusters) -> Term:

@@ -4,6 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import ClassVar, NamedTuple
 
 from edgeuq.arrays import Array
@@ -47,7 +48,8 @@ def as_reported(true: float) -> float:
 class DrawNodes:
     samples: Term  # [batch, K, outputs]
     noise_free: Term  # [batch, 1, outputs]
-    views: dict[str, Term]  # each [batch, width]
+    views: dict[str, Term]  # each [batch, width]; those of early exit are [batch, 1, 1]
+    unscaled: "DrawNodes | None" = None
 
 
 class SummaryNodes(ABC):
@@ -55,14 +57,31 @@ class SummaryNodes(ABC):
 
     lifted_measures: ClassVar[tuple[str, ...]] = ()
 
-    def __init__(self, draws: DrawNodes, output: Output, calibrator: Array | None) -> None:
+    def __init__(
+        self,
+        draws: DrawNodes,
+        output: Output,
+        calibrator: Array | None,
+        raw_information: bool = False,
+    ) -> None:
         self.draws = draws
         self.output = output
         self.width = output.width
         self.calibrator = calibrator
+        self.raw_information = raw_information
+
+    @cached_property
+    def uncalibrated(self) -> "SummaryNodes":
+        draws = self.draws.unscaled or self.draws
+        return self if self.calibrator is None else type(self)(draws, self.output, None)
+
+    @property
+    def passed_over(self) -> Term:
+        raise NotImplementedError
 
     def field(self, name: str) -> Term:
-        found: Term | Lifted = getattr(self, name)
+        is_raw = self.raw_information and name == "mutual_information"
+        found: Term | Lifted = getattr(self.uncalibrated if is_raw else self, name)
         return found.reported() if isinstance(found, Lifted) else found
 
     def log_of(self, measure: str) -> Term:

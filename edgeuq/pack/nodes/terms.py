@@ -14,6 +14,7 @@ from edgeuq.graph.edit import Builder, producer
 
 TINY = float(np.finfo(np.float32).tiny)
 _SERIES_BELOW = 0.1
+_END = 2**31 - 1
 
 
 @dataclass(frozen=True, eq=False)
@@ -123,7 +124,7 @@ class Term:
         largest = self.max(axis)
         return largest + (self - largest).exp().sum(axis).log()
 
-    def part(self, axis: int, start: int, stop: int) -> "Term":
+    def part(self, axis: int, start: int, stop: int = _END) -> "Term":
         return self.op("Slice", [start], [stop], [axis])
 
     def cast(self, dtype: ir.DataType = ir.DataType.FLOAT) -> "Term":

@@ -3,12 +3,14 @@
 import functools
 import importlib.util
 import os
+import re
 from pathlib import Path
 from typing import Any
 
 from edgeuq.errors import DeviceError, first_line, needs_extra
 
 _FATAL_ONLY = 4  # every failure also comes as an exception, which edgeuq explains
+_OLDEST = (1, 22)
 
 
 @functools.cache
@@ -24,7 +26,19 @@ def onnxruntime() -> Any:
             or f"ONNX Runtime is installed but does not load: {first_line(error)}. In your edgeuq "
             'checkout, run: pip uninstall -y onnxruntime onnxruntime-gpu && pip install ".[cpu]"'
         ) from error
+    refuse_if_too_old(onnxruntime.__version__)
     return onnxruntime
+
+
+def refuse_if_too_old(version: str) -> None:
+    """pip checks only the extras, and a board's maker often supplies the wheel instead."""
+    if tuple(map(int, re.findall(r"\d+", version)[:2])) < _OLDEST:
+        oldest = ".".join(map(str, _OLDEST))
+        raise DeviceError(
+            f"ONNX Runtime {version} is too old: before {oldest}, its attention gives wrong "
+            f'answers for a batch of texts. Run pip install "onnxruntime>={oldest}", or for a GPU '
+            f"install a build of onnxruntime-gpu {oldest} or later."
+        )
 
 
 def wheel_conflict() -> str | None:

@@ -18,8 +18,10 @@ _SQUARE = (
 
 @dataclass(frozen=True)
 class DeviceStatus:
+    """Whether one kind of device works on this machine."""
+
     name: str  # as `--device` takes it
-    provider: str
+    provider: str  # ONNX Runtime's name for it
     problem: str | None  # why it does not work, with the remedy; None if it does
 
 

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -16,6 +16,7 @@ _CACHED_VALUES = 2**26  # 256 MB of masks; more are drawn again for each batch
 _TOKEN_STEP = 32  # masks over tokens are drawn for the next multiple, to serve later batches
 
 NoiseFeed = dict[str, Tensor]
+WholeRun = Callable[[dict[str, Array]], Array]  # from a model's inputs to its samples
 
 
 class HeadRun:
@@ -56,6 +57,11 @@ class HeadRun:
         if len(calls) == 1:
             return calls[0]
         return [np.concatenate([call[0] for call in calls], axis=1), *calls[0][1:]]
+
+    def through(self, whole: Session) -> WholeRun:
+        """The same draws, from a graph that holds the encoder too."""
+        (noise,), samples = self._noise(0, self.draws), list(self.graph.outputs[:1])
+        return lambda feed: whole.run(feed | noise, samples)[0]
 
     def _noise(self, tokens: int, at_once: int) -> Iterable[NoiseFeed]:
         # The graph cuts each mask to the batch's length, so a longer mask serves as well.

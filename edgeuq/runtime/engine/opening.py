@@ -85,7 +85,7 @@ def _open_engine(bundle: Bundle, options: LoadOptions) -> Engine:
     on_cuda = device.lower().partition(":")[0] in ("cuda", "tensorrt")
     if on_cuda and bundle.manifest.precision == "int8":
         raise DeviceError(
-            f"{bundle.name} is int8, and CUDA has no kernel for its dynamic quantisation, so it "
+            f"{bundle.name} is int8, and CUDA has no kernel for its integer products, so it "
             f"would run on the CPU. Export with {option('--precision', 'fp16')} for a GPU, or use "
             f"{option('--device', 'cpu')}."
         )

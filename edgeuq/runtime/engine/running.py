@@ -5,12 +5,13 @@ import math
 import shlex
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from edgeuq.arrays import Array
 from edgeuq.bundle import Bundle, Graph, Head
+from edgeuq.bundle.manifest import WHOLE_FILE
 from edgeuq.errors import BadRowError, EdgeuqWarning, OptionError, RowError
 from edgeuq.modalities.modality import Positions, Prepared
 from edgeuq.runtime.devices.providers import Device
@@ -22,10 +23,11 @@ from edgeuq.runtime.engine.batching import (
     power_of_two_within,
     row_size,
 )
-from edgeuq.runtime.engine.heads import HeadRun
+from edgeuq.runtime.engine.heads import HeadRun, WholeRun
 from edgeuq.runtime.engine.sessions import Sessions, weakly
 from edgeuq.spelling import option
 from edgeuq.tasks import TASKS
+from edgeuq.uncertainty.novelty import INPUT
 from edgeuq.uncertainty.samplers import SAMPLERS, Sampling
 from edgeuq.uncertainty.summary import Draws
 
@@ -45,6 +47,7 @@ class Method:
     sampling: Sampling
     head: Head
     runs: tuple[HeadRun, ...]
+    whole: WholeRun | None = field(default=None, kw_only=True)  # for one row of a small model
 
     @property
     def draws(self) -> int:
@@ -101,6 +104,8 @@ class Engine:
         count = prepared.count
         if count == 1 and len(methods) == 1 and not (views or on_progress or self.shapes):
             # A device's usual call, in which the steps below would outweigh a small model.
+            if whole := methods[0].whole:
+                return [as_draws(whole(prepared.feed(_ONE_ROW)), {}, len(prepared.truncated_rows))]
             tokens = 0 if prepared.lengths is None else int(prepared.lengths[0])
             drawn = self.sample(self.encode(prepared.feed(_ONE_ROW)), methods[0], tokens, 1)
             return [as_draws(drawn, {}, prepared.truncated)]
@@ -114,8 +119,8 @@ class Engine:
                 outputs = batch  # the only batch, and already in order
             else:
                 outputs = outputs or [np.empty((count, *a.shape[1:]), a.dtype) for a in batch]
-                for whole, part in zip(outputs, batch, strict=True):
-                    whole[rows] = part
+                for output, part in zip(outputs, batch, strict=True):
+                    output[rows] = part
             if on_progress is not None:
                 on_progress(size if self.shapes is None else np.unique(np.asarray(rows)).size)
         if not outputs:
@@ -181,6 +186,8 @@ class Engine:
         return run(known, tokens, budget, graph.outputs[:1], rows)[0]
 
     def view(self, values: Values, view: str, tokens: int) -> Array:
+        if view == INPUT:
+            return self.prepare.statistics(values[0])
         name = self.bundle.manifest.encoders[0].views[view]
         if name not in values[0]:
             self._add_plain_outputs(values[0], tokens)
@@ -227,7 +234,21 @@ class Engine:
         for graph in head.graphs:
             self._stages(graph.encoder)
         runs = tuple(HeadRun(g, self.session(g), sampler, sampling) for g in head.graphs)
-        return Method(replace(sampling, method=name, early_exit=False), head, runs)
+        sampling = replace(sampling, method=name, early_exit=False)
+        return Method(sampling, head, runs, whole=self._whole(head, runs[0]))
+
+    def _whole(self, head: Head, run: HeadRun) -> WholeRun | None:
+        manifest = self.bundle.manifest
+        is_exported = head.graphs == manifest.heads["softmax"].graphs
+        is_offered = WHOLE_FILE in manifest.files and is_exported and head.sampler != "members"
+        if not is_offered or self.device.kind != "cpu" or run.size(0) > self.budget:
+            return None
+        if any("tokens" in noise.shape for noise in run.graph.noise):
+            return None  # its masks depend on the row's length
+        read = {name for each in (*manifest.encoders[0].stages, run.graph) for name in each.inputs}
+        if not read.issuperset(item.name for item in manifest.inputs):
+            return None  # a graph refuses an input that it does not have
+        return run.through(self.session(replace(run.graph, file=WHOLE_FILE, work=0.0)))
 
 
 def _join_members(members: list[Array], noisy: bool) -> Array:
@@ -238,7 +259,7 @@ def _join_members(members: list[Array], noisy: bool) -> Array:
 
 
 def as_draws(outputs: Array, views: dict[str, Array], truncated: int) -> Draws:
-    if not np.vdot(outputs, outputs) < np.inf and not np.isfinite(outputs).all():
+    if not math.isfinite(np.vdot(outputs, outputs)) and not np.isfinite(outputs).all():
         row = int(np.isfinite(outputs).all(axis=(1, 2)).argmin())
         reason = "the model's output is not finite. Check that the row's values are in range."
         raise BadRowError(row, reason)

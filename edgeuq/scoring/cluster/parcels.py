@@ -2,7 +2,6 @@
 
 import dataclasses
 import tempfile
-import warnings
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -11,6 +10,7 @@ from typing import Any
 
 import ray
 
+from edgeuq.backports import catch_warnings
 from edgeuq.bundle import Bundle
 from edgeuq.errors import BadRowError, EdgeuqError, first_line
 from edgeuq.runtime.plan import ScorePlan, rows_at_once
@@ -37,7 +37,7 @@ class JobParcel:
     def open(self) -> ScorePlan:
         files: dict[str, Any] = {name: map(ray.get, each) for name, each in self.files.items()}
         # The driver has given the warnings.
-        with warnings.catch_warnings(action="ignore"), spelling_flags(self.job.as_flags):
+        with catch_warnings(action="ignore"), spelling_flags(self.job.as_flags):
             return self.job.open(Bundle.from_pieces(self.folder, self.manifest_content, files))
 
 

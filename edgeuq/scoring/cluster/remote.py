@@ -48,7 +48,7 @@ class ParcelFeed:
         """How many parcels there have been, after a short wait for more than `known`."""
         if self._count <= known:
             self._added.clear()
-            with suppress(TimeoutError):
+            with suppress(asyncio.TimeoutError):
                 await asyncio.wait_for(self._added.wait(), _WATCH_SECONDS)
         return self._count
 

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from itertools import repeat
 
 from edgeuq import limits
+from edgeuq.backports import csv_reader
 from edgeuq.errors import EdgeuqError, EdgeuqWarning, RowError
 from edgeuq.tables.formats.empty_rows import EmptyRows
 from edgeuq.tables.formats.header import Layout
@@ -176,7 +177,7 @@ def _quoted_row(line: str, lines: Lines, layout: Layout) -> list[str]:
 
 def _unquote(source: Iterator[str], layout: Layout) -> list[str]:
     spaced = layout.spaced or layout.separator == " "
-    reader = csv.reader(source, delimiter=layout.separator, skipinitialspace=spaced, strict=True)
+    reader = csv_reader(source, delimiter=layout.separator, skipinitialspace=spaced, strict=True)
     return next(reader)
 
 

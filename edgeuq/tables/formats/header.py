@@ -1,10 +1,10 @@
 """Where a CSV or TSV file's table starts, what separates its cells, and what they are named."""
 
-import csv
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
+from edgeuq.backports import csv_reader
 from edgeuq.tables.columns import INDEX_NAME
 from edgeuq.tables.numbers import TRUTH_VALUES, is_number
 from edgeuq.tables.rows import ReadOptions
@@ -62,7 +62,7 @@ def split_line(line: str, separator: str) -> list[str]:
     if separator == " " and '"' not in line:
         return line.split()
     line = line.strip() if separator == " " else line
-    reader = csv.reader([line], delimiter=separator, skipinitialspace=True)
+    reader = csv_reader([line], delimiter=separator, skipinitialspace=True)
     return [cell.strip() for cell in next(reader, [])]
 
 
@@ -140,7 +140,7 @@ def _has_row_names(lines: list[str], separator: str, names: int, is_quoted: bool
     """Whether each row starts with a name that the header leaves out, as in R's write.table."""
     if is_quoted and lines and lines[0].startswith('"'):
         text = (line.replace('\\"', '""') + "\n" for line in lines)
-        first = next(csv.reader(text, delimiter=separator, skipinitialspace=True))
+        first = next(csv_reader(text, delimiter=separator, skipinitialspace=True))
         return len(first) == names + 1 and bool(first[-1].strip())
     # Without quotes, only counting tells them from a cell that holds the separator.
     rows = [split_line(line, separator) for line in lines if line.strip()]

@@ -8,6 +8,7 @@ from itertools import chain, dropwhile, islice
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from edgeuq.backports import catch_warnings
 from edgeuq.errors import EdgeuqWarning, RowError, first_line, needs_extra
 from edgeuq.tables.formats.empty_rows import EmptyRows
 from edgeuq.tables.formats.header import SEARCHED_LINES, Layout
@@ -44,7 +45,7 @@ def open_xlsx(stream: BinaryIO, reader: RowReader, options: ReadOptions) -> Iter
 
 def _suits(sheet: Any, reader: RowReader, options: ReadOptions) -> bool:
     try:
-        with warnings.catch_warnings(action="ignore"):  # those of the chosen sheet come later
+        with catch_warnings(action="ignore"):  # those of the chosen sheet come later
             table = _table(sheet, reader, options)
             columns = reader.columns(table, options, False)
             first = next((block for block in table.blocks if block.row_count), None)
@@ -117,7 +118,7 @@ def _as_line(cells: list[str]) -> str:
 @contextmanager
 def _reading() -> Iterator[None]:
     try:
-        with warnings.catch_warnings(action="ignore"):  # of styles and such, which are not read
+        with catch_warnings(action="ignore"):  # of styles and such, which are not read
             yield
     except MemoryError:
         raise

@@ -35,8 +35,10 @@ class ResultRows:
 class JsonLines:
     has_header = False
 
-    def __init__(self, labels: Sequence[str]) -> None:
+    def __init__(self, labels: Sequence[str], top_classes: int | None = None) -> None:
         self._labels = labels
+        self._top_classes = top_classes
+        self._keys = np.array(list(map(_json, labels)), object) if top_classes else np.empty(0)
 
     def header(self, results: ResultRows) -> list[str]:
         return []
@@ -53,6 +55,14 @@ class JsonLines:
         for name, values in results.fields.items():
             if values.ndim == 1 or values.dtype == bool:
                 parts.append(member(name, _column(values, self._labels, _json, "null")))
+            elif self._top_classes:
+                order, top = top_of(values, self._top_classes)
+                entries = []
+                for keys, column in zip(self._keys[order].T, top.T, strict=True):
+                    conversion, cells = _column(column, self._labels, _json, "null")
+                    columns += [keys.tolist(), cells]
+                    entries.append(f"%s: {conversion}")
+                parts.append(f"{_json(name)}: {{{', '.join(entries)}}}")
             else:
                 by_label = (
                     member(label, _column(column, self._labels, _json, "null"))
@@ -94,6 +104,12 @@ class Csv:
         return [("%d", results.rows), *(_each(_csv, cells) for cells in results.kept.values())]
 
 
+def top_of(probabilities: Array, count: int) -> tuple[Array, Array]:
+    """Each row's likeliest labels and their probabilities. Of equals, the earlier comes first."""
+    order = np.argsort(-probabilities, axis=1, kind="stable")[:, :count]
+    return order, np.take_along_axis(probabilities, order, axis=1)
+
+
 def flat_names(fields: Mapping[str, Array], labels: Sequence[str]) -> list[str]:
     """The fields' CSV columns, where each label's probability has its own."""
     names: list[str] = []
@@ -111,7 +127,7 @@ def _column(
     if values.dtype.kind in "iu":
         return "%d", cells
     if values.dtype.kind == "f":
-        if np.isfinite(values).all():
+        if math.isfinite(sum(cells)):  # for one row, far quicker than NumPy
             return FLOAT, cells
         return "%s", [FLOAT % cell if math.isfinite(cell) else missing for cell in cells]
     # Labels, flags and sets repeat, so each distinct one is encoded once.

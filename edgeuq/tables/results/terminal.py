@@ -1,20 +1,22 @@
 """Results as a table for people. Its first rows set the widths, so that the rest can stream."""
 
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import compress
 from typing import Any
+
+import numpy as np
 
 from edgeuq.arrays import Array
 from edgeuq.tables.results.lines import ResultRows
 
 _SHOWN_FIELDS = (
     *("prediction", "confidence", "uncertainty", "std", "lower", "upper"),
-    *("set", "defer", "novelty", "exit"),
+    *("set", "defer", "defer_reason", "novelty", "exit"),
 )
 _GAP = "  "
 _NUMBER_WIDTH = 9  # as in 1.234e-05
-_NARROWEST_TEXT = 8
+_NARROWEST_TEXT, _READABLE = 8, 20
 _WIDEST_LABEL = 28
 
 
@@ -25,6 +27,7 @@ class TerminalTable:
         self._labels = labels
         self._width = width
         self._shows_text = False
+        self._left_out: list[str] = []
         self._columns: list[tuple[int, bool]] = []  # each one's width, and whether it is numeric
 
     def header(self, results: ResultRows) -> list[str]:
@@ -43,11 +46,17 @@ class TerminalTable:
             numeric.append(values.dtype.kind in "fiu")
             if values.ndim == 2:
                 needed = min(2 * longest_label + 4, _WIDEST_LABEL)
-            elif values.dtype.kind in "biu":
+            elif values.dtype.kind in "biuO":
                 needed = 0
             else:
                 needed = _NUMBER_WIDTH if numeric[-1] else min(longest_label, _WIDEST_LABEL)
             widths.append(max(needed, len(name)))
+
+        for name in _repeats(results.fields) if self._shows_text else ():
+            if self._width - sum(widths[2:]) - widths[0] - len(_GAP) * len(widths[1:]) < _READABLE:
+                self._left_out.append(name)
+                at = len(names) - 1 - names[::-1].index(name)
+                del names[at], numeric[at], widths[at]
 
         # The widest text gives way first. Numbers are never cut.
         flexible = [at for at, is_numeric in enumerate(numeric) if not is_numeric]
@@ -63,7 +72,8 @@ class TerminalTable:
         columns: list[Sequence[Any]] = [results.rows]
         columns += [results.texts or []] if self._shows_text else []
         columns += results.kept.values()
-        columns += [self._cells(name, values) for name, values in _shown(results).items()]
+        shown = _shown(results).items()
+        columns += [self._cells(name, each) for name, each in shown if name not in self._left_out]
         return [self._line(cells) for cells in zip(*columns, strict=True)]
 
     def skipped(self, results: ResultRows, errors: list[str]) -> list[str]:
@@ -98,6 +108,14 @@ def _plain(cell: Any, length: int) -> str:
     """The start of a cell, with a space for whatever a terminal would act on instead of show."""
     text = "" if cell is None else str(cell)[: length + 1]
     return text if text.isprintable() else "".join(c if c.isprintable() else " " for c in text)
+
+
+def _repeats(fields: Mapping[str, Array]) -> Iterator[str]:
+    """Columns that others imply, which give way to the text in a narrow terminal."""
+    if "defer_reason" in fields:
+        yield "defer"
+        if np.array_equal(fields["uncertainty"], fields.get("least_confidence", ())):
+            yield "uncertainty"
 
 
 def _fit(cell: Any, width: int) -> str:

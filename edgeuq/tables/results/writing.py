@@ -99,13 +99,24 @@ class ResultWriter:
 
 @contextmanager
 def open_results(
-    path: Path | None, output_format: str | None, labels: Sequence[str], *, skips: bool = False
+    path: Path | None,
+    output_format: str | None,
+    labels: Sequence[str],
+    *,
+    skips: bool = False,
+    top_classes: int | None = None,
 ) -> Iterator[ResultWriter]:
     """A writer to `path`, or to standard output. `skips` gives CSV its `error` column."""
-    name = output_format or _default_format(path)
+    name = output_format or ("jsonl" if top_classes and path is None else _default_format(path))
+    if top_classes and name in ("csv", "table"):
+        why = "CSV has a column for every label" if name == "csv" else "a table shows none of them"
+        raise OptionError(
+            f"{option('--top-classes')} chooses which probabilities JSON Lines hold, and {why}. "
+            "Write .jsonl, or leave it out."
+        )
     form: JsonLines | Csv | TerminalTable
     if name == "jsonl":
-        form = JsonLines(labels)
+        form = JsonLines(labels, top_classes)
     elif name == "csv":
         form = Csv(labels, skips)
     elif name == "table":

@@ -10,6 +10,7 @@ from edgeuq.spelling import option
 from edgeuq.tables import Rows
 from edgeuq.tables.labels import match_labels
 from edgeuq.tables.table import show_some
+from edgeuq.tasks.classification.biases import tune_biases
 from edgeuq.tasks.classification.curves import PIECES, first_samples, is_curve, tune_curve
 from edgeuq.tasks.classification.dirichlet import Dirichlet
 from edgeuq.tasks.classification.metrics import (
@@ -33,6 +34,9 @@ class Classification:
     lists_labels = False
     fittable: tuple[str, ...] = ("ensemble", "laplace", "bbb", "prior")
     why_not_defer: str | None = None
+
+    def check_scoring(self, options: ScoreOptions) -> None:
+        """Every option has a meaning."""
 
     def faults(self, output: Output, labels: Labels) -> Iterator[str]:
         if len(labels) < 2:
@@ -70,24 +74,22 @@ class Classification:
 
     def check_calibration(self, options: CalibrationOptions) -> None:
         check_choice("--sets", options.sets, SET_RULES)
-        if options.calibrator == "bias":
-            raise OptionError(
-                f"{option('--calibrator', 'bias')} is for multi-label models, and this one gives "
-                "one class a row. Leave it out."
-            )
-        check_choice("--calibrator", options.calibrator, PIECES)
+        check_choice("--calibrator", options.calibrator, (*PIECES, "bias"))
 
     def tuning_samples(self, raw: Logits, tuning_rows: int) -> Array:
         return first_samples(raw.draws.samples, tuning_rows)
 
     def tune(self, raw: Logits, truth: Array, family: str) -> tuple[Array, str]:
+        if family == "bias":
+            return tune_biases(raw.draws.samples, truth)
         return tune_curve(raw.draws.samples, truth, family)
 
     def stored_truth(self, truth: Array) -> Array:
         return truth
 
     def calibration_faults(self, fit: Calibration, labels: Labels) -> Iterator[str]:
-        if fit.calibrator.size and not is_curve(fit.calibrator):
+        has_biases = fit.calibrator.shape == (1 + len(labels),) and fit.calibrator[0] > 0
+        if fit.calibrator.size and not (has_biases if fit.biased else is_curve(fit.calibrator)):
             yield "its calibrator is not one for logits"
         is_indices = fit.truth.dtype.kind == "i" and fit.truth.ndim == 1
         if not is_indices or not np.isin(fit.truth, range(len(labels))).all():

@@ -82,7 +82,7 @@ def judge(outcomes: Outcomes, labels: Array, names: Sequence[str], thorough: boo
             for label in np.unique(labels)
         },
     )
-    return Judgement(quality, resampled)
+    return Judgement(quality, resampled, ~correct)
 
 
 def _holdout_f1(uncertainty: Array, predicted: Array, labels: Array) -> dict[str, Resampled]:
@@ -118,23 +118,24 @@ JUDGE = Judge(
         "accuracy": "accuracy",
         "macro_f1": "macro-F1",
         "ece": "ECE",
-        "ece_equal_mass": "equal-mass ECE",
         "brier": "Brier",
         "coverage": "coverage",
         "set_size": "set size",
     },
     predictions=MetricTable(
         "Predictions",
-        "Higher is better for accuracy and macro-F1; lower is better for the others.",
-        ("accuracy", "macro_f1", "ece", "ece_equal_mass", "nll", "brier"),
-        on_page_only=("ece_equal_mass",),
+        "Higher is better for accuracy and macro-F1; lower is better for the others. ECE is the "
+        "mean gap between confidence and accuracy. NLL and Brier judge all the probabilities.",
+        ("accuracy", "macro_f1", "ece", "nll", "brier"),
     ),
-    decisions=MetricTable(
-        "Sets and deferral",
-        "With --coverage {coverage:g} and --max-error {max_error:g}, by the default measure.",
-        ("coverage", "set_size", "accepted", "accepted_error"),
+    sets=MetricTable(
+        "Sets",
+        "With `--coverage {coverage:g}`, each row gets a set of classes. Coverage is how often it "
+        "holds the true one.",
+        ("coverage", "set_size"),
     ),
     covers_with="sets",
     nll_judges="Probabilities",
     calibration_gives="better probabilities, sets and deferral",
+    right_share="accuracy",
 )

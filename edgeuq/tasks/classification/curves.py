@@ -15,7 +15,9 @@ from edgeuq.errors import EdgeuqWarning
 
 MAX_TEMPERATURE = 20.0  # and its inverse is the least
 PIECES = {"auto": (1, 3, 6), "temperature": (1,)}  # the candidates of each --calibrator
+_FREE_SLOPE = 2.0  # past this, the samples of a row may be made into mere votes
 _FOLDS = 5
+_FEW_CLASSES = 16
 _ROWS_TO_BEND = 50  # for each piece
 _STIFFNESS = 0.5  # the precision of a Gaussian prior on each slope, in units of 1 / T
 # Bounds on the logits that one fit reads. A larger K is represented by its first samples.
@@ -62,7 +64,11 @@ def tune_curve(logits: Array, labels: Array, family: str = "auto") -> tuple[Arra
     curve = fit_curve(first_samples(logits, len(logits)), labels, pieces)
     if curve.shape[1] > 1:
         return curve, f"curve of {curve.shape[1]} pieces"
-    temperature = 1 / curve[1, 0]
+    return curve, name_temperature(curve[1, 0])
+
+
+def name_temperature(slope: float) -> str:
+    temperature = 1 / slope
     if np.isclose(max(temperature, 1 / temperature), MAX_TEMPERATURE):
         cause = "nearly all right" if temperature < 1 else "predicted no better than by chance"
         warnings.warn(
@@ -71,11 +77,13 @@ def tune_curve(logits: Array, labels: Array, family: str = "auto") -> tuple[Arra
             EdgeuqWarning,
             stacklevel=2,
         )
-    return curve, f"temperature {temperature:.3g}"
+    return f"temperature {temperature:.3g}"
 
 
 def fit_curve(logits: Array, labels: Array, pieces: int) -> Array:
     """With one piece, a temperature. More pieces start at quantiles of the runner-up's gap."""
+    if logits.shape[2] <= _FEW_CLASSES:  # NumPy is slow to sum over a short innermost axis
+        logits = np.moveaxis(np.ascontiguousarray(np.moveaxis(logits, 2, 0)), 0, 2)
     parts, whole = _parts(logits), np.zeros(1)
     slope, steepest = _descend(logits, labels, whole, np.ones(1), 0), np.array([MAX_TEMPERATURE])
     # Where every row is right the loss has no minimum, and flattens before the bound.
@@ -84,6 +92,9 @@ def fit_curve(logits: Array, labels: Array, pieces: int) -> Array:
     margins = np.concatenate(
         [np.partition(gaps_below_top(logits[part]), 1, axis=2)[:, :, 1].copy() for part in parts]
     )
+    if logits.shape[1] > 1 and slope[0] > _FREE_SLOPE:
+        logits, labels = _with_a_miss(logits, labels, float(np.median(margins)))
+        slope = np.maximum(_descend(logits, labels, whole, np.ones(1), 0), _FREE_SLOPE)
     starts = np.unique(np.append(0, np.quantile(margins, np.arange(1, pieces) / pieces)))
     if len(starts) == 1:
         return np.array([starts, slope])
@@ -91,6 +102,17 @@ def fit_curve(logits: Array, labels: Array, pieces: int) -> Array:
     stiffness = _STIFFNESS / slope[0] ** 2
     slopes = _descend(logits, labels, starts, slope.repeat(len(starts)), stiffness)
     return np.array([starts, slopes])
+
+
+def _with_a_miss(logits: Array, labels: Array, margin: float) -> tuple[Array, Array]:
+    """With one more row, which every sample gets wrong by `margin`.
+
+    As T falls, K softmaxes become votes. If each tuning row's label has a vote, the loss never
+    rises, though the first new row without one would be given no chance at all.
+    """
+    missed = np.full((1, *logits.shape[1:]), -margin, logits.dtype)
+    missed[..., 0] = 0
+    return np.concatenate([logits, missed]), np.append(labels, 1)
 
 
 def _fewest_near_best(losses: dict[int, Array]) -> int:
@@ -105,7 +127,7 @@ def _cross_validated_losses(logits: Array, labels: Array, pieces: int) -> Array:
     for fold in range(_FOLDS):
         out = np.arange(len(labels)) % _FOLDS == fold
         curve = fit_curve(logits[~out], labels[~out], pieces)
-        losses[out] = _loss(apply_curve(logits[out], curve), labels[out])
+        losses[out] = row_losses(apply_curve(logits[out], curve), labels[out])
     return losses
 
 
@@ -150,20 +172,22 @@ def _derivatives(lengths: Array, labels: Array, slopes: Array) -> tuple[Array, A
     probabilities /= totals[:, :, None]
     of_label = _of_label(logits, labels) - np.log(totals)
     shares = np.exp(of_label - np.logaddexp.reduce(of_label, axis=1, keepdims=True))
-    means = np.vecdot(lengths, probabilities)
+    means = np.einsum("prkc,rkc->prk", lengths, probabilities)
     gradient = np.einsum("rk,prk->p", shares, _of_label(lengths, labels) - means)
-    products = np.array([np.vecdot(piece * probabilities, lengths) for piece in lengths])
-    return gradient, np.einsum("rk,pqrk->pq", shares, products - means * means[:, None])
+    place = 0 if logits.shape[2] <= _FEW_CLASSES else 2  # of the classes in memory, to copy nothing
+    flat = np.moveaxis(lengths, 3, 1 + place).reshape(len(slopes), -1)
+    weights = np.moveaxis(probabilities * shares[:, :, None], 2, place).ravel()
+    return gradient, (flat * weights) @ flat.T - np.einsum("prk,qrk->pq", means * shares, means)
 
 
 def _total_loss(logits: Array, labels: Array, starts: Array, slopes: Array) -> float:
     curve = np.array([starts, slopes])
     return float(
-        sum(_loss(apply_curve(logits[at], curve), labels[at]).sum() for at in _parts(logits))
+        sum(row_losses(apply_curve(logits[at], curve), labels[at]).sum() for at in _parts(logits))
     )
 
 
-def _loss(logits: Array, labels: Array) -> Array:
+def row_losses(logits: Array, labels: Array) -> Array:
     """Each row's NLL, from logits of which the largest is 0."""
     of_label = _of_label(logits, labels) - np.log(np.exp(logits).sum(axis=2))
     losses: Array = np.log(logits.shape[1]) - np.logaddexp.reduce(of_label, axis=1)

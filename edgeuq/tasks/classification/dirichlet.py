@@ -49,7 +49,6 @@ class Dirichlet(Logits):
     def expected_entropy(self) -> Array:
         return np.asarray(np.maximum(self._entropy_of_means - self._information_within, 0.0))
 
-    @cached_property
-    def mutual_information(self) -> Array:
+    def _information(self) -> Array:
         between = self.entropy - self._entropy_of_means
         return np.asarray(np.maximum(between + self._information_within, 0.0))

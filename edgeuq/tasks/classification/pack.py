@@ -15,6 +15,7 @@ from edgeuq.arrays import Array
 from edgeuq.pack.nodes.summary import Lifted, SummaryNodes
 from edgeuq.pack.nodes.terms import TINY, Term
 from edgeuq.uncertainty.conformal import Cover
+from edgeuq.uncertainty.summary import PREDICTED
 
 _LIFTED_LOG = -30.0  # low enough for first-order terms to be exact in float32
 _WIDEST_GAP = 1e30
@@ -72,6 +73,10 @@ class LogitsNodes(SummaryNodes):
     def energy(self) -> Term:
         return -self.draws.samples.log_sum_exp(2).mean(1)
 
+    @property
+    def passed_over(self) -> Term:
+        return self.is_top.choose(PREDICTED, self.probabilities)
+
     def covering(self, cover: Cover) -> dict[str, Term]:
         # A nonconformity near 1 is compared by its complement, which float32 can resolve.
         limits = cover.limits
@@ -119,6 +124,9 @@ class LogitsNodes(SummaryNodes):
         gaps = (self.draws.samples.max(2) - self.draws.samples).at_most(_WIDEST_GAP)
         if self.calibrator is None:
             return -gaps
+        if self.calibrator.ndim == 1:
+            biased = gaps * -float(self.calibrator[0]) + self.calibrator[1:]
+            return biased - biased.max(2)
         starts, slopes = self.calibrator.tolist()
         logits: Term = (gaps - starts[-1]).at_least(0.0) * -slopes[-1]
         for start, end, slope in zip(starts, starts[1:], slopes, strict=False):

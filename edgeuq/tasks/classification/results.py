@@ -1,15 +1,19 @@
 """The `logits` output kind: class probabilities, the measures of their uncertainty, and sets."""
 
 from collections.abc import Callable
+from typing import cast
 
 import numpy as np
 
 from edgeuq.arrays import Array
+from edgeuq.tasks.classification.biases import apply_biases
 from edgeuq.tasks.classification.curves import apply_curve, gaps_below_top
 from edgeuq.uncertainty.conformal import Cover
-from edgeuq.uncertainty.distributions import entropy, softmax
+from edgeuq.uncertainty.distributions import entropy, quick_mean_softmax, softmax
 from edgeuq.uncertainty.lazy import cached_property
-from edgeuq.uncertainty.summary import Output, Summary
+from edgeuq.uncertainty.summary import PREDICTED, Output, Summary
+
+_FEW_NUMBERS = 32  # on which NumPy's calls cost more than Python's loop
 
 
 def lac_scores(probabilities: Array) -> Array:
@@ -50,15 +54,24 @@ class Logits(Summary):
             *(() if output.normalised else ("energy",)),
         )
 
+    def _calibrated(self) -> Array:
+        logits, calibrator = self.draws.samples, self.calibrator
+        if calibrator is None:
+            return logits
+        return (apply_curve if calibrator.ndim == 2 else apply_biases)(logits, calibrator)
+
     @cached_property
     def sample_probabilities(self) -> Array:
-        logits = self.draws.samples
-        return softmax(logits if self.calibrator is None else apply_curve(logits, self.calibrator))
+        return softmax(self._calibrated())
 
     @cached_property
     def probabilities(self) -> Array:
-        samples = self.sample_probabilities
-        mean: Array = np.add.reduce(samples, axis=1) / samples.shape[1]
+        logits = self.draws.samples
+        if len(logits) == 1:
+            quick = quick_mean_softmax(logits if self.calibrator is None else self._calibrated())
+            if quick is not None:
+                return quick
+        mean: Array = np.add.reduce(self.sample_probabilities, axis=1) / logits.shape[1]
         return mean
 
     @cached_property
@@ -78,7 +91,12 @@ class Logits(Summary):
     @cached_property
     def least_confidence(self) -> Array:
         # The sum of the other classes: 1 - max would round to 0 for every confident row.
-        ascending = self.probabilities.copy()
+        chances = self.probabilities
+        if len(chances) == 1 and chances.size <= _FEW_NUMBERS:
+            alone = np.empty(1)
+            alone[0] = sum(sorted(chances.tolist()[0])[:-1])
+            return alone
+        ascending = chances.copy()
         ascending.sort(axis=1)
         others: Array = np.add.reduce(ascending[:, :-1], axis=1)
         return others
@@ -94,6 +112,10 @@ class Logits(Summary):
 
     @cached_property
     def mutual_information(self) -> Array:
+        """A calibrator shrinks it unevenly, and spoils it as a ranking."""
+        return cast(Logits, self.uncalibrated() if self.raw_information else self)._information()
+
+    def _information(self) -> Array:
         difference: Array = np.maximum(self.entropy - self.expected_entropy, 0.0)
         return difference
 
@@ -115,6 +137,12 @@ class Logits(Summary):
         energies = -logits.max(axis=2) - np.log(np.exp(-gaps_below_top(logits)).sum(axis=2))
         mean: Array = energies.mean(axis=1)
         return mean
+
+    @property
+    def passed_over(self) -> Array:
+        chances = self.probabilities.copy()
+        chances[np.arange(len(chances)), self.predicted_class] = PREDICTED
+        return chances
 
     def mistakes(self, truth: Array) -> Array:
         wrong: Array = self.predicted_class != truth

@@ -30,6 +30,9 @@ class MultiLabel:
     fittable: tuple[str, ...] = ("ensemble", "laplace", "bbb")
     why_not_defer: str | None = None
 
+    def check_scoring(self, options: ScoreOptions) -> None:
+        """Every option has a meaning."""
+
     def faults(self, output: Output, labels: Labels) -> Iterator[str]:
         if not labels or output.width != len(labels):
             yield "does not have one output per label"

@@ -81,7 +81,7 @@ def judge(outcomes: Outcomes, truth: Array, names: Sequence[str], thorough: bool
             if has.any()
         },
     )
-    return Judgement(quality, resampled)
+    return Judgement(quality, resampled, wrong)
 
 
 def _calibration_error(chances: Array, truth: Array) -> Estimate:
@@ -123,13 +123,15 @@ JUDGE = Judge(
         ("micro_f1", "macro_f1", "exact_match", "ece", "nll", "brier"),
         on_page_only=("brier",),
     ),
-    decisions=MetricTable(
-        "Sets and deferral",
-        "With --coverage {coverage:g} and --max-error {max_error:g}, by the default measure. "
-        "Coverage is the mean share of a row's labels that its set holds.",
-        ("coverage", "set_size", "accepted", "accepted_error"),
+    sets=MetricTable(
+        "Sets",
+        "With `--coverage {coverage:g}`, each row gets a set of labels. Coverage is the mean share "
+        "of a row's true labels that its set holds.",
+        ("coverage", "set_size"),
     ),
     covers_with="sets",
     nll_judges="Probabilities",
     calibration_gives="better probabilities, sets and deferral",
+    right_share="exact_match",
+    wrong_means="A row is wrong if any of its labels is.",
 )

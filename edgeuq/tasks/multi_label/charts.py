@@ -6,6 +6,7 @@ from matplotlib.ticker import PercentFormatter
 
 from edgeuq.bench.presentation.charts import (
     DOT,
+    FEWEST_IN_A_BIN,
     Chart,
     Key,
     as_svg,
@@ -16,8 +17,9 @@ from edgeuq.bench.presentation.charts import (
 from edgeuq.bench.presentation.tables import Runs, default_quality, named_qualities
 
 NOTE = (
-    "On the dashed line, a label is true as often as the model claims. A dot's area grows with "
-    "its labels. The last chart gives the size of the sets that hold a share of the true labels."
+    "On the dashed line, a label is true as often as the model claims. A dot stands for "
+    f"{FEWEST_IN_A_BIN} or more probabilities, and its area grows with their number. "
+    "The last chart gives the size of the sets that hold a share of the true labels."
 )
 
 
@@ -26,7 +28,8 @@ def charts(runs: Runs) -> Iterator[Chart]:
     axes, legend = new_axes("share of a row's true labels in its set", "mean set size"), []
     for at, (name, quality) in enumerate(named_qualities(runs, default_quality)):
         if points := quality.curves.get("set_size"):
-            axes.plot([p.x for p in points], [p.y for p in points], "o-", color=colour_at(at), ms=3)
+            x, y = [point.x for point in points], [point.y for point in points]
+            axes.plot(x, y, color=colour_at(at), linewidth=1.1 if at else 3)  # they often coincide
             legend.append(Key(colour_at(at), DOT, name))
     if legend:
         axes.set_ylim(bottom=0)

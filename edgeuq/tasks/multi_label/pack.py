@@ -12,6 +12,7 @@ import numpy as np
 from edgeuq.pack.nodes.summary import Lifted, SummaryNodes
 from edgeuq.pack.nodes.terms import TINY, Term
 from edgeuq.uncertainty.conformal import Cover
+from edgeuq.uncertainty.summary import PREDICTED
 
 _LIFTED_LOG = -30.0  # low enough for first-order terms to be exact in float32
 _LARGEST_LOGIT = 1e30
@@ -65,6 +66,10 @@ class LabelNodes(SummaryNodes):
     def dropout_entropy(self) -> Term:
         votes = (self._samples > 0.0).cast().mean(1)
         return -(votes * votes.log() + (1.0 - votes) * (1.0 - votes).log()).sum(2)
+
+    @property
+    def passed_over(self) -> Term:
+        return self.prediction.choose(PREDICTED, self.probabilities)
 
     def covering(self, cover: Cover) -> dict[str, Term]:
         members = -self._logits <= np.asarray(cover.limits)

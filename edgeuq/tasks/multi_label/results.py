@@ -10,7 +10,7 @@ from edgeuq.arrays import Array
 from edgeuq.uncertainty.conformal import Cover
 from edgeuq.uncertainty.distributions import entropy, log_sigmoid, sigmoid
 from edgeuq.uncertainty.lazy import cached_property
-from edgeuq.uncertainty.summary import Output, Summary
+from edgeuq.uncertainty.summary import PREDICTED, Output, Summary
 
 
 class LabelLogits(Summary):
@@ -69,6 +69,10 @@ class LabelLogits(Summary):
     def dropout_entropy(self) -> Array:
         votes = (self._samples > 0).mean(axis=1)
         return np.asarray(entropy(votes) + entropy(1 - votes))
+
+    @property
+    def passed_over(self) -> Array:
+        return np.where(self.prediction, PREDICTED, self.probabilities)
 
     def mistakes(self, truth: Array) -> Array:
         return np.asarray((self.prediction != truth).any(axis=1))

@@ -4,7 +4,7 @@ import numpy as np
 
 from edgeuq.arrays import Array
 from edgeuq.errors import OptionError
-from edgeuq.uncertainty.conformal import rows_for_coverage
+from edgeuq.uncertainty.conformal import nearest_coverage, rows_for_coverage
 
 
 def recall_limit(nonconformity: Array, is_label: Array, coverage: float) -> float:
@@ -18,7 +18,8 @@ def recall_limit(nonconformity: Array, is_label: Array, coverage: float) -> floa
     if rows < (needed := rows_for_coverage(coverage)):
         raise OptionError(
             f"Coverage {coverage} needs {needed:,} calibration rows that set thresholds and have "
-            f"a label, and there are {rows:,}. Calibrate on more rows, or ask for less."
+            f"a label, and there are {rows:,}. {nearest_coverage(int(rows))}It would take about "
+            f"{2 * needed:,} such rows in the file. Calibrate on more rows, or ask for less."
         )
     scores, shares = nonconformity[is_label], 1 / counts.repeat(counts)
     worst_first = np.argsort(-scores)

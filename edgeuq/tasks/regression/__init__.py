@@ -44,6 +44,21 @@ class Regression:
             f"number. Use {option('--coverage')}, and defer the rows whose interval is too wide."
         )
 
+    def check_scoring(self, options: ScoreOptions) -> None:
+        if options.max_error is not None:
+            raise OptionError(self.why_not_defer)
+        if options.max_miss:
+            raise OptionError(
+                f"{option('--max-miss')} bounds the missed rows of a label, and this model "
+                f"predicts a number. Use {option('--coverage')}, and act on the rows whose "
+                "interval reaches the value that matters."
+            )
+        if options.top_classes:
+            raise OptionError(
+                f"This model predicts a number, so it has no classes. Leave out "
+                f"{option('--top-classes')}."
+            )
+
     def faults(self, output: Output, labels: Labels) -> Iterator[str]:
         width = _WIDTHS.get(output.kind, len(output.levels))
         if labels or output.width != width or output.target_std <= 0:

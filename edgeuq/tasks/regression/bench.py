@@ -111,13 +111,14 @@ JUDGE = Judge(
     },
     predictions=MetricTable(
         "Predictions",
-        "Lower is better. NLL is minus the log-likelihood. Level error is the calibration "
-        "error of the predicted quantiles.",
+        "Lower is better. RMSE judges the prediction, and NLL and pinball its whole distribution. "
+        "Level error is the mean gap between a quantile's level and the share of targets under it.",
         ("rmse", "nll", "pinball", "quantile_error"),
     ),
     intervals=MetricTable(
         "Intervals",
-        "From lower to upper, with --coverage {coverage:g}.",
+        "With `--coverage {coverage:g}`, each row gets an interval. Coverage is how often it holds "
+        "the target.",
         ("interval_coverage", "interval_width"),
     ),
     covers_with="intervals",

@@ -9,8 +9,9 @@ from edgeuq.bench.presentation.tables import Runs, default_quality, named_qualit
 from edgeuq.bench.results import Point
 
 NOTE = (
-    "Where a method knows which rows are hard, its band widens to the right and the dots follow "
-    "its edges. Dots outside the band mean that it is overconfident."
+    "The band is where a method expects 90% of its errors, whatever the coverage asked for. If it "
+    "knows which rows are hard, the band widens to the right and the dots follow its edges. Dots "
+    "well outside the band mean that it is overconfident."
 )
 _BAND = "#a9d3ee"
 

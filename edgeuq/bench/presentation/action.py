@@ -1,0 +1,195 @@
+"""What to do: one way of scoring, the promise that it can make, and the price of that promise."""
+
+import shlex
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from edgeuq.bench.presentation.numbers import limit_text, percent, written
+from edgeuq.bench.quality.judgement import Judge, judge_of
+from edgeuq.bench.results import Estimate, MethodResult, Quality, Results, Run, Settings
+from edgeuq.uncertainty.support import CONFIDENCE
+
+
+@dataclass(frozen=True)
+class Fact:
+    title: str
+    verdict: str
+    note: str
+
+
+@dataclass(frozen=True)
+class Action:
+    facts: tuple[Fact, ...]
+    command: str
+    caution: str = ""
+
+
+@dataclass(frozen=True)
+class Deferring:
+    """How the rows fared under a limit on errors."""
+
+    measure: str
+    max_error: float
+    deferred: Estimate
+    accepted_error: Estimate | None  # None if every row was deferred
+
+
+@dataclass(frozen=True)
+class Pick:
+    """The way of scoring that the action is about."""
+
+    run: Run
+    method: MethodResult
+    deferring: Deferring | None
+
+
+class _Terms(NamedTuple):
+    """A promise and its price, the flags of `score` that make it, and any reason to doubt it."""
+
+    facts: tuple[Fact, Fact]
+    flags: list[str]
+    caution: str
+
+
+def picks(results: Results) -> dict[str, Pick]:
+    """By device: the choice that finds errors best for its cost. Without labels there is none."""
+    if not (results.data and results.data.labelled):
+        return {}
+    devices = dict.fromkeys(run.device for run in results.runs)
+    return {device: _pick(results, device) for device in devices}
+
+
+def actions(results: Results, paths: Mapping[str, str] | None = None) -> dict[str, Action]:
+    """By device. `paths` locates each bundle, where the caller knows it."""
+    by_device = picks(results)
+    ways = {(each.run.bundle, each.method.name) for each in by_device.values()}
+    names_device = len(ways) > 1 or "cpu" not in by_device  # else one command serves them all
+    found = {}
+    for device, pick in by_device.items():
+        flags = ["-b", (paths or {}).get(pick.run.bundle, pick.run.bundle), *pick.method.options]
+        flags += ["--device", device] if names_device else []
+        found[device] = _action(results, pick, flags)
+    return found
+
+
+def deferring_by(quality: Quality, measure: str | None, settings: Settings) -> Deferring | None:
+    """None for the measure means the default one."""
+    default = next(iter(quality.measures), "")
+    name = measure or default
+    figures = quality.measures[name].metrics if name in quality.measures else {}
+    if "max_error" in figures:
+        limit = figures["max_error"].value
+    else:  # as in a file of edgeuq 0.1, which judged only the default measure at the limit asked
+        limit, figures = settings.max_error, quality.metrics if name == default else {}
+    if (accepted := figures.get("accepted")) is None:
+        return None
+    deferred = Estimate(1 - accepted.value, 1 - accepted.high, 1 - accepted.low)
+    return Deferring(name, limit, deferred, figures.get("accepted_error"))
+
+
+def _pick(results: Results, device: str) -> Pick:
+    chosen = {r.purpose: r.chosen for r in results.recommendations if r.device == device}
+    choice = chosen.get("errors") or chosen.get("probabilities")
+    methods = [(run, m) for run in results.runs if run.device == device for m in run.methods]
+    named = (
+        p for p in methods if choice and (p[0].bundle, p[1].name) == (choice.bundle, choice.name)
+    )
+    run, method = next(named, methods[0])
+    if method.calibrated is None:
+        return Pick(run, method, None)
+    measures = (choice.measure if choice else None, None)
+    offers = (deferring_by(method.calibrated, each, results.settings) for each in measures)
+    # The recommended measure gives way to the default one only for a stricter promise.
+    return Pick(run, method, min(filter(None, offers), key=lambda d: d.max_error, default=None))
+
+
+def _action(results: Results, pick: Pick, flags: list[str]) -> Action:
+    judge, quality, settings = judge_of(pick.run.task), pick.method.calibrated, results.settings
+    method = _method_fact(results, pick)
+    calibrate = shlex.join(["edgeuq", "calibrate", "DATA", *flags])
+    if quality is None:
+        note = (
+            f"Calibrate it on other labelled rows for {judge.calibration_gives}. Then bench again."
+        )
+        return Action((method, Fact("Promise", "None until it is calibrated", note)), calibrate)
+    if pick.deferring:
+        terms = _deferring(pick.deferring, quality, judge, settings)
+    elif {"interval_coverage", "interval_width"} <= quality.metrics.keys():
+        terms = _covering(quality, settings)
+    else:
+        asked = f"--max-error {settings.max_error:g}"
+        asked = f"--coverage {settings.coverage:g}" if judge.intervals else asked
+        note = f"The calibration cannot support `{asked}`. Try more rows, or a looser level."
+        return Action((method, Fact("Promise", "None at this level", note)), calibrate)
+    command = shlex.join(["edgeuq", "score", "INPUT", *flags, *terms.flags])
+    return Action((method, *terms.facts), command, terms.caution)
+
+
+def _method_fact(results: Results, pick: Pick) -> Fact:
+    name = f"Calibrated {pick.method.name}" if pick.method.calibrated else pick.method.name
+    if len({run.bundle for run in results.runs}) > 1:
+        name += f" from {pick.run.bundle}"
+    rivals = sum(len(run.methods) for run in results.runs if run.device == pick.run.device)
+    purposes = {each.purpose for each in results.recommendations}
+    if rivals == 1 or purposes.isdisjoint(("errors", "probabilities")):
+        note = "There was no other method to compare it with."
+    else:
+        does = "finds errors" if "errors" in purposes else "predicts"
+        note = f"Of {rivals} methods, it is the cheapest that {does} about as well as the best."
+    if pick.deferring:
+        note += f" It ranks rows by {pick.deferring.measure.replace('_', '-')}."
+    return Fact("Method", name, note)
+
+
+def _deferring(found: Deferring, quality: Quality, judge: Judge, settings: Settings) -> _Terms:
+    error, deferred = found.accepted_error, written("deferred", found.deferred)
+    promise = [f"It holds among the accepted rows, with {CONFIDENCE:.0%} confidence."]
+    if error and (right := quality.metrics.get(judge.right_share)):
+        # From the figure as it is written, so that the two add up.
+        wrong = percent(1 - float(written(judge.right_share, right).value))
+        among_accepted = written("accepted_error", error).value
+        promise.append(f"Here {among_accepted} of them were wrong, against {wrong} of all rows.")
+    promise += [judge.wrong_means] if judge.wrong_means else []
+    price = [f"Expect {deferred.low} to {deferred.high} on other rows like these."]
+    price += ["A person or a larger model must answer them."] if found.deferred.value else []
+    if found.max_error != settings.max_error:
+        promise.append(f"The calibration rows cannot support {limit_text(settings.max_error)}.")
+        price += ["A looser limit would defer fewer."] if found.deferred.value else []
+    facts = (
+        Fact("Promise", f"At most {limit_text(found.max_error)} wrong", " ".join(promise)),
+        Fact("Deferred", f"{deferred.value} of the rows", " ".join(price)),
+    )
+    caution = ""
+    if error and error.low > found.max_error:
+        caution = (
+            "These rows break the promise by more than chance explains, so the calibration rows "
+            "are probably unlike them. Calibrate on rows like these."
+        )
+    is_default = found.measure == next(iter(quality.measures), "")
+    measure = [] if is_default else ["--measure", found.measure.replace("_", "-")]
+    return _Terms(facts, [*measure, "--max-error", str(found.max_error)], caution)
+
+
+def _covering(quality: Quality, settings: Settings) -> _Terms:
+    covered, width = quality.metrics["interval_coverage"], quality.metrics["interval_width"]
+    facts = (
+        Fact(
+            "Promise",
+            f"{limit_text(settings.coverage)} of intervals hold the target",
+            "It holds on average over rows and calibrations. Here "
+            f"{written('interval_coverage', covered).value} held it.",
+        ),
+        Fact(
+            "Mean width",
+            written("interval_width", width).value,
+            "It is in the target's units. Every row gets an interval, and none is deferred.",
+        ),
+    )
+    caution = ""
+    if covered.high < settings.coverage:
+        caution = (
+            "These rows fall short of the promise. Either the calibration rows are unlike them, "
+            "or they were too few to come near that average. Calibrate on more rows like these."
+        )
+    return _Terms(facts, ["--coverage", str(settings.coverage)], caution)

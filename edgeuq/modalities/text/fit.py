@@ -1,0 +1,57 @@
+"""More texts for the exits to learn from: the model can label any number of them."""
+
+import math
+import random
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from edgeuq.modalities.text.tokens import TextPreprocessor
+
+Words = list[str]
+
+
+def altered_rows(rows: Sequence[Any], prepare: TextPreprocessor) -> Iterator[Any]:
+    """Endlessly, and the same each time. Both texts of a pair are altered in the same way."""
+    alter = _Alterations(prepare)
+    while True:
+        row, other = alter.chance.choices(rows, k=2)
+        way = alter.chance.choice((alter.span, alter.join, alter.swap))
+        donors = (other, other) if isinstance(other, str) else other
+        texts = []
+        for text, donor in zip((row,) if isinstance(row, str) else row, donors, strict=False):
+            words, gap = _split(text)
+            texts.append(gap.join(way(words, _split(donor)[0])).strip() or text)
+        yield texts[0] if isinstance(row, str) else tuple(texts)
+
+
+def _split(text: str) -> tuple[Words, str]:
+    """Its words and what joins them. Some scripts have no spaces, and are cut between letters."""
+    words = text.split()
+    return (words, " ") if len(words) > 1 or text.isascii() else (list(text), "")
+
+
+class _Alterations:
+    def __init__(self, prepare: TextPreprocessor) -> None:
+        self.chance = random.Random(0)
+        self._tokenizer = prepare.tokenizer
+
+    def span(self, words: Words, donor: Words = []) -> Words:  # noqa: B006
+        """Mostly short: a short one costs little, and shows which words made the answer."""
+        length = math.ceil((len(words) + 1) ** self.chance.random()) - 1
+        return self._piece(words, length)
+
+    def join(self, words: Words, donor: Words) -> Words:
+        """Parts of two rows may disagree, as the parts of a hard row do."""
+        halves = (self._piece(w, self.chance.randint(1, len(w) // 2 + 2)) for w in (words, donor))
+        return [word for half in halves for word in half]
+
+    def swap(self, words: Words, donor: Words) -> Words:
+        """A span in which one word is any that the model knows, since new rows have new words."""
+        span = self.span(words)
+        at = self.chance.randrange(max(len(span), 1))
+        word = self._tokenizer.decode([self.chance.randrange(self._tokenizer.get_vocab_size())])
+        return [*span[:at], word.strip(), *span[at + 1 :]]
+
+    def _piece(self, words: Words, length: int) -> Words:
+        start = self.chance.randint(0, max(len(words) - length, 0))
+        return words[start : start + max(length, 1)]

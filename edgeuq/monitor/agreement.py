@@ -1,0 +1,112 @@
+"""Refusing results that other options gave, or another calibration, as far as they show it."""
+
+import inspect
+from collections.abc import Iterator, Sequence
+from itertools import dropwhile
+
+import numpy as np
+
+from edgeuq.arrays import Array
+from edgeuq.errors import OptionError
+from edgeuq.monitor.files import Record
+from edgeuq.monitor.records import is_blank
+from edgeuq.runtime.plan import ResultRules
+from edgeuq.spelling import option
+from edgeuq.tasks.watching import Fields, surely_above, surely_below, watch_of
+from edgeuq.uncertainty.scores import Scores
+
+_RESULT_FIELDS = inspect.get_annotations(Scores).keys()
+_LIMITS = ("--max-error", "--max-miss", "--max-novelty")
+# Any other field comes with the method, or with a fit.
+_FLAGS_OF_FIELD = {
+    **dict.fromkeys(("set", "lower", "upper"), ("--coverage",)),
+    **dict.fromkeys(("defer", "defer_reason"), _LIMITS),
+    "exit": ("--early-exit",),
+}
+_MAY_BE_DROPPED = {"probabilities", "defer_reason"}  # for its size, and for being null
+
+
+def check_names(records: Sequence[Record], rows: Array, template: Fields) -> None:
+    checked = set()
+    for record, row in zip(records, rows.tolist(), strict=True):
+        if (names := tuple(record)) in checked:
+            continue
+        checked.add(names)
+        if "prediction" not in record:
+            raise OptionError(
+                f"Row {row} is not a result: it has no `prediction`. Give what `edgeuq score` "
+                "wrote."
+            )
+        missing = [name for name in template if name not in {*record, *_MAY_BE_DROPPED}]
+        # Kept columns come first, and may have any name.
+        own = dropwhile("prediction".__ne__, names)
+        extra = [
+            n for n in own if n in _RESULT_FIELDS - template.keys() and not is_blank(record[n])
+        ]
+        # The options are the likelier cause, and early exit changes other fields too.
+        for name in sorted(missing + extra, key=lambda name: name not in _FLAGS_OF_FIELD)[:1]:
+            has = f"has {'no ' * (name in missing)}`{name}`"
+            if name == "novelty":
+                raise OptionError(
+                    f"Row {row} {has}, so it was scored {'before' if name in missing else 'with'} "
+                    "a `fit novelty`, unlike this bundle. Name the bundle as it was then."
+                )
+            raise misfit(row, has, _FLAGS_OF_FIELD.get(name, ("--method", "--raw")))
+
+
+def check_values(fields: Fields, rows: Array, rules: ResultRules) -> None:
+    for is_otherwise, finding, flags in _tests(fields, rules):
+        if is_otherwise.any():
+            row = int(rows[is_otherwise.argmax()])
+            raise misfit(row, finding, flags)
+
+
+def misfit(row: int, finding: str, flags: Sequence[str]) -> OptionError:
+    return OptionError(
+        f"Row {row} {finding}, so it does not fit these options. Check "
+        f"{' and '.join(map(option, flags))} against what `score` was given, and name the bundle "
+        "as it was calibrated then."
+    )
+
+
+def _tests(fields: Fields, rules: ResultRules) -> Iterator[tuple[Array, str, Sequence[str]]]:
+    watch, output = watch_of(rules.bundle.manifest.task), rules.head.output
+    if rules.head.sampler == "none" and not rules.sampling.early_exit:
+        otherwise = watch.calibrated_otherwise(fields, rules.calibrator, output)
+        yield otherwise, "is calibrated in another way", ("--raw", "--method")
+    if rules.measure:
+        stated, own = fields["uncertainty"], fields[rules.measure]
+        otherwise = surely_above(stated, own) | surely_below(stated, own)
+        yield otherwise, f"has an `uncertainty` that is not its `{rules.measure}`", ("--measure",)
+    if rules.cover:
+        otherwise = watch.covered_otherwise(fields, rules.cover, output)
+        flags = ("--coverage", "--keep-top") if "set" in fields else ("--coverage",)
+        yield otherwise, "has a set or an interval of another size", flags
+    if rules.deferral:
+        yield _deferred_otherwise(fields, rules), "is deferred by other thresholds", _LIMITS
+
+
+def _deferred_otherwise(fields: Fields, rules: ResultRules) -> Array:
+    deferral, reasons = rules.deferral, fields["defer_reason"]
+    assert deferral is not None
+    # For each reason in turn, the rows to which it surely applies, and those to which it cannot.
+    tests = {}
+    if (level := deferral.novel_above) is not None:
+        tests["novel"] = _sides(1 - fields["novelty"], 1 - level)[::-1]  # its digits are near 1
+    if floors := deferral.miss_floors:
+        manifest = rules.bundle.manifest
+        given = watch_of(manifest.task).answers(fields["prediction"], manifest.labels)
+        chances = np.where(given[:, list(floors)], -1, fields["probabilities"][:, list(floors)])
+        above, below = _sides(chances, np.array(list(floors.values())))
+        tests["may-miss"] = np.asarray(above.any(axis=1)), np.asarray(below.all(axis=1))
+    if deferral.uncertain_above is not None:
+        tests["uncertain"] = _sides(fields["uncertainty"], deferral.uncertain_above)
+    is_undecided, otherwise = np.ones(len(reasons), bool), fields["defer"] != reasons.astype(bool)
+    for reason, (applies, cannot) in tests.items():
+        otherwise |= is_undecided & np.where(reasons == reason, cannot, applies)
+        is_undecided &= reasons != reason
+    return np.asarray(otherwise | (is_undecided & fields["defer"]))
+
+
+def _sides(values: Array, limit: Array | float) -> tuple[Array, Array]:
+    return surely_above(values, limit), surely_below(values, limit)

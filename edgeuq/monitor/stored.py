@@ -1,0 +1,134 @@
+"""What a monitor writes. These classes are the stored formats; docs/monitor.md describes them."""
+
+import dataclasses
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeVar
+
+from edgeuq.atomic import atomic_file
+from edgeuq.bundle.decoding import NewerFormatError, decode_document
+from edgeuq.errors import EdgeuqError, first_line
+
+SUMMARY_FORMAT, STATE_FORMAT = "edgeuq-monitor", "edgeuq-monitor-state"
+_VERSION = 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class Alarm:
+    """A change that the monitor found. Rows are counted over the whole stream, from 1."""
+
+    row: int  # the row at which the evidence became enough
+    since: int  # about where the change began
+    what: str  # a field that moved, or the option whose promise is broken
+    message: str
+    observed: float  # the share of rows that `message` tells of
+    expected: float  # that share in the reference, or the most that was promised
+    until: int  # the last row at which the evidence was found again
+    repeat: bool = False  # whether it reminds of a change that an earlier alarm told of
+
+
+@dataclass(frozen=True, kw_only=True)
+class EventHistory:
+    """One event's share of the rows, in each stretch of the stream."""
+
+    name: str
+    expected: float
+    hits: tuple[float, ...]
+    trials: tuple[float, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class SubjectHistory:
+    what: str
+    title: str
+    events: tuple[EventHistory, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class StreamSummary:
+    """What a monitor has seen. It holds counts and no rows, and does not grow with the stream."""
+
+    format: str = SUMMARY_FORMAT
+    format_version: int = _VERSION
+    bundle: str
+    options: str  # as flags of `score`
+    reference_rows: int
+    false_alarm_every: int
+    every: int
+    rows: int
+    watched: int  # those that were looked at, and had a result
+    errors: int  # those that had an `error` in its place
+    labelled: int  # those of the watched that had a label
+    alarm_count: int
+    alarms: tuple[Alarm, ...]  # one for each change: the first ones and the latest
+    stretch_rows: int  # how many rows each entry of a history spans
+    subjects: tuple[SubjectHistory, ...]
+
+    def __post_init__(self) -> None:
+        counts = (self.rows, self.watched, self.errors, self.labelled, self.stretch_rows - 1)
+        if min(counts) < 0:
+            raise ValueError("a count is negative")
+        events = [event for subject in self.subjects for event in subject.events]
+        lengths = {len(cells) for event in events for cells in (event.hits, event.trials)}
+        if not lengths <= {-(-self.rows // self.stretch_rows)}:
+            raise ValueError("its histories do not span its rows")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Episode:
+    """A change that may still be going on."""
+
+    alarm: Alarm
+    pace: int  # the most rows that its evidence has taken to gather
+    told_at: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class StoredTrack:
+    """Its arrays are flat."""
+
+    levels: tuple[float, ...]
+    zero_rows: tuple[int, ...]
+    trials: tuple[int, ...]
+    alarms: int
+    episode: Episode | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Bookmark:
+    """How far a file was read, and how to know it again."""
+
+    name: str  # its path, and any column of labels
+    results: int
+    first: str  # a hash of the first result
+    last: str  # and of the last that was read
+
+
+@dataclass(frozen=True, kw_only=True)
+class StoredState:
+    format: str = STATE_FORMAT
+    format_version: int = _VERSION
+    identity: str  # of the reference and the promises
+    summary: StreamSummary
+    tracks: dict[str, StoredTrack]
+    bookmarks: tuple[Bookmark, ...]
+
+
+Document = TypeVar("Document", StreamSummary, StoredState)
+
+
+def write_document(path: Path, document: StreamSummary | StoredState) -> None:
+    content = json.dumps(dataclasses.asdict(document), separators=(",", ":"))
+    with atomic_file(path) as stream:
+        stream.write(f"{content}\n".encode())
+
+
+def read_document(path: Path, kind: type[Document], what: str, remedy: str) -> Document:
+    try:
+        return decode_document(kind, path.read_bytes(), kind.format, _VERSION, what)
+    except OSError as error:
+        raise EdgeuqError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
+    except ValueError as error:
+        remedy = "Upgrade edgeuq." if isinstance(error, NewerFormatError) else remedy
+        raise EdgeuqError(f"Cannot read {path}: {first_line(error)}. {remedy}") from error

@@ -1,0 +1,215 @@
+"""What is watched: the reference and each promise, as yes-or-no events with a bound on each."""
+
+import math
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from edgeuq.arrays import Array
+from edgeuq.errors import EdgeuqWarning
+from edgeuq.monitor.sums import highest_rates
+from edgeuq.runtime import fitted_parts
+from edgeuq.runtime.plan import ResultRules
+from edgeuq.tasks.watching import Fields, watch_of
+from edgeuq.uncertainty.calibration import Calibration
+from edgeuq.uncertainty.conformal import conformal_rank
+from edgeuq.uncertainty.reference import Reference, marks_of_ranks
+from edgeuq.uncertainty.support import CONFIDENCE
+
+_RISK = 1 - CONFIDENCE  # that the rows behind a bound were an unlucky sample
+_FEWEST_TO_FALL = 10  # an answer with fewer reference rows could vanish, and prove nothing
+_MOST_DRAWN = 6
+
+
+class Event(NamedTuple):
+    """It reads: `moved`: since about row 9, 3 of 4 `among` `happened`, `against`."""
+
+    moved: str
+    happened: str
+    against: str
+    expected: float
+    bound: float  # the highest rate that is no change
+    among: str = "rows"
+
+
+@dataclass(frozen=True, eq=False)
+class Subject:
+    what: str
+    title: str
+    events: Sequence[Event]
+    # [rows, events], from the fields and the truth. NaN where a row says nothing of an event.
+    hits: Callable[[Fields, Array], Array]
+    needs_labels: bool = False
+    drawn: Sequence[int] = range(_MOST_DRAWN)  # the events that a summary keeps a history of
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "drawn", [at for at in self.drawn if at < len(self.events)])
+
+
+def subjects_of(rules: ResultRules, fit: Calibration, reference: Reference) -> list[Subject]:
+    profile = reference.raw if rules.options.raw else reference.calibrated
+    marks = {name: (table, reference.rows) for name, table in profile.marks.items()}
+    if not rules.novelty or fit.novelty_file != rules.novelty_file:
+        marks.pop("novelty", None)
+        marks = _novelty_by_its_own_ranks(rules) | marks
+    risk = _RISK / (len(marks) + bool(len(profile.answers)))
+    subjects = [_of_number(name, table, rows, risk) for name, (table, rows) in marks.items()]
+    if len(profile.answers):
+        subjects.append(_of_answers(rules, profile.answers, reference.rows, risk))
+    return [*subjects, *_of_coverage(rules, fit), *_of_limits(rules)]
+
+
+def share_text(share: float) -> str:
+    return f"{share:.0%}" if share >= 0.1 or not share else f"{100 * share:.2g}%"
+
+
+def _novelty_by_its_own_ranks(rules: ResultRules) -> dict[str, tuple[Array, int]]:
+    """For a fit that the calibration did not measure. Its held-out rows serve if they are the
+    calibration's. Others may be training rows, which are more familiar than any new row is."""
+    if not (novelty := rules.novelty):
+        return {}
+    held_out = novelty.ranked_only
+    seen = fitted_parts.calibration_hashes(rules.bundle, rules.sampling)
+    if held_out is not None and 2 * np.isin(held_out, seen).sum() > len(held_out):
+        levels = watch_of(rules.bundle.manifest.task).marks["novelty"]
+        return {"novelty": (marks_of_ranks(novelty.ranked_among, levels), novelty.ranked_among)}
+    warnings.warn(
+        "Novelty is not watched, since it was fitted after the calibration or on its rows. On "
+        "rows that `fit novelty` was not fitted on, run: "
+        f"{fitted_parts.calibrate_command(rules.bundle, rules.sampling)}",
+        EdgeuqWarning,
+        stacklevel=6,
+    )
+    return {}
+
+
+def _of_number(field: str, marks: Array, rows: int, risk: float) -> Subject:
+    sides, cuts, counts = marks
+    bounds = highest_rates(counts, rows, risk / len(counts))
+    what = "confidence" if field == "least_confidence" else field
+    events = []
+    for side, cut, count, bound in zip(sides, cuts, counts, bounds, strict=True):
+        # Enough digits to tell the cuts apart, also where they crowd together near 1.
+        nearest = min((abs(cut - other) for other in cuts if other != cut), default=0) or abs(cut)
+        decimals = max(0, 1 - math.floor(math.log10(min(nearest, abs(cut)) or 1)))
+        rises, shown = (side > 0, cut) if what == field else (side < 0, 1 - cut)
+        events.append(
+            _in_reference(
+                f"The {what} {'rose' if rises else 'fell'}",
+                f"had a {what} {'above' if rises else 'under'} {shown:,.{min(decimals, 12)}f}",
+                count / rows,
+                bound,
+            )
+        )
+    return Subject(
+        what,
+        what.capitalize(),
+        events,
+        lambda fields, _: sides * fields[field][:, None] > sides * cuts,
+    )
+
+
+def _of_answers(rules: ResultRules, counts: Array, rows: int, risk: float) -> Subject:
+    labels, watch = rules.bundle.manifest.labels, watch_of(rules.bundle.manifest.task)
+    names = watch.name_answers(labels)
+    # Of two answers that exclude each other, one's fall is the other's rise.
+    may_fall = len(counts) > 2
+    common = np.flatnonzero((counts >= _FEWEST_TO_FALL) & may_fall)
+    every = np.append(counts, rows - counts[common])
+    bounds = highest_rates(every, rows, risk / (len(counts) * (1 + may_fall)))
+    told = [(f"{name} became more common", f"were given {name}") for name in names]
+    told += [(f"{names[at]} became rarer", f"were not given {names[at]}") for at in common]
+    events = [
+        _in_reference(f"The prediction {moved}", happened, count / rows, bound)
+        for (moved, happened), count, bound in zip(told, every, bounds, strict=True)
+    ]
+
+    def hits(fields: Fields, truth: Array) -> Array:
+        given = watch.answers(fields["prediction"], labels)
+        return np.hstack([given, ~given[:, common]])
+
+    return Subject("prediction", "Mix of predictions", events, hits, drawn=_commonest(counts))
+
+
+def _of_coverage(rules: ResultRules, fit: Calibration) -> Iterator[Subject]:
+    """Coverage holds on average over calibration files, so this file's own may be a bit lower."""
+    if (coverage := rules.options.coverage) is None:
+        return
+    labels, watch = rules.bundle.manifest.labels, watch_of(rules.bundle.manifest.task)
+    counts, allowed = watch.coverage_rows(fit, labels), 1 - coverage
+    bounds = {}
+    for rows in set(counts.tolist()):
+        beyond = np.array([rows - conformal_rank(rows, coverage)])
+        has_limit = beyond[0] >= 0  # or else the label is in every set
+        bounds[rows] = highest_rates(beyond, rows, _RISK / len(counts))[0] if has_limit else allowed
+    events = [
+        Event(
+            "The promise of coverage is broken",
+            "were not covered",
+            f"where a coverage of {coverage} allows {share_text(allowed)}",
+            allowed,
+            max(bounds[rows], allowed),
+            f"labelled rows of {labels[at]!r}" if fit.per_class else "labelled rows",
+        )
+        for at, rows in enumerate(counts.tolist())
+    ]
+    yield Subject(
+        "coverage",
+        "Rows that are not covered",
+        events,
+        lambda fields, truth: watch.uncovered(fields, truth, fit.per_class),
+        needs_labels=True,
+        drawn=_commonest(counts),
+    )
+
+
+def _of_limits(rules: ResultRules) -> Iterator[Subject]:
+    """The limits on errors and misses have their confidence already, and are their own bounds."""
+    if (deferral := rules.deferral) is None:
+        return
+    labels, watch = rules.bundle.manifest.labels, watch_of(rules.bundle.manifest.task)
+
+    def wrong(fields: Fields, truth: Array) -> Array:
+        differs = watch.answers(fields["prediction"], labels) != watch.true_answers(truth, labels)
+        return np.where(fields["defer"], np.nan, differs.any(axis=1))[:, None]
+
+    def missed(fields: Fields, truth: Array) -> Array:
+        given = watch.answers(fields["prediction"], labels)[:, list(deferral.miss_limits)]
+        is_true = watch.true_answers(truth, labels)[:, list(deferral.miss_limits)]
+        return np.where(is_true, ~given & ~fields["defer"][:, None], np.nan)
+
+    if (limit := rules.options.max_error) is not None:
+        event = _within_limit("errors", "were wrong", limit, limit, "accepted rows with a label")
+        yield Subject("max-error", "Errors among accepted rows", [event], wrong, needs_labels=True)
+    if deferral.miss_limits:
+        events = [
+            _within_limit("misses", "were missed", each, each, f"labelled rows of {labels[at]!r}")
+            for at, each in deferral.miss_limits.items()
+        ]
+        yield Subject("max-miss", "Misses", events, missed, needs_labels=True)
+    if rules.novelty and (level := deferral.novel_above) is not None:
+        rows = rules.novelty.ranked_among
+        (bound,) = highest_rates(marks_of_ranks(rows, [level])[2], rows, _RISK)
+        yield Subject(
+            "max-novelty",
+            "Rows deferred as novel",
+            [_within_limit("novelty", "were deferred as novel", 1 - level, bound, "rows")],
+            lambda fields, _: (fields["defer_reason"] == "novel")[:, None],
+        )
+
+
+def _in_reference(moved: str, happened: str, share: float, bound: float) -> Event:
+    against = f"against {share_text(share)} of the calibration rows"
+    return Event(moved, happened, against, float(share), float(bound))
+
+
+def _within_limit(on: str, happened: str, allowed: float, bound: float, among: str) -> Event:
+    against = f"where it allows {share_text(allowed)}"
+    return Event(f"The limit on {on} is exceeded", happened, against, allowed, float(bound), among)
+
+
+def _commonest(counts: Array) -> list[int]:
+    return [int(at) for at in np.argsort(-counts, kind="stable")[:_MOST_DRAWN]]

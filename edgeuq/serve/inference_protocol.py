@@ -1,0 +1,168 @@
+"""The Open Inference Protocol, version 2, with Triton's extension for binary tensors."""
+
+import json
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from edgeuq.arrays import Array
+from edgeuq.serve.asking import Answer, Asked, Refusal, TensorLayout, check_row_count, json_object
+from edgeuq.tables.table import show
+
+HEADER_LENGTH = "inference-header-content-length"  # of the JSON, where binary data follows it
+MODEL_VERSION = "1"  # the protocol's clients count versions; a bundle's own is a parameter
+
+_NUMBERS = {
+    "BOOL": "?",
+    **{f"INT{8 * size}": f"<i{size}" for size in (1, 2, 4, 8)},
+    **{f"UINT{8 * size}": f"<u{size}" for size in (1, 2, 4, 8)},
+    **{f"FP{8 * size}": f"<f{size}" for size in (2, 4, 8)},
+}
+_OF_KIND = {"b": "BOOL", "i": "INT64", "u": "INT64", "f": "FP64"}
+_PREFIX = 4  # bytes that give the length of each element of BYTES
+_MOST_AXES = 16
+_EXAMPLE = '{"inputs": [{"name": ..., "shape": [...], "datatype": ..., "data": [...]}]}'
+
+
+@dataclass(frozen=True)
+class Inference:
+    """One request."""
+
+    asked: Asked
+    outputs: Mapping[str, bool]  # whether each is wanted as binary data
+    id: Any
+
+
+def output_layouts(fields: Mapping[str, Array]) -> list[TensorLayout]:
+    return [
+        TensorLayout(name, _datatype(values), (-1, *values.shape[1:]))
+        for name, values in fields.items()
+    ]
+
+
+def read_inference(
+    body: bytes, header_length: str | None, layout: TensorLayout, fields: Mapping[str, Array]
+) -> Inference:
+    split = len(body)
+    if header_length is not None:
+        is_count = header_length.isascii() and header_length.isdigit() and len(header_length) < 12
+        if not is_count or (split := int(header_length)) > len(body):
+            raise _bad(f"The header {HEADER_LENGTH} must count the body's first bytes, its JSON.")
+    document = json_object(body[:split], _EXAMPLE)
+    tensors, parameters = document["inputs"], _parameters(document)
+    if len(tensors) != 1 or not isinstance(tensors[0], dict):
+        raise _bad(f"This model takes one input, named {layout.name!r}. Send {_EXAMPLE}.")
+    if (name := tensors[0].get("name")) != layout.name:
+        raise _bad(f"This model's input is named {layout.name!r}, not {show(name)}.")
+    asked = Asked(list(_tensor(tensors[0], body[split:])), parameters.get("sample_rate"), False)
+    is_binary = bool(parameters.get("binary_data_output"))
+    wanted = document.get("outputs") or [{"name": name} for name in fields]
+    outputs = {}
+    for output in wanted if isinstance(wanted, list) else [wanted]:
+        name = output.get("name") if isinstance(output, dict) else output
+        if not isinstance(output, dict) or not isinstance(name, str) or name not in fields:
+            raise _bad(f"There is no output {show(name)}. Name any of: {', '.join(fields)}.")
+        outputs[name] = bool(_parameters(output).get("binary_data", is_binary))
+    return Inference(asked, outputs, document.get("id"))
+
+
+def write_inference(inference: Inference, answer: Answer, model: str) -> tuple[bytes, bytes]:
+    """The JSON, and the binary data that follows it."""
+    outputs, binary = [], []
+    for name, is_binary in inference.outputs.items():
+        values = answer.fields[name]
+        datatype = _datatype(values)
+        output: dict[str, Any] = {"name": name, "datatype": datatype, "shape": values.shape}
+        if is_binary:
+            binary.append(_as_bytes(values, datatype))
+            output["parameters"] = {"binary_data_size": len(binary[-1])}
+        else:
+            output["data"] = _as_list(values, datatype)
+        outputs.append(output)
+    document = {"model_name": model, "model_version": MODEL_VERSION, "outputs": outputs}
+    more: dict[str, Any] = {} if inference.id is None else {"id": str(inference.id)}
+    if answer.warnings:
+        more["parameters"] = {"warnings": " ".join(answer.warnings)}
+    return json.dumps(document | more).encode(), b"".join(binary)
+
+
+def _tensor(tensor: Mapping[str, Any], binary: bytes) -> Array:
+    shape, datatype = tensor.get("shape"), tensor.get("datatype")
+    is_shape = isinstance(shape, list) and len(shape) <= _MOST_AXES
+    if not (is_shape and shape and all(type(size) is int and size >= 0 for size in shape)):
+        raise _bad(f"The shape {show(shape)} is not a list of sizes, with the rows first.")
+    check_row_count(shape[0])
+    if datatype not in ("BYTES", *_NUMBERS):
+        raise _bad(f"The datatype {show(datatype)} is none of BYTES, {', '.join(_NUMBERS)}.")
+    size = _parameters(tensor).get("binary_data_size")
+    if (size or 0) != len(binary):
+        raise _bad(
+            f"{len(binary):,} bytes follow the JSON, and binary_data_size is {show(size)}. Correct "
+            f"it, or the header {HEADER_LENGTH}."
+        )
+    try:
+        values = _of_list(tensor["data"], datatype) if size is None else _of_bytes(binary, datatype)
+    except (KeyError, ValueError, TypeError, ArithmeticError) as error:
+        raise _bad(f"The input's data is missing, or is not all of datatype {datatype}.") from error
+    if values.size != math.prod(shape) or not values.size:
+        raise _bad(f"The input has {values.size:,} values, which do not fill {show(shape)}.")
+    return values.reshape(shape)
+
+
+def _of_list(data: Any, datatype: str) -> Array:
+    """It may be flat or nested. A cast would turn 1.5 into 1, and "7" into 7."""
+    values = np.array(data, object).ravel()
+    kind = "U" if datatype == "BYTES" else np.dtype(_NUMBERS[datatype]).kind
+    allowed: dict[str, set[type]] = {"U": {str}, "b": {bool}, "f": {int, float}}
+    if not set(map(type, values)) <= allowed.get(kind, {int}):
+        raise TypeError
+    with np.errstate(over="ignore"):  # an infinity is refused with its row
+        return values if kind == "U" else np.array(values.tolist(), _NUMBERS[datatype])
+
+
+def _of_bytes(binary: bytes, datatype: str) -> Array:
+    if datatype != "BYTES":
+        return np.frombuffer(binary, _NUMBERS[datatype])
+    elements, end = [], 0
+    while end < len(binary):
+        start = end + _PREFIX
+        if (end := start + int.from_bytes(binary[end:start], "little")) > len(binary):
+            raise ValueError
+        elements.append(binary[start:end])
+    return np.array(elements, object)
+
+
+def _as_list(values: Array, datatype: str) -> list[Any]:
+    """A tensor has no null, so a missing text is an empty one."""
+    cells: list[Any] = values.ravel().tolist()
+    if datatype == "BYTES":
+        return [cell or "" for cell in cells]
+    return [cell if math.isfinite(cell) else None for cell in cells]
+
+
+def _as_bytes(values: Array, datatype: str) -> bytes:
+    if datatype != "BYTES":
+        return values.astype(_NUMBERS[datatype]).tobytes()
+    texts = (text.encode() for text in _as_list(values, datatype))
+    return b"".join(len(text).to_bytes(_PREFIX, "little") + text for text in texts)
+
+
+def _datatype(values: Array) -> str:
+    return _OF_KIND.get(values.dtype.kind, "BYTES")
+
+
+def _parameters(owner: Mapping[str, Any]) -> Mapping[str, Any]:
+    parameters = owner.get("parameters") or {}
+    if not isinstance(parameters, dict):
+        raise _bad(f'"parameters" must be an object, not {show(parameters)}.')
+    for name in ("classification", "shared_memory_region"):  # ignoring these would mislead
+        if parameters.get(name):
+            raise _bad(f"This server does not have the extension for {name!r}. Leave it out.")
+    return parameters
+
+
+def _bad(message: str) -> Refusal:
+    return Refusal(400, message)

@@ -1,0 +1,156 @@
+"""What is served: one version of a bundle at a time, with a monitor on its results."""
+
+import contextvars
+import gc
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from edgeuq.arrays import Array
+from edgeuq.bundle import Bundle, BundlePath, open_snapshot
+from edgeuq.bundle.reading import SUFFIX
+from edgeuq.bundle.stored_files import Stamp, stamp_of
+from edgeuq.errors import EdgeuqError, first_line
+from edgeuq.monitor.watching import Sensitivity, Watch
+from edgeuq.runtime.engine.opening import open_to_run
+from edgeuq.runtime.plan import ScorePlan
+from edgeuq.scoring.job import Job
+from edgeuq.serve.batching import Batcher
+from edgeuq.serve.metrics import ServerMetrics
+from edgeuq.tables import ReadOptions
+
+_LOOK_SECONDS = 0.5  # between looks at the folder, and at the results since the last look
+_RETRY_SECONDS = 60  # for a folder that failed and has not changed: the disk may have been full
+
+
+@dataclass(frozen=True)
+class Served:
+    """A request takes it once, so a reload never shows it parts of two versions."""
+
+    plan: ScorePlan
+    fields: dict[str, Array]  # of a result, with no rows
+    watch: Watch | None
+    why_unwatched: str | None
+
+    @property
+    def name(self) -> str:
+        return self.plan.bundle.name.removesuffix(SUFFIX)
+
+    def describe(self) -> str:
+        bundle = self.plan.bundle
+        return f"{bundle.name} (version {bundle.version}) on {self.plan.engine.device}"
+
+
+class Service:
+    """Inside `with`, one thread scores and another follows the folder and feeds the monitor."""
+
+    def __init__(
+        self,
+        bundle: BundlePath,
+        job: Job,
+        reading: ReadOptions,
+        sensitivity: Sensitivity,
+        say: Callable[[str], None],
+    ) -> None:
+        self.job, self.say, self._sensitivity = job, say, sensitivity
+        self.served = self._opened(open_to_run(bundle), None)
+        self.reload_error: str | None = None
+        self.metrics = ServerMetrics(lambda: self.served.watch, lambda: bool(self.reload_error))
+        self.batcher = Batcher(reading, self._note)
+        self._failed: tuple[dict[str, Stamp | None], float] | None = None
+        self._unseen: list[dict[str, Array]] = []  # results that the monitor has yet to see
+        self._unseen_rows = 0
+        self._lock = threading.RLock()  # for those, the monitor, and a swap of versions
+        self._stopping = threading.Event()
+        self._threads = [
+            threading.Thread(target=contextvars.copy_context().run, args=(work,), daemon=True)
+            for work in (self.batcher.run, self._follow)
+        ]
+
+    def __enter__(self) -> "Service":
+        for thread in self._threads:
+            thread.start()
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._stopping.set()
+        self.batcher.stop()
+        for thread in self._threads:
+            thread.join()
+        self.catch_up()
+
+    def catch_up(self) -> None:
+        """The monitor takes results in bulk, where it costs a request next to nothing."""
+        with self._lock:
+            parts, self._unseen, self._unseen_rows = self._unseen, [], 0
+            if parts and (watch := self.served.watch):
+                fields = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+                for alarm in watch.observe_all(fields):
+                    self.say(f"Alarm at row {alarm.row:,}. {alarm.message}")
+
+    def _note(self, plan: ScorePlan, fields: dict[str, Array]) -> None:
+        self.metrics.count_batch(fields)
+        with self._lock:
+            if plan is self.served.plan and len(fields["prediction"]):
+                self._unseen.append(fields)
+                self._unseen_rows += len(fields["prediction"])
+            if self._unseen_rows >= 1024:  # the other thread may be busy with a reload
+                self.catch_up()
+
+    def _follow(self) -> None:
+        version = self.served.plan.bundle.version
+        while not self._stopping.wait(_LOOK_SECONDS):
+            if version != (version := self.served.plan.bundle.version):
+                gc.collect()  # the traceback of a bad request may hold the old model in a cycle
+            self.catch_up()
+            self._reload_if_changed()
+
+    def _reload_if_changed(self) -> None:
+        current = self.served
+        folder = current.plan.bundle.folder
+        stamps = _stamps(folder)
+        if self._failed and self._failed[0] == stamps and time.monotonic() < self._failed[1]:
+            return
+        try:
+            if current.plan.bundle.is_stale():
+                bundle = open_snapshot(folder)
+                bundle.verify()  # it has just changed, and may still be changing
+                self._swap(self._opened(bundle, current))
+        except Exception as error:
+            cause = str(error) if isinstance(error, EdgeuqError) else f"{first_line(error)}."
+            if cause != self.reload_error:
+                self.metrics.count_reload("failed")
+                self.say(f"Still serving {current.describe()}, since its folder fails. {cause}")
+            self._failed, self.reload_error = (stamps, time.monotonic() + _RETRY_SECONDS), cause
+        else:
+            self._failed = self.reload_error = None
+
+    def _swap(self, served: Served) -> None:
+        with self._lock:
+            self.catch_up()
+            self.served = served
+        self.metrics.count_reload("loaded")
+        self.say(f"Now serving {served.describe()}")
+
+    def _opened(self, bundle: Bundle, earlier: Served | None) -> Served:
+        plan = self.job.open(bundle)
+        fields = plan.no_scores().fields()
+        try:
+            watch = Watch(plan, self._sensitivity)
+        except EdgeuqError as error:
+            self.say(f"The results are not monitored. {error}")
+            return Served(plan, fields, None, str(error))
+        if earlier and earlier.watch and earlier.watch.identity == watch.identity:
+            watch = earlier.watch  # the same reference and promises, so the evidence stands
+        return Served(plan, fields, watch, None)
+
+
+def _stamps(folder: Path) -> dict[str, Stamp | None]:
+    with suppress(OSError):
+        return {path.name: stamp_of(path) for path in folder.iterdir()}
+    return {}

@@ -1,0 +1,139 @@
+"""The calibrator that can move a class: `softmax(z / T + b)` (Alexandari et al. 2020).
+
+It is stored as [1 + classes]: 1 / T, then each class's bias. A Gaussian prior pulls the biases
+toward 0, by an amount that is cross-validated, so that it is safe with few rows a class. As for a
+curve, a fit takes logits [rows, K, classes], and its loss is the NLL of their mean softmax.
+"""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from edgeuq.arrays import Array
+from edgeuq.tasks.classification.curves import (
+    MAX_TEMPERATURE,
+    first_samples,
+    fit_curve,
+    gaps_below_top,
+    name_temperature,
+    row_losses,
+)
+
+_PRIOR_PRECISIONS = (1e4, 100.0, 10.0, 3.0, 1.0, 0.3, 0.03)  # each fit starts from the one before
+_FOLDS = 5
+_FIT_VALUES, _FOLD_VALUES = 2**21, 2**18  # a larger K is represented by its first samples
+_ROW_VALUES = 2**22  # past this many logits of one sample, the first rows stand for the rest
+_FEWEST_ROWS = 100
+
+
+def apply_biases(logits: Array, calibrator: Array) -> Array:
+    calibrated: Array = calibrator[1:] - gaps_below_top(logits) * calibrator[0]
+    return calibrated
+
+
+def tune_biases(logits: Array, labels: Array) -> tuple[Array, str]:
+    """The calibrator and its name. Rows must be in random order."""
+    rows = slice(max(_ROW_VALUES // logits.shape[2], _FEWEST_ROWS))
+    logits, labels = logits[rows], labels[rows]
+    few = first_samples(logits, len(logits), _FOLD_VALUES)
+    start = np.append(fit_curve(few, labels, 1)[1], np.zeros(logits.shape[2]))
+    precision = _choose_precision(few, labels, start)
+    fitted = fit_biases(first_samples(logits, len(logits), _FIT_VALUES), labels, start, precision)
+    biases = f"biases {fitted[1:].min():.2f} to {fitted[1:].max():.2f}"
+    return fitted, f"{name_temperature(fitted[0])}, {biases}"
+
+
+def _choose_precision(logits: Array, labels: Array, start: Array) -> float:
+    """From the strongest prior toward weaker ones, until one is clearly worse than the best."""
+    # Not stratified: every fold would then share each class's chance surplus, and reward its fit.
+    folds = np.arange(len(labels)) % _FOLDS
+    fits, losses = [start] * _FOLDS, {}
+    for precision in _PRIOR_PRECISIONS:
+        losses[precision] = np.empty(len(labels))
+        for fold in range(_FOLDS):
+            out = folds == fold
+            fits[fold] = fit_biases(logits[~out], labels[~out], fits[fold], precision)
+            losses[precision][out] = _losses(logits[out], labels[out], fits[fold])
+        best = min(losses, key=lambda each: losses[each].sum())
+        if losses[precision].sum() > losses[best].sum() + 2:
+            break
+    gains = losses[_PRIOR_PRECISIONS[0]] - losses[best]
+    is_luck = gains.mean() <= gains.std() / len(gains) ** 0.5
+    return _PRIOR_PRECISIONS[0] if is_luck else best
+
+
+def fit_biases(logits: Array, labels: Array, start: Array, precision: float) -> Array:
+    """Newton's method within the bounds on T. It takes only steps that lower the penalised loss."""
+
+    def objective(fit: Array) -> float:
+        return float(_losses(logits, labels, fit).sum() + precision / 2 * fit[1:] @ fit[1:])
+
+    fit, least = start, objective(start)
+    for _ in range(100):
+        step, promised = _newton_step(logits, labels, fit, precision)
+        if promised < 1e-5:
+            break
+        step /= max(1, np.abs(step).max() / MAX_TEMPERATURE)
+        for halvings in range(30):
+            trial = fit - step / 2**halvings
+            trial[0] = np.clip(trial[0], 1 / MAX_TEMPERATURE, MAX_TEMPERATURE)
+            if (value := objective(trial)) < least:
+                break
+        else:
+            break
+        fit, least = trial, value
+    return fit
+
+
+def _losses(logits: Array, labels: Array, fit: Array) -> Array:
+    return row_losses(-gaps_below_top(apply_biases(logits, fit)), labels)
+
+
+def _newton_step(logits: Array, labels: Array, fit: Array, precision: float) -> tuple[Array, float]:
+    """The step, and its product with the gradient.
+
+    The Hessian holds each sample's share of the likelihood. It is never formed, since with a
+    thousand classes solving it would take longer than all the rest.
+    """
+    rows, k, classes = logits.shape
+    gaps = gaps_below_top(logits).reshape(rows * k, classes)
+    truth = np.arange(rows * k), labels.repeat(k)
+    logs = -gaps_below_top(fit[1:] - gaps * fit[0])
+    of_label, chances = logs[truth], np.exp(logs, out=logs)
+    totals = chances.sum(axis=1)
+    chances /= totals[:, None]
+    of_label = (of_label - np.log(totals)).reshape(rows, k)
+    shares = np.exp(of_label - np.logaddexp.reduce(of_label, axis=1, keepdims=True)).ravel()
+
+    gaps -= np.vecdot(gaps, chances)[:, None]
+    slope, expected = shares @ gaps[truth], shares @ chances
+    is_free = fit[0] > 1 / MAX_TEMPERATURE if slope > 0 else fit[0] < MAX_TEMPERATURE
+    surplus = expected - np.bincount(labels, minlength=classes) + precision * fit[1:]
+    gradient = np.append(slope * is_free, surplus)
+    cross = -np.einsum("r,rc,rc->c", shares, chances, gaps) * is_free
+    own = np.einsum("r,rc,rc,rc->", shares, chances, gaps, gaps) + 1e-9
+
+    def times(step: Array) -> Array:
+        biases = step[1:]
+        of_biases = (expected + precision) * biases - (shares * (chances @ biases)) @ chances
+        return np.append(own * step[0] + cross @ biases, cross * step[0] + of_biases)
+
+    step = _solve(times, gradient, np.append(own, expected + precision))
+    return step, float(step @ gradient)
+
+
+def _solve(times: Callable[[Array], Array], target: Array, diagonal: Array) -> Array:
+    """Conjugate gradients, preconditioned by about the matrix's diagonal."""
+    solution, residual = np.zeros_like(target), target.copy()
+    direction = residual / diagonal
+    size = first_size = residual @ direction
+    for _ in range(50):
+        if size <= 1e-8 * first_size:
+            break
+        pushed = times(direction)
+        length = size / (direction @ pushed)
+        solution += length * direction
+        residual -= length * pushed
+        size, before = residual @ (residual / diagonal), size
+        direction = residual / diagonal + size / before * direction
+    return solution

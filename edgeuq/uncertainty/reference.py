@@ -1,0 +1,84 @@
+"""What the calibration rows' results were like: a few counts, for a monitor to compare with."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from edgeuq.arrays import Array
+
+# A mark's level is the share of the reference on its near side. A negative one looks downward.
+HIGH = (0.5, 0.9, 0.99)
+MOSTLY_HIGH = (*HIGH, -0.9)
+BOTH_WAYS = (*HIGH, -0.5, -0.9, -0.99)
+
+_WRITTEN = 1e-6  # twice the most that a result's seven digits round away
+_BATCHING = 1e-4  # how far another batch or device may move a value
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Profile:
+    """Of one way of scoring."""
+
+    # By field, [3, marks]: 1 or -1 for the side that counts, the cut, and the rows beyond it.
+    marks: dict[str, Array]
+    answers: Array  # how many rows had each of the task's answers
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Reference:
+    calibration_file: str  # an earlier release replaces that, and leaves this behind
+    rows: int
+    calibrated: Profile
+    raw: Profile
+
+    def __post_init__(self) -> None:
+        for profile in (self.calibrated, self.raw):
+            tables = profile.marks.values()
+            if profile.answers.ndim != 1 or any(t.ndim != 2 or len(t) != 3 for t in tables):
+                raise ValueError("its arrays have the wrong shapes")
+            counts = np.concatenate([profile.answers, *(table[2] for table in tables)])
+            if self.rows < 1 or not ((counts >= 0) & (counts <= self.rows)).all():
+                raise ValueError("it counts rows that it does not have")
+            if not all(table.size and np.isin(table[0], (-1, 1)).all() for table in tables):
+                raise ValueError("a mark has no side")
+
+
+class ProfileRows:
+    """Gathers a profile from the rows' results, in any pieces."""
+
+    def __init__(self, levels: Mapping[str, Sequence[float]]) -> None:
+        self._levels = levels
+        self._values: dict[str, list[Array]] = {}
+        self._answers: list[Array] = []
+
+    def add(self, fields: Mapping[str, Array], answers: Array) -> None:
+        for name in self._levels.keys() & fields.keys():
+            self._values.setdefault(name, []).append(fields[name])
+        self._answers.append(answers.sum(axis=0))
+
+    def profile(self) -> Profile:
+        marks = {
+            name: marks_of(np.concatenate(self._values[name]), levels)
+            for name, levels in self._levels.items()
+            if name in self._values
+        }
+        return Profile(marks=marks, answers=np.sum(self._answers, axis=0))
+
+
+def marks_of(values: Array, levels: Sequence[float]) -> Array:
+    """Rows that tie stay on one side of a cut, however they are rounded later."""
+    marks = {}
+    for level in levels:
+        side = math.copysign(1, level)
+        ascending = np.sort(side * values.astype(np.float64))
+        value = ascending[min(math.ceil(abs(level) * len(values)), len(values)) - 1]
+        cut = value + _WRITTEN * abs(value) + _BATCHING * min(abs(value), np.ptp(ascending))
+        marks[side, side * cut] = np.count_nonzero(ascending > cut)
+    return np.array([(*mark, count) for mark, count in marks.items()]).T
+
+
+def marks_of_ranks(rows: int, levels: Sequence[float]) -> Array:
+    """For a field that is a rank among so many rows, and so is its own reference."""
+    return np.array([(1, level, math.ceil((1 - level) * rows - 1e-9)) for level in levels]).T
