@@ -21,7 +21,8 @@ def read_labelled(path: Path) -> tuple[list[str], list[str] | list[list[str]]]:
     with opener(path, "rt", encoding="utf-8", newline="") as stream:
         rows = list(csv.DictReader(stream))
     return [row["text"] for row in rows], [
-        row.get("label") or row["labels"].split(";") for row in rows
+        row["label"] if "label" in row else list(filter(None, row["labels"].split(";")))
+        for row in rows
     ]
 
 

@@ -167,9 +167,10 @@ def _tells_the_format(callback: Callback) -> Callback:
     def telling(**arguments: Any) -> None:
         from edgeuq.bundle import open_bundle
 
+        earlier = open_bundle(arguments["bundle"]).manifest.format_version
         callback(**arguments)
         stored = open_bundle(arguments["output"] or arguments["bundle"])
-        if (version := stored.manifest.format_version) > 1:
+        if (version := stored.manifest.format_version) > earlier:
             need = "so devices need edgeuq 0.2 or later"
             click.echo(f"\n{stored.name} has format {version}, {need}.")
 

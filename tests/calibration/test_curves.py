@@ -3,6 +3,7 @@ import pytest
 from scipy.optimize import minimize_scalar
 
 from edgeuq import EdgeuqWarning
+from edgeuq.tasks.classification.biases import apply_biases, tune_biases
 from edgeuq.tasks.classification.curves import apply_curve, fit_curve, tune_curve
 from edgeuq.tasks.classification.metrics import negative_log_likelihood
 from edgeuq.uncertainty.distributions import softmax
@@ -88,3 +89,5 @@ def test_samples_are_not_sharpened_into_votes():
     slopes = (curve, np.array([[0], [20]]))
     found, votes = (nll(apply_curve(logits, each), labels) for each in slopes)
     assert curve[1, 0] < 3 and found < votes / 2
+    with_biases, _ = tune_biases(*rows(400, 0, rng))
+    assert with_biases[0] < 3 and nll(apply_biases(logits, with_biases), labels) < votes / 2

@@ -7,6 +7,7 @@ import re
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
 
 import numpy as np
 import onnx
@@ -19,7 +20,7 @@ from edgeuq import EdgeuqWarning
 from edgeuq.bundle import open_bundle
 from edgeuq.export import export
 from edgeuq.export.building import fixed_int8
-from edgeuq.export.planning.real_rows import with_long_texts
+from edgeuq.modalities.text.export import TextPlan
 from edgeuq.pack import pack
 from tests.blobs import EXAMPLE_TEXTS, leaning_texts
 from tests.export.by_hand import run_graph, save_graph
@@ -100,12 +101,14 @@ def test_a_transformer_stays_close_and_its_rows_independent(fixed_text, text_bun
     check_rows_are_independent(fixed_text, texts, "mc", 1e-3)
 
 
-@pytest.mark.parametrize("paired", [False, True])
-def test_short_texts_are_also_joined_into_long_ones(paired, text_bundle):
+@pytest.mark.parametrize(("paired", "pads"), [(False, True), (True, True), (False, False)])
+def test_short_texts_are_also_joined_into_long_ones(paired, pads, text_bundle):
     opened, texts = open_bundle(text_bundle), ["a fine film", "bad film"] * 32
     modality, rows = opened.manifest.modality, [(t, t) for t in texts] if paired else texts
     prepare = modality.preprocessor(opened.path)
-    found = with_long_texts(rows, modality.lengths, prepare)
+    settings = replace(opened.manifest.preprocess, ignores_padding=pads)
+    plan = TextPlan(opened.manifest.inputs, settings, tokenizer=prepare.tokenizer)
+    found = plan.with_extremes(rows, prepare)
     assert found[:64] == rows and {type(each) for each in found} == {type(rows[0])}
     sizes = prepare(found).lengths
     assert sizes[64:].min() > sizes[:64].min() and sizes.max() > modality.lengths.most / 2

@@ -238,7 +238,7 @@ def test_a_calibration_belongs_to_the_exits_that_it_saw(folder, staged, copy_of,
     printed = run_cli("fit", "exits", folder / "train.csv", "--agreement", AGREEMENT)
     assert "on 150 held-out rows" in printed.stdout and "--holdout NEW_ROWS" in printed.stdout
     assert "the student" in printed.stdout and "0.9 (stored)" in printed.stdout
-    assert "With the model's labels" in printed.stdout and "has format 2" in printed.stdout
+    assert "With the model's labels" in printed.stdout and "has format" not in printed.stdout
     assert edgeuq.load(bundle).score(rows[:1]).calibrated
     with pytest.raises(EdgeuqError, match="not calibrated"):
         edgeuq.load(bundle, early_exit=True).score(rows[:1], coverage=0.9)
@@ -255,7 +255,7 @@ def test_calibrating_puts_an_exit_that_is_too_sure_on_the_others_scale(staged, c
     noise = np.random.default_rng(0).gumbel(size=true_logits.shape)
     truth = np.array(raw.labels)[(true_logits + noise).argmax(axis=1)]
     calibrate((rows[:2000], truth[:2000]), bundle, method="softmax", early_exit=True)
-    scores = edgeuq.load(bundle, early_exit=True).score(rows[2000:], max_error=0.5)
+    scores = edgeuq.load(bundle, early_exit=True).score(rows[2000:], max_error=0.3)
     assert (scores.prediction == raw.prediction[2000:]).all()
     np.testing.assert_allclose(scores.samples, raw.samples[2000:], atol=1e-5)
     right = scores.prediction == truth[2000:]
@@ -265,7 +265,7 @@ def test_calibrating_puts_an_exit_that_is_too_sure_on_the_others_scale(staged, c
     # A temperature alone would leave this at 1. The prior keeps it above the true 0.25.
     factors = np.ptp(np.log(scores.probabilities), axis=1) / np.ptp(scores.samples[:, 0], axis=1)
     assert 0.2 < factors[by_student].mean() / factors[~by_student].mean() < 0.6
-    assert (~scores.defer).mean() > 0.2 and right[~scores.defer].mean() > 0.5
+    assert 0.1 < scores.defer.mean() < 0.9 and right[~scores.defer].mean() > 0.7 > right.mean()
 
 
 def test_unfamiliar_rows_take_no_exit(staged, guarded):

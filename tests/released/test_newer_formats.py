@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 
 from edgeuq.bench import bench
@@ -53,3 +54,11 @@ def test_it_refuses_format_2_by_its_version(first_release, tmp_path, run_cli, hu
     for arguments in (("info", bundle), ("report", results, "-o", tmp_path / "report.html")):
         refusal = first_release(*arguments).stderr
         assert "it has format 2, and this edgeuq reads up to 1. Upgrade edgeuq" in refusal
+
+
+def test_only_the_command_that_raises_the_format_says_so(mlp_bundle, copy_of, run_cli, tmp_path):
+    np.savez(rows := tmp_path / "rows.npz", **dict(zip("Xy", blobs(200, 1), strict=True)))
+    arguments = ("calibrate", rows, "-b", copy_of(mlp_bundle), "--method", "mc")
+    first, second = run_cli(*arguments), run_cli(*arguments)
+    assert "has format 2, so devices need edgeuq 0.2" in first.stdout
+    assert second.exit_code == 0 and "has format" not in second.stdout

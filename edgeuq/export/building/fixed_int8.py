@@ -15,7 +15,7 @@ from edgeuq.arrays import Array
 from edgeuq.errors import EdgeuqError
 from edgeuq.export.building.convert import Converted, probe
 from edgeuq.export.checking.precision import Agreement, agreement
-from edgeuq.export.planning.real_rows import take, with_long_texts
+from edgeuq.export.planning.real_rows import take
 from edgeuq.graph.edit import name_of
 from edgeuq.graph.int8.fixing import FixedScales, fix_scales, fixable_layers
 from edgeuq.graph.int8.layers import Layer
@@ -74,7 +74,7 @@ def _fix(converted: Converted, full: Engine, rows: Inputs, scratch: Path, show: 
     shapes, layers = probe(model, blueprint.inputs, scratch), _fixable(model, converted)
     count = min(len(rows) * 2 // 3, _MOST_SCALE_ROWS)
     judged = take(rows, range(count, min(count + _MOST_JUDGED_ROWS, len(rows))))
-    setting = with_long_texts(take(rows, range(count)), full.modality.lengths, full.prepare)
+    setting = blueprint.inputs.with_extremes(take(rows, range(count)), full.prepare)
     scales = fix_scales(
         model,
         shapes,

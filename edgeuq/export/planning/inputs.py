@@ -17,7 +17,7 @@ from edgeuq.folders import module_for
 from edgeuq.graph.shapes import Probe
 from edgeuq.modalities import MODALITIES, Modality, Preprocess
 from edgeuq.modalities.modality import ModelInput, Preprocessor
-from edgeuq.tables import ReadOptions
+from edgeuq.tables import Inputs, ReadOptions
 
 _DTYPES = ("float32", "float64", "int64", "int32", "uint8", "bool")
 
@@ -47,6 +47,10 @@ class InputPlan:
         """With `ragged`, every row but the first is shorter, and padded."""
         rng = np.random.default_rng(seed)
         return Probe(rows, 0, {item.name: self._values(item, rows, rng) for item in self.inputs})
+
+    def with_extremes(self, rows: Inputs, prepare: Preprocessor) -> Inputs:
+        """Real rows, and any made from them that would drive the model's values further."""
+        return rows
 
     def probes(self) -> list[Probe]:
         """The three that `probe_shapes` wants. The first is of a typical short length."""

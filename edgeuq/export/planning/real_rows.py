@@ -1,7 +1,6 @@
 """Example rows that can be trusted to show what a model's values are like in use."""
 
 import os
-from collections.abc import Callable
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
@@ -11,13 +10,11 @@ import numpy as np
 
 from edgeuq.export.planning.examples import EXAMPLE_ROWS, example_arrays, is_given_as_arrays
 from edgeuq.export.planning.inputs import InputEvidence, InputPlan, plan_inputs
-from edgeuq.modalities.modality import Lengths, Prepared
 from edgeuq.modalities.reading import read_chunks, read_values
 from edgeuq.tables import Inputs
 from edgeuq.tables.rows import row_hashes
 
 _MOST_READ = 100_000
-_LONGEST_JOINED, _ROWS_FOR_A_JOINED = 512, 8
 
 
 def real_rows(given: InputEvidence, plan: InputPlan, first_rows: Any) -> Inputs:
@@ -34,22 +31,6 @@ def real_rows(given: InputEvidence, plan: InputPlan, first_rows: Any) -> Inputs:
         rows = read_values(rows, plan.modality, given.reading)
     positions = np.unique(row_hashes(rows), return_index=True)[1]  # in the order of their hashes
     return take(rows, positions)
-
-
-def with_long_texts(rows: Inputs, lengths: Lengths, prepare: Callable[[Any], Prepared]) -> Inputs:
-    """Adds texts that are several rows joined, since a few units grow far larger in long ones."""
-    if not lengths.pads or (sizes := prepare(rows).lengths) is None:  # only texts are padded
-        return rows
-    most = min(lengths.most, _LONGEST_JOINED) / sizes.mean()
-    if most < 2:
-        return rows
-    rng, joined = np.random.default_rng(0), list[Any]()
-    for count in np.linspace(2, most, len(rows) // _ROWS_FOR_A_JOINED).tolist():
-        parts = [rows[at] for at in rng.integers(len(rows), size=(round(count),))]
-        columns = zip(*((each,) if isinstance(each, str) else each for each in parts), strict=False)
-        first, *second = map(" ".join, columns)
-        joined.append((first, *second) if second else first)
-    return [*rows, *joined]
 
 
 def take(rows: Inputs, positions: Any) -> Inputs:

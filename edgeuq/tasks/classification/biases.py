@@ -11,6 +11,7 @@ import numpy as np
 
 from edgeuq.arrays import Array
 from edgeuq.tasks.classification.curves import (
+    FREE_SLOPE,
     MAX_TEMPERATURE,
     first_samples,
     fit_curve,
@@ -64,19 +65,21 @@ def _choose_precision(logits: Array, labels: Array, start: Array) -> float:
 
 def fit_biases(logits: Array, labels: Array, start: Array, precision: float) -> Array:
     """Newton's method within the bounds on T. It takes only steps that lower the penalised loss."""
+    # `start` is as steep as several samples may get before they turn into votes.
+    steepest = max(start[0], FREE_SLOPE) if logits.shape[1] > 1 else MAX_TEMPERATURE
 
     def objective(fit: Array) -> float:
         return float(_losses(logits, labels, fit).sum() + precision / 2 * fit[1:] @ fit[1:])
 
     fit, least = start, objective(start)
     for _ in range(100):
-        step, promised = _newton_step(logits, labels, fit, precision)
+        step, promised = _newton_step(logits, labels, fit, precision, steepest)
         if promised < 1e-5:
             break
         step /= max(1, np.abs(step).max() / MAX_TEMPERATURE)
         for halvings in range(30):
             trial = fit - step / 2**halvings
-            trial[0] = np.clip(trial[0], 1 / MAX_TEMPERATURE, MAX_TEMPERATURE)
+            trial[0] = np.clip(trial[0], 1 / MAX_TEMPERATURE, steepest)
             if (value := objective(trial)) < least:
                 break
         else:
@@ -89,7 +92,9 @@ def _losses(logits: Array, labels: Array, fit: Array) -> Array:
     return row_losses(-gaps_below_top(apply_biases(logits, fit)), labels)
 
 
-def _newton_step(logits: Array, labels: Array, fit: Array, precision: float) -> tuple[Array, float]:
+def _newton_step(
+    logits: Array, labels: Array, fit: Array, precision: float, steepest: float
+) -> tuple[Array, float]:
     """The step, and its product with the gradient.
 
     The Hessian holds each sample's share of the likelihood. It is never formed, since with a
@@ -107,7 +112,7 @@ def _newton_step(logits: Array, labels: Array, fit: Array, precision: float) -> 
 
     gaps -= np.vecdot(gaps, chances)[:, None]
     slope, expected = shares @ gaps[truth], shares @ chances
-    is_free = fit[0] > 1 / MAX_TEMPERATURE if slope > 0 else fit[0] < MAX_TEMPERATURE
+    is_free = fit[0] > 1 / MAX_TEMPERATURE if slope > 0 else fit[0] < steepest
     surplus = expected - np.bincount(labels, minlength=classes) + precision * fit[1:]
     gradient = np.append(slope * is_free, surplus)
     cross = -np.einsum("r,rc,rc->c", shares, chances, gaps) * is_free

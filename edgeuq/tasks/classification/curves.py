@@ -15,7 +15,7 @@ from edgeuq.errors import EdgeuqWarning
 
 MAX_TEMPERATURE = 20.0  # and its inverse is the least
 PIECES = {"auto": (1, 3, 6), "temperature": (1,)}  # the candidates of each --calibrator
-_FREE_SLOPE = 2.0  # past this, the samples of a row may be made into mere votes
+FREE_SLOPE = 2.0  # past this, the samples of a row may be made into mere votes
 _FOLDS = 5
 _FEW_CLASSES = 16
 _ROWS_TO_BEND = 50  # for each piece
@@ -92,9 +92,9 @@ def fit_curve(logits: Array, labels: Array, pieces: int) -> Array:
     margins = np.concatenate(
         [np.partition(gaps_below_top(logits[part]), 1, axis=2)[:, :, 1].copy() for part in parts]
     )
-    if logits.shape[1] > 1 and slope[0] > _FREE_SLOPE:
+    if logits.shape[1] > 1 and slope[0] > FREE_SLOPE:
         logits, labels = _with_a_miss(logits, labels, float(np.median(margins)))
-        slope = np.maximum(_descend(logits, labels, whole, np.ones(1), 0), _FREE_SLOPE)
+        slope = np.maximum(_descend(logits, labels, whole, np.ones(1), 0), FREE_SLOPE)
     starts = np.unique(np.append(0, np.quantile(margins, np.arange(1, pieces) / pieces)))
     if len(starts) == 1:
         return np.array([starts, slope])

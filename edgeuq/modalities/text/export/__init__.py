@@ -12,7 +12,7 @@ from edgeuq.errors import EdgeuqError, first_line
 from edgeuq.export.planning.inputs import InputEvidence, InputExport, InputPlan
 from edgeuq.export.tracing.source_model import Argument, SourceModel
 from edgeuq.graph.shapes import Probe
-from edgeuq.modalities.modality import ModelInput, Role
+from edgeuq.modalities.modality import ModelInput, Preprocessor, Role
 from edgeuq.modalities.text.export.raw_check import RawTextCheck
 from edgeuq.modalities.text.export.tokenizer_files import (
     LoadedTokenizer,
@@ -24,6 +24,7 @@ from edgeuq.modalities.text.export.tokenizer_files import (
 from edgeuq.modalities.text.tokens import TextSettings, token_feed
 from edgeuq.modalities.text.values import text_rows
 from edgeuq.spelling import option
+from edgeuq.tables import Inputs
 
 _ROLE_HINTS: tuple[tuple[str, Role], ...] = (
     ("mask", "attention_mask"),
@@ -35,6 +36,7 @@ _ROLE_HINTS: tuple[tuple[str, Role], ...] = (
 _OPTIONAL_ROLES = {"attention_mask": "attention_mask", "mask": "attention_mask"}
 _UNLIMITED_TOKENS = 100_000  # for a model with no limit of its own; it bounds memory
 _LONGEST_MINIMUM = 64
+_LONGEST_JOINED, _ROWS_FOR_A_JOINED = 512, 8
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,21 @@ class TextPlan(InputPlan):
         )
         lengths = [tokens, *(np.minimum(shorter, tokens) if ragged else [tokens] * (rows - 1))]
         return self.texts_of(lengths, tokens, rng)
+
+    def with_extremes(self, rows: Inputs, prepare: Preprocessor) -> Inputs:
+        """Adds texts that are several rows joined, since a few units grow far larger in those."""
+        sizes = prepare(rows).lengths
+        assert sizes is not None
+        most = min(self.settings.max_tokens, _LONGEST_JOINED) / sizes.mean()
+        if most < 2:
+            return rows
+        rng, joined = np.random.default_rng(0), list[Any]()
+        for count in np.linspace(2, most, len(rows) // _ROWS_FOR_A_JOINED).tolist():
+            parts = [rows[at] for at in rng.integers(len(rows), size=(round(count),))]
+            pairs = ((each,) if isinstance(each, str) else each for each in parts)
+            first, *second = map(" ".join, zip(*pairs, strict=False))
+            joined.append((first, *second) if second else first)
+        return [*rows, *joined]
 
     def texts_of(self, lengths: Sequence[int], width: int, rng: "np.random.Generator") -> Probe:
         """Random words between the tokenizer's own special tokens, padded to `width`."""
