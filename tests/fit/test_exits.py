@@ -255,17 +255,30 @@ def test_calibrating_puts_an_exit_that_is_too_sure_on_the_others_scale(staged, c
     noise = np.random.default_rng(0).gumbel(size=true_logits.shape)
     truth = np.array(raw.labels)[(true_logits + noise).argmax(axis=1)]
     calibrate((rows[:2000], truth[:2000]), bundle, method="softmax", early_exit=True)
-    scores = edgeuq.load(bundle, early_exit=True).score(rows[2000:], max_error=0.3)
+    scores = edgeuq.load(bundle, early_exit=True).score(rows[2000:])
     assert (scores.prediction == raw.prediction[2000:]).all()
     np.testing.assert_allclose(scores.samples, raw.samples[2000:], atol=1e-5)
-    right = scores.prediction == truth[2000:]
     by_student, chances = scores.exit == 0, softmax(true_logits[2000:], axis=1).max(axis=1)
     gaps = scores.confidence - chances
     assert abs(gaps[by_student].mean()) < 0.03 and abs(gaps[~by_student].mean()) < 0.07
     # A temperature alone would leave this at 1. The prior keeps it above the true 0.25.
     factors = np.ptp(np.log(scores.probabilities), axis=1) / np.ptp(scores.samples[:, 0], axis=1)
     assert 0.2 < factors[by_student].mean() / factors[~by_student].mean() < 0.6
-    assert 0.1 < scores.defer.mean() < 0.9 and right[~scores.defer].mean() > 0.7 > right.mean()
+
+
+def test_coverage_and_the_limit_on_errors_hold_across_the_exits(staged, copy_of):
+    bundle, rows = copy_of(staged), texts(4000, 14)
+    raw = edgeuq.load(bundle, early_exit=True).score(rows)
+    noise = np.random.default_rng(0).gumbel(size=raw.probabilities.shape)
+    truth = (1.5 * raw.samples[:, 0] + noise).argmax(axis=1)
+    names = np.array(raw.labels)[truth]
+    calibrate((rows[:2000], names[:2000]), bundle, method="softmax", early_exit=True)
+    wrong = raw.prediction[2000:] != names[2000:]
+    limit = 0.7 * wrong.mean()
+    scores = edgeuq.load(bundle, early_exit=True).score(rows[2000:], coverage=0.9, max_error=limit)
+    assert 0.1 < scores.defer.mean() < 0.9 and wrong[~scores.defer].mean() < limit
+    assert scores.set[np.arange(2000), truth[2000:]].mean() == pytest.approx(0.9, abs=0.03)
+    assert len(set(scores.exit)) > 1
 
 
 def test_unfamiliar_rows_take_no_exit(staged, guarded):
