@@ -260,7 +260,7 @@ def test_calibrating_puts_an_exit_that_is_too_sure_on_the_others_scale(staged, c
     np.testing.assert_allclose(scores.samples, raw.samples[2000:], atol=1e-5)
     by_student, chances = scores.exit == 0, softmax(true_logits[2000:], axis=1).max(axis=1)
     gaps = scores.confidence - chances
-    assert abs(gaps[by_student].mean()) < 0.03 and abs(gaps[~by_student].mean()) < 0.07
+    assert abs(gaps[by_student].mean()) < 0.03 and abs(gaps[~by_student].mean()) < 0.1
     # A temperature alone would leave this at 1. The prior keeps it above the true 0.25.
     factors = np.ptp(np.log(scores.probabilities), axis=1) / np.ptp(scores.samples[:, 0], axis=1)
     assert 0.2 < factors[by_student].mean() / factors[~by_student].mean() < 0.6

@@ -80,9 +80,20 @@ def test_the_same_rows_get_other_exits_on_a_machine_with_other_times():
 def test_times_become_shares_of_a_full_pass():
     tokens = np.array([10.0, 30])
     blocks = np.outer(tokens, [0, 0.2, 0.1]) + np.array([0, 1.5, 1.5])
-    costs = costs_from(np.ones(2), blocks, np.full((2, 2), 0.5), tokens)
+    costs = costs_from(np.ones(2), blocks, np.full((2, 2), 0.5), tokens, uncut=99)
     assert (*costs.depths, *costs.tolls) == pytest.approx((0.1, 0.65, 0.05, 0.05))
     assert costs.by_size == pytest.approx(0.6)
+    # The stages take 18 seconds, and the uncut encoder 2 less: one more for each exit, of 18.
+    costs = costs_from(np.ones(2), blocks, np.full((2, 2), 0.5), tokens, uncut=16)
+    assert costs.tolls == pytest.approx([2 / 18, 2 / 18])
+
+
+def test_exits_that_would_each_pay_stay_within_a_fifth_of_a_pass():
+    margins = 9.0 * (np.arange(200) // 50 == np.arange(3)[:, None])
+    held_out = HeldOut(margins, np.zeros((3, 200), bool), np.ones(200))
+    for toll, is_open in ((0.06, [True, True, True]), (0.07, [True, True, False])):
+        costs = Costs(np.array([0, 0.1, 0.2]), np.full(3, toll))
+        assert rule_for(margins, held_out, 0.9, costs).is_open.tolist() == is_open
 
 
 def test_a_scale_undoes_an_exits_own_and_heeds_its_disagreements():

@@ -1,4 +1,5 @@
 import itertools
+import re
 from types import SimpleNamespace
 
 import numpy as np
@@ -7,7 +8,7 @@ import onnxruntime
 import pytest
 import torch
 
-from edgeuq.fit.exits.training import _ExitHeads, _StackedGrus
+from edgeuq.fit.exits.training import _ExitHeads, _loss, _StackedGrus
 from edgeuq.graph.early_exit.exit_heads import add_decision, add_mean, offer
 from edgeuq.graph.edit import IR_VERSION, OPSET, Builder
 from edgeuq.modalities.text.fit import altered_rows
@@ -47,17 +48,28 @@ def test_a_heads_graph_gives_padded_rows_what_training_gave_each_alone(reads_tex
         np.testing.assert_allclose(means[at], alone[0].mean(0), atol=1e-5)
 
 
+def test_the_loss_heeds_unlikely_classes_but_not_how_far_a_masked_one_lies():
+    def loss(own, teacher):
+        return float(_loss(torch.tensor([[own]]), torch.tensor([teacher]), unit=2.0))
+
+    right = loss([9.0, 5, -3, -5], [9.0, 5, -3, -5])
+    assert loss([10.0, 6, -2, -4], [9.0, 5, -3, -5]) == pytest.approx(right, abs=1e-6)
+    assert loss([9.0, 5, -5, -3], [9.0, 5, -3, -5]) > 5 * right
+    assert loss([9.0, 5, -3, -11], [9.0, 5, -3, -1e9]) == pytest.approx(right, abs=1e-3)
+
+
 def altered(rows):
     prepare = SimpleNamespace(tokenizer=word_tokenizer().backend_tokenizer)
-    return list(itertools.islice(altered_rows(rows, prepare), 300))
+    return list(itertools.islice(altered_rows(rows, prepare), 1000))
 
 
-def test_altered_copies_are_spans_joins_and_swaps_and_the_same_each_time():
+def test_altered_copies_are_of_four_kinds_and_the_same_each_time():
     rows = ["p q r s t u", "V W X Y Z"]
     copies = altered(rows)
     assert copies == altered(rows) and len(set(copies)) > 100
     assert any(each in rows[0] and each != rows[0] for each in copies)
     assert any(each[0].islower() and each[-1].isupper() for each in copies)
+    assert any(re.fullmatch("p q [V-Z] s t u|p [V-Z] r s t u|p q r [V-Z] t u", x) for x in copies)
     assert {word for each in copies for word in each.split()} > set(WORDS[:5])
 
 

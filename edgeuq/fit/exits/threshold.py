@@ -15,6 +15,7 @@ from edgeuq.arrays import Array
 from edgeuq.uncertainty.support import CONFIDENCE, binomial_cdf
 
 _THRESHOLDS = np.geomspace(10, 0.003, 800)  # each 1% under the last
+_MOST_TOLLS = 0.2  # of a full pass: the slowest rows pay for every exit, and gain from none
 
 
 @dataclass(frozen=True, eq=False)
@@ -89,18 +90,25 @@ def choose_rule(
 def strict_to_loose(margins: Array, costs: Costs) -> Iterator[Rule]:
     """For each threshold, the exits that pay for themselves on rows with these margins.
 
-    They are found from the last threshold's, by opening or closing one exit at a time.
+    They are found from the last threshold's, by one small change at a time.
     """
-    is_open, flips = np.zeros(len(margins), bool), np.eye(len(margins), dtype=bool)
-    sure_before = 0
+    is_open, sure_before = np.zeros(len(margins), bool), 0
     for threshold in _THRESHOLDS.tolist():
         # With no more rows sure than before, the same exits pay.
         sure = int(np.count_nonzero(margins >= threshold))
         while sure > sure_before:
-            rules = [Rule(threshold, each) for each in (is_open, *(is_open ^ flips))]
+            rules = [Rule(threshold, each) for each in (is_open, *_changes(is_open, costs))]
             best = min(rules, key=lambda rule: float(rule.prices(costs)[rule.taken(margins)].sum()))
             if best is rules[0]:
                 sure_before = sure
             is_open = best.is_open
         if is_open.any():
             yield Rule(threshold, is_open)
+
+
+def _changes(is_open: Array, costs: Costs) -> list[Array]:
+    """With one exit opened, closed or moved, where the tolls allow it. A lone exit always may."""
+    flips = np.eye(len(is_open), dtype=bool)
+    moves = [one | other for one in flips[is_open] for other in flips[~is_open]]
+    changed = is_open ^ np.array([*flips, *moves])
+    return [each for each in changed if each.sum() < 2 or costs.tolls @ each <= _MOST_TOLLS]

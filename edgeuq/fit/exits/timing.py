@@ -1,8 +1,10 @@
 """What each block and each exit costs on this machine, for one row at a time."""
 
 import time
+import timeit
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -42,10 +44,7 @@ class _Step:
 def time_exits(
     engine: Engine, trunk: Trunk, heads: Mapping[Cut, ExitWeights], rows: Rows, scratch: Path
 ) -> Costs:
-    """Other programs can only add to a time, so each step counts with its least of several.
-
-    No whole pass is timed: on a busy machine, so long a run would seldom go undisturbed.
-    """
+    """Other programs can only add to a time, so each step counts with its least of several."""
 
     def opened(model: ir.Model, file: str, threads: int | None) -> _Step:
         save_graph(model, scratch / file)
@@ -84,11 +83,29 @@ def time_exits(
     # All of the student's stage is toll, and the last stage has none.
     tolls = np.minimum(in_probes, in_stages)
     tolls[:, -1] = 0
-    return costs_from(outside, in_stages - tolls, tolls[:, :-1], sizes)
+    return costs_from(outside, in_stages - tolls, tolls[:, :-1], sizes, _uncut(engine, rows))
 
 
-def costs_from(outside: Array, blocks: Array, tolls: Array, sizes: Array) -> Costs:
-    """From seconds with the rows first: outside the encoder, in each stage, and in each exit."""
+def _uncut(engine: Engine, rows: Rows) -> float:
+    """The encoder's seconds for all the rows. It comes last, since its threads go on spinning."""
+    feeds = []
+    for at in range(len(rows)):
+        prepared = engine.prepare(rows.inputs[at : at + 1])
+        feeds.append(engine.feed(prepared, *engine.batches(prepared, ())[0]))
+    seconds = [
+        [timeit.timeit(partial(engine.encode, feed), number=1) for feed in feeds]
+        for _ in range(_ROUNDS)
+    ]
+    return float(np.min(seconds, axis=0).sum())
+
+
+def costs_from(outside: Array, blocks: Array, tolls: Array, sizes: Array, uncut: float) -> Costs:
+    """From seconds with the rows first: outside the encoder, in each stage, and in each exit.
+
+    What the stages take beyond the uncut encoder is the price of the cuts, and so is toll too.
+    """
+    cutting = max(blocks.sum() - uncut, 0)
+    blocks, tolls = blocks * (1 - cutting / blocks.sum()), tolls + cutting / tolls.size
     full = outside + blocks.sum(axis=1)
     depths = outside.sum() + blocks.sum(axis=0).cumsum()[:-1]
     # A pass takes a fixed time, and one for each token. Neither can be under 0.

@@ -15,14 +15,14 @@ from edgeuq.graph.early_exit.exit_heads import DROPOUT_RATE, ExitWeights, Recurr
 
 _POOLS = 8
 _BASE_WIDTH, _MOST_WIDTH = 32, 256  # features: the base, and about one for each class
-_INPUTS, _STATE = 96, 48  # of a GRU, in each direction
+_INPUTS, _STATE = 96, 64  # of a GRU, in each direction
 _INPUT_DROPOUT = 0.1
-_STEP_ROWS = 16
+_STEP_ROWS = 32
 _EPOCHS, _FEWEST_STEPS = 3, 200
 _RATE_BY_UNITS, _HIGHEST_RATE, _WEIGHT_DECAY = 0.65, 0.02, 0.05
 _INNER_RATE = 5e-3
-_ODDS_WEIGHT = 1.0
-_CLASS_WEIGHT = 0.3
+_ODDS_WEIGHT, _CLASS_WEIGHT, _LOGIT_WEIGHT = 1.0, 0.3, 0.2
+_WIDEST_GAP = 10  # in units; a class that a model masks may lie 1e9 below the rest
 _SCALING_BATCHES = 32
 
 
@@ -179,14 +179,9 @@ def train_exits(
     teacher = torch.cat([lesson.logits for lesson in lessons])
     classes, unit = teacher.shape[1], max(float(_leads(teacher).median()) / 2, 1e-6)
     heads = _ExitHeads(samples, classes, reads_text)
-    # A step of Adam moves the outputs in proportion to the units that they read.
-    rates = [
-        min(_RATE_BY_UNITS / each.shape[1] * math.sqrt(math.log(classes)), _HIGHEST_RATE)
-        for each in samples
-    ]
     groups = [{"params": list(first.parameters())} for first in heads.first]
     groups.append({"params": [p for name, p in heads.named_parameters() if "first" not in name]})
-    rates.append(_INNER_RATE * math.sqrt(math.log2(classes)))
+    rates = _rates([each.shape[1] for each in samples], classes, reads_text)
     optimiser = torch.optim.AdamW(groups, weight_decay=_WEIGHT_DECAY, fused=True)
     steps = _plan_steps([len(lesson.logits) for lesson in lessons])
     schedule = torch.optim.lr_scheduler.OneCycleLR(
@@ -203,16 +198,29 @@ def train_exits(
     return [heads.weights(at) for at in range(len(samples))]
 
 
+def _rates(units: Sequence[int], classes: int, reads_text: bool) -> list[float]:
+    """For each exit's first layer, and then for all others."""
+    # A step of Adam moves the outputs in proportion to the units that they read.
+    first = [_RATE_BY_UNITS / each * math.sqrt(math.log(classes)) for each in units]
+    if reads_text:  # a GRU needs smaller steps, and the more so the more classes it must keep apart
+        first, inner = [each / 2 for each in first], _INNER_RATE / math.sqrt(math.log2(classes))
+    else:
+        inner = _INNER_RATE * math.sqrt(math.log2(classes))
+    return [*(min(each, _HIGHEST_RATE) for each in first), inner]
+
+
 def _leads(logits: Tensor) -> Tensor:
     best = logits.topk(2).values
     return best[:, 0] - best[:, 1]
 
 
 def _loss(logits: Tensor, teacher: Tensor, unit: float) -> Tensor:
-    """Cross-entropy, and the error in the log-odds of the teacher's answer.
+    """Cross-entropy, the error in the log-odds of the teacher's answer, and that in each logit.
 
     The first alone hardly tells 0.999 from 0.9999, where a model's errors differ severalfold.
+    The last teaches every class from every row.
     """
+    teacher = teacher.maximum(teacher.amax(1, keepdim=True) - _WIDEST_GAP * unit)
     answers = nn.functional.one_hot(teacher.argmax(1), teacher.shape[1]).bool()
 
     def log_odds(of: Tensor) -> Tensor:
@@ -220,7 +228,10 @@ def _loss(logits: Tensor, teacher: Tensor, unit: float) -> Tensor:
 
     misses = ((log_odds(logits) - log_odds(teacher)) / unit).square()
     surprises = -(logits.log_softmax(2) * teacher.softmax(1)).sum(2)
-    return (_CLASS_WEIGHT * surprises + _ODDS_WEIGHT * misses).sum() / _STEP_ROWS
+    errors = (logits - teacher) / unit
+    strays = (errors - errors.mean(2, keepdim=True)).square().sum(2)
+    losses = _CLASS_WEIGHT * surprises + _ODDS_WEIGHT * misses + _LOGIT_WEIGHT * strays
+    return losses.sum() / _STEP_ROWS
 
 
 def _plan_steps(batch_rows: Sequence[int]) -> list[list[int]]:

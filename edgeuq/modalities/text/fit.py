@@ -8,6 +8,7 @@ from typing import Any
 from edgeuq.modalities.text.tokens import TextPreprocessor
 
 Words = list[str]
+_DROPPED, _REPLACED = 0.15, 0.2  # of the words of a garbled row
 
 
 def altered_rows(rows: Sequence[Any], prepare: TextPreprocessor) -> Iterator[Any]:
@@ -15,7 +16,7 @@ def altered_rows(rows: Sequence[Any], prepare: TextPreprocessor) -> Iterator[Any
     alter = _Alterations(prepare)
     while True:
         row, other = alter.chance.choices(rows, k=2)
-        way = alter.chance.choice((alter.span, alter.join, alter.swap))
+        way = alter.chance.choice((alter.span, alter.join, alter.swap, alter.garble))
         donors = (other, other) if isinstance(other, str) else other
         texts = []
         for text, donor in zip((row,) if isinstance(row, str) else row, donors, strict=False):
@@ -51,6 +52,14 @@ class _Alterations:
         at = self.chance.randrange(max(len(span), 1))
         word = self._tokenizer.decode([self.chance.randrange(self._tokenizer.get_vocab_size())])
         return [*span[:at], word.strip(), *span[at + 1 :]]
+
+    def garble(self, words: Words, donor: Words) -> Words:
+        """The whole row with a few words lost or changed: the model doubts none of its own rows."""
+        kept = [word for word in words if self.chance.random() > _DROPPED]
+        return [
+            self.chance.choice(donor) if donor and self.chance.random() < _REPLACED else word
+            for word in kept
+        ]
 
     def _piece(self, words: Words, length: int) -> Words:
         start = self.chance.randint(0, max(len(words) - length, 0))
