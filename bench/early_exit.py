@@ -4,6 +4,7 @@ python bench/early_exit.py fit DATA sst2 WORK/sst2.edgeuq
 python bench/early_exit.py judge DATA sst2 WORK/sst2.edgeuq
 python bench/early_exit.py novelty DATA clinc150 WORK/clinc150-0.98.edgeuq
 python bench/early_exit.py pack DATA sst2 WORK/sst2-0.98.edgeuq
+python bench/early_exit.py shuffle DATA clinc150 WORK/clinc150-int8-0.98.edgeuq
 
 Each step adds to bench/results/early-exit.json. bench/peers/exits.py adds the times.
 """
@@ -30,6 +31,7 @@ from edgeuq.runtime.given_rows import read_given, read_truth
 from edgeuq.uncertainty.exits import DISSENT, EXIT
 from edgeuq.uncertainty.ranking import auroc
 from edgeuq.uncertainty.samplers import Sampling
+from edgeuq.uncertainty.support import shows_rate
 
 AGREEMENTS = (0.98, 0.99)
 RESULTS = Path(__file__).parent / "results/early-exit.json"
@@ -129,8 +131,37 @@ def packed(folder: Path, bundle: Path, threads: int | None) -> dict:
     }
 
 
+def shuffled(folder: Path, bundle: Path, threads: int | None) -> dict:
+    """Whether the test rows are like the held-out ones: the student's threshold is set anew, on
+    2,000 random draws from both files."""
+    manifest, files = open_bundle(bundle).manifest, (folder / "validation.csv", folder / "test.csv")
+    held, test = (read_given(each, manifest, None).inputs for each in files)
+    full = edgeuq.load(bundle, threads=threads).score([*held, *test]).prediction
+    model = edgeuq.load(bundle, threads=threads, early_exit=True)
+    plan = model._engine.plan
+    model._engine.plan = dataclasses.replace(plan, threshold=0.0)
+    student = model.score([*held, *test])
+    margins = np.diff(np.sort(student.samples[:, 0])[:, -2:])[:, 0]
+    differs, count = student.prediction != full, len(held)
+    allowed = max(each for each in range(count) if shows_rate(each, count, 1 - plan.agreement))
+
+    def agreements(order: np.ndarray) -> tuple[float, float]:
+        """On the rows that were not drawn, and on all."""
+        threshold = np.sort(margins[order[:count]][differs[order[:count]]])[::-1][allowed]
+        agrees = ~differs | (margins <= threshold)
+        return agrees[order[count:]].mean(), agrees.mean()
+
+    rng, as_filed = np.random.default_rng(0), agreements(np.arange(len(full)))[0]
+    rest, every = np.transpose([agreements(rng.permutation(len(full))) for _ in range(2000)])
+    return {
+        "mean_agreement": rest.mean(),
+        "promise_broken": np.mean(every < plan.agreement),
+        "as_low_as_the_test_file": np.mean(rest <= as_filed),
+    }
+
+
 def main() -> None:
-    steps = {"fit": fit, "judge": judge, "novelty": novelty, "pack": packed}
+    steps = {"fit": fit, "judge": judge, "novelty": novelty, "pack": packed, "shuffle": shuffled}
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("step", choices=steps)
     parser.add_argument("data", type=Path, help="the folder that holds the data sets")

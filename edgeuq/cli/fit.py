@@ -107,7 +107,7 @@ def _print_exits(fitted: "FittedExits") -> None:
         text_columns=1,
     )
     if fitted.dropped:
-        click.echo("A dropped exit would cost more time than it saves.")
+        click.echo("A dropped exit would cost more time than it saves, or slow the hard rows.")
 
 
 def _print_trades(fitted: "FittedExits") -> None:
