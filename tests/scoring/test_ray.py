@@ -171,6 +171,7 @@ def test_results_equal_the_local_ones_though_a_worker_is_killed(
     assert ours == [str(each.message) for each in local_warnings]
 
 
+@pytest.mark.slow
 def test_images_travel_as_bytes_and_keep_their_names(
     address, mlp_bundle, copy_of, tmp_path, monkeypatch
 ):
@@ -210,6 +211,7 @@ def test_the_first_bad_row_stops_the_job_and_the_old_output_stays(
     assert {path.name: path.read_text() for path in tmp_path.iterdir()} == files
 
 
+@pytest.mark.slow
 def test_an_endless_input_is_read_a_bounded_way_ahead(address, mlp_bundle, tmp_path, monkeypatch):
     from edgeuq.tables import Rows
 
