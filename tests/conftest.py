@@ -16,12 +16,11 @@ from tests.sharing import shared_folder
 
 # Workers start on these, in this order, so that none is left alone with a long file at the end.
 SLOWEST_FILES = [
-    "test_tutorials.py",
     "export/test_transformers.py",
+    "test_tutorials.py",
     "scoring/test_ray.py",
     "fit/test_exits.py",
     "test_docs.py",
-    "test_tutorials.py",
     "audio/test_sources.py",
     "test_wheel.py",
     "fit/test_heads.py",

@@ -196,6 +196,7 @@ def test_images_travel_as_bytes_and_keep_their_names(
     assert table("ray.csv")[40]["error"].startswith(f"Row 41: {folder / '40.png'} is not an image")
 
 
+@pytest.mark.slow
 def test_the_first_bad_row_stops_the_job_and_the_old_output_stays(
     address, mlp_bundle, run_cli, tmp_path
 ):
