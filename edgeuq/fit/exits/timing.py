@@ -64,11 +64,13 @@ def time_exits(
     rows = rows.take(np.arange(min(len(rows), _ROWS)))
     sizes, outside = np.ones(len(rows)), np.full(len(rows), np.inf)
     in_stages, in_probes = np.full((2, len(rows), len(stages)), np.inf)
+    feeds: dict[int, dict[str, Array]] = {}
     for at in np.tile(np.arange(len(rows)), _ROUNDS).tolist():
         began = time.perf_counter()
         prepared = engine.prepare(rows.inputs[at : at + 1])
         ((positions, tokens),) = engine.batches(prepared, ())
-        values: dict[str, Tensor] = dict(engine.feed(prepared, positions, tokens))
+        feeds[at] = engine.feed(prepared, positions, tokens)
+        values: dict[str, Tensor] = dict(feeds[at])
         reading = time.perf_counter() - began
         in_stages[at] = np.minimum(in_stages[at], [stage.seconds(values) for stage in stages])
         began = time.perf_counter()
@@ -83,15 +85,12 @@ def time_exits(
     # All of the student's stage is toll, and the last stage has none.
     tolls = np.minimum(in_probes, in_stages)
     tolls[:, -1] = 0
-    return costs_from(outside, in_stages - tolls, tolls[:, :-1], sizes, _uncut(engine, rows))
+    uncut = _uncut(engine, list(feeds.values()))
+    return costs_from(outside, in_stages - tolls, tolls[:, :-1], sizes, uncut)
 
 
-def _uncut(engine: Engine, rows: Rows) -> float:
+def _uncut(engine: Engine, feeds: Sequence[Mapping[str, Array]]) -> float:
     """The encoder's seconds for all the rows. It comes last, since its threads go on spinning."""
-    feeds = []
-    for at in range(len(rows)):
-        prepared = engine.prepare(rows.inputs[at : at + 1])
-        feeds.append(engine.feed(prepared, *engine.batches(prepared, ())[0]))
     seconds = [
         [timeit.timeit(partial(engine.encode, feed), number=1) for feed in feeds]
         for _ in range(_ROUNDS)
