@@ -2,6 +2,8 @@
 
 import re
 import sys
+import traceback
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -51,6 +53,16 @@ class BadRowError(RowError):
 
 class EdgeuqWarning(UserWarning):
     """Something that changes how a result should be read, such as truncated text."""
+
+
+def warn(message: str) -> None:
+    """The one way to warn. It points at the caller's own line, however deep the cause lies."""
+    outside = (
+        level
+        for level, (frame, _) in enumerate(traceback.walk_stack(sys._getframe()), 1)
+        if frame.f_globals.get("__name__", "").partition(".")[0] not in ("edgeuq", "contextlib")
+    )
+    warnings.warn(message, EdgeuqWarning, stacklevel=next(outside, 1))  # noqa: TID251
 
 
 @contextmanager

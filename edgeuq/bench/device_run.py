@@ -91,7 +91,7 @@ def run_on_device(
     metric = judge_of(bundle.manifest.task.name).predictions.metrics[0]
     if measured[0].raw and (figure := measured[0].raw.quality.metrics.get(metric)):
         title = f"{metric_title(metric)} of {entrant.name}"
-        warn_if_near_chance(title, figure.value, bundle.manifest.labels, stacklevel=3)
+        warn_if_near_chance(title, figure.value, bundle.manifest.labels)
     run = Run(
         bundle=entrant.name,
         weights_id=bundle.weights_id,

@@ -1,6 +1,5 @@
 """The bench: every bundle on every device, and then the recommendation."""
 
-import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 from datetime import datetime, timezone
@@ -17,7 +16,7 @@ from edgeuq.bench.recommendation import Candidate, recommend
 from edgeuq.bench.results import FilePath, Results, Run, Settings, write_results
 from edgeuq.bench.variants import BASELINE
 from edgeuq.bundle import Bundle, open_bundle
-from edgeuq.errors import EdgeuqWarning, OptionError, RowError
+from edgeuq.errors import OptionError, RowError, warn
 from edgeuq.formats import version_needed
 from edgeuq.runtime.devices.providers import find_device
 from edgeuq.runtime.engine.staged import STAGED_METHODS
@@ -95,7 +94,7 @@ def bench(
     if target:
         write_results(results, target)
     for caution in cautions(results):
-        warnings.warn(caution, EdgeuqWarning, stacklevel=2)
+        warn(caution)
     return results
 
 
@@ -141,7 +140,7 @@ def _samplings(
         heads = bundle.manifest.heads
         for method in asked or heads:
             if method in offered and method not in heads:
-                warnings.warn(f"{name} has no method {method}: left out.", EdgeuqWarning, 3)
+                warn(f"{name} has no method {method}: left out.")
                 continue
             # A method that no bundle has stays in, for the engine to refuse with its remedy.
             rate = dropout_rate if method in heads and heads[method].sampler == "dropout" else None

@@ -1,12 +1,11 @@
 """The ways of scoring that a bench compares on one bundle and device."""
 
-import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from edgeuq.bench.quality.judgement import judge_of
 from edgeuq.bench.results import Settings
-from edgeuq.errors import EdgeuqError, EdgeuqWarning
+from edgeuq.errors import EdgeuqError, warn
 from edgeuq.runtime.engine.running import Engine
 from edgeuq.runtime.fitted_parts import is_calibrated
 from edgeuq.runtime.plan import ScorePlan, make_plan
@@ -70,7 +69,7 @@ def deciding(variant: Variant, settings: Settings) -> ScorePlan:
 
     if why_not_cover := refusal(settings.coverage, None):
         what = judge_of(variant.default.bundle.manifest.task.name).covers_with
-        warnings.warn(f"Leaving out {what} for {variant.name}. {why_not_cover}", EdgeuqWarning, 2)
+        warn(f"Leaving out {what} for {variant.name}. {why_not_cover}")
     # A limit on errors that is refused needs no warning: the results give the nearest one.
     max_error = None if refusal(None, settings.max_error) else settings.max_error
     return plan(None if why_not_cover else settings.coverage, max_error)

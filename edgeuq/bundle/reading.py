@@ -2,7 +2,6 @@
 
 import hashlib
 import os
-import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -22,7 +21,7 @@ from edgeuq.bundle.stored_files import (
     stamp_of,
     unreadable,
 )
-from edgeuq.errors import BundleError, EdgeuqError, EdgeuqWarning, first_line
+from edgeuq.errors import BundleError, EdgeuqError, first_line, warn
 from edgeuq.limits import MAX_MANIFEST_BYTES
 from edgeuq.spelling import option
 
@@ -107,11 +106,9 @@ class Bundle:
             copy.add_pieces(MANIFEST_FILE, [self.manifest_content], 0)
             copy.check_room()
         except OSError as error:
-            warnings.warn(
+            warn(
                 f"Cannot keep a temporary copy of {self.name}: {error.strerror or error}. It is "
-                f"read from its folder, which must not change while it is in use. {_MAKE_ROOM}",
-                EdgeuqWarning,
-                stacklevel=5,
+                f"read from its folder, which must not change while it is in use. {_MAKE_ROOM}"
             )
         else:
             self._copy, self._trusted = copy, self._large_files() - self._newer_than_manifest()

@@ -1,6 +1,5 @@
 """From labelled rows to stored calibrations, with one pass through the encoder."""
 
-import warnings
 from collections.abc import Sequence
 from contextlib import suppress
 
@@ -11,7 +10,7 @@ from edgeuq.bundle.parts import check_output, pack_part, store_parts
 from edgeuq.calibration.method import CalibratedMethod, MethodFit
 from edgeuq.calibration.passes import RepeatedDraws
 from edgeuq.calibration.promises import lost_promises
-from edgeuq.errors import BundleError, EdgeuqWarning
+from edgeuq.errors import BundleError, warn
 from edgeuq.runtime import fitted_parts
 from edgeuq.runtime.encoded import hashes_of
 from edgeuq.runtime.engine.opening import LoadOptions, open_engine
@@ -62,11 +61,9 @@ def calibrate(
     rows = read_given(data, opened.manifest, reading)
     truth = require_truth(rows, opened.manifest, data)
     if len(truth) < MIN_ROWS_TO_TUNE:
-        warnings.warn(
+        warn(
             f"{len(truth)} rows are too few to tune a calibrator, so the outputs stay as they "
-            f"are. Give at least {MIN_ROWS_TO_TUNE}, and better several hundred.",
-            EdgeuqWarning,
-            stacklevel=2,
+            f"are. Give at least {MIN_ROWS_TO_TUNE}, and better several hundred."
         )
     _warn_of_heads_fitted_to(rows, opened, methods)
     if early_exit:
@@ -101,7 +98,7 @@ def calibrate(
             parts.append(pack_part(fitted_parts.CHANCES, key, chances, hashes[:0]))
         reports.append(report)
         calibrations.append(calibration)
-    warn_if_near_chance(*next(iter(reports[0].before.items())), labels, stacklevel=2)
+    warn_if_near_chance(*next(iter(reports[0].before.items())), labels)
     store_parts(opened, parts, target, force)
     _advise_biases(reports)
     _warn_of_lost_promises(opened, methods, calibrations)
@@ -110,13 +107,11 @@ def calibrate(
 
 def _advise_biases(reports: Sequence[CalibratedMethod]) -> None:
     for report in [each for each in reports if each.nll_with_bias is not None][:1]:
-        warnings.warn(
+        warn(
             "The model gives some labels too much or too little probability, as after training "
             f"with class weights. {option('--calibrator', 'bias')} would bring the NLL of "
             f"{report.method} from {report.after['NLL']:.3f} to {report.nll_with_bias:.3f}. It "
-            "may change predictions, so it is used only if you ask for it.",
-            EdgeuqWarning,
-            stacklevel=3,
+            "may change predictions, so it is used only if you ask for it."
         )
 
 
@@ -132,11 +127,9 @@ def _warn_of_lost_promises(
                 names_by_loss.setdefault(lost, []).append(method.sampling.method)
     for lost, names in names_by_loss.items():
         if lost:
-            warnings.warn(
+            warn(
                 f"For {', '.join(dict.fromkeys(names))}, this calibration is weaker than the one "
-                f"that it replaces: {lost}.",
-                EdgeuqWarning,
-                stacklevel=3,
+                f"that it replaces: {lost}."
             )
 
 
@@ -159,22 +152,18 @@ def _warn_of_heads_fitted_to(rows: Rows, bundle: Bundle, methods: Sequence[Metho
     for name in dict.fromkeys(method.sampling.method for method in methods):
         seen = fitted_parts.rows_seen_in_fitting(bundle, rows.inputs, fitted_parts.HEAD, name)
         if seen > fitted_parts.CHANCE_OVERLAP * len(rows):
-            warnings.warn(
+            warn(
                 f"`fit {name}` used {seen:,} of these rows, so no guarantee holds for "
-                f"{option('--method', name)}. Calibrate it on new rows.",
-                EdgeuqWarning,
-                stacklevel=3,
+                f"{option('--method', name)}. Calibrate it on new rows."
             )
 
 
 def _warn_of_exits_fitted_to(rows: Rows, bundle: Bundle) -> None:
     seen = fitted_parts.rows_seen_in_fitting(bundle, rows.inputs, fitted_parts.EXITS)
     if seen > fitted_parts.CHANCE_OVERLAP * len(rows):
-        warnings.warn(
+        warn(
             f"`fit exits` used {seen:,} of these rows, so no guarantee is exact with "
-            f"{option('--early-exit')}. Calibrate on new rows.",
-            EdgeuqWarning,
-            stacklevel=3,
+            f"{option('--early-exit')}. Calibrate on new rows."
         )
 
 
@@ -187,11 +176,9 @@ def _novelty_new_to(rows: Rows, bundle: Bundle, early_exit: bool) -> Novelty | N
         seen -= int(np.isin(hashes_of(rows.inputs), fit.ranked_only).sum())
     if seen <= fitted_parts.CHANCE_OVERLAP * len(rows):
         return fit
-    warnings.warn(
+    warn(
         f"`fit novelty` used {seen:,} of these rows, so {option('--max-error')} will not go with "
         f"{option('--max-novelty')}, novelty or hybrid. If the model was trained on them too, no "
-        "guarantee holds: calibrate on new rows.",
-        EdgeuqWarning,
-        stacklevel=3,
+        "guarantee holds: calibrate on new rows."
     )
     return None

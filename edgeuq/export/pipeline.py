@@ -2,7 +2,6 @@
 
 import os
 import tempfile
-import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -12,7 +11,7 @@ from typing import Any, get_args
 import torch
 
 from edgeuq.bundle import SUFFIX, Manifest, Precision, staged_bundle
-from edgeuq.errors import EdgeuqWarning, OptionError
+from edgeuq.errors import OptionError, warn
 from edgeuq.export.building.selection import SamplingChoice
 from edgeuq.export.ensemble import check_newest_member, join_members
 from edgeuq.export.one_model import ExportedModel, ExportOptions, export_model
@@ -112,7 +111,7 @@ def export(
 
     notes = [note for member in members for note in member.notes]
     for note in dict.fromkeys((*notes, *_notes(manifest, add_dropout))):
-        warnings.warn(note, EdgeuqWarning, stacklevel=2)
+        warn(note)
     sites = manifest.encoders[0].sites
     return ExportResult(
         path=target,

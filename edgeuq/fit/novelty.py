@@ -1,6 +1,5 @@
 """From known rows to a stored novelty fit, for the full model and for any exits."""
 
-import warnings
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -8,7 +7,7 @@ import numpy as np
 from edgeuq.arrays import Array
 from edgeuq.bundle import Bundle, BundlePath, open_snapshot
 from edgeuq.bundle.parts import check_output, pack_part
-from edgeuq.errors import EdgeuqWarning, OptionError, RowError
+from edgeuq.errors import OptionError, RowError, warn
 from edgeuq.fit.distances import default_measure, fit_distances
 from edgeuq.fit.exits.novelty import every_view, fit_exit_novelty, packed, store_novelty
 from edgeuq.runtime import fitted_parts
@@ -105,11 +104,9 @@ def fit_novelty(
         )
         parts.append(packed(opened, replace(at_exits, ranked_only=fit.ranked_only), hashes))
     if store_novelty(opened, parts, target, force):
-        warnings.warn(
+        warn(
             f"Novel rows now skip the exits, so the calibration for {option('--early-exit')} has "
-            "lapsed. Run again: edgeuq calibrate DATA --early-exit",
-            EdgeuqWarning,
-            stacklevel=2,
+            "lapsed. Run again: edgeuq calibrate DATA --early-exit"
         )
     _warn_of_lapsed_calibrations(opened, part[0].file)
     return FittedNovelty(
@@ -132,20 +129,16 @@ def _can_guard_exits(bundle: Bundle, *given: Rows) -> bool:
         why = "encoded rows do not hold what the exits compute. Pass the rows themselves."
     else:
         return True
-    warnings.warn(
-        f"This fit does not apply with {option('--early-exit')}, since {why}", EdgeuqWarning, 3
-    )
+    warn(f"This fit does not apply with {option('--early-exit')}, since {why}")
     return False
 
 
 def _warn_of_shared_rows(fitted_on: Array, ranked_among: Array) -> None:
     shared = np.count_nonzero(np.isin(ranked_among, fitted_on))
     if shared > fitted_parts.CHANCE_OVERLAP * len(ranked_among):
-        warnings.warn(
+        warn(
             f"{shared:,} of the held-out rows are also among those that the fit is made on, so "
-            f"{option('--max-novelty')} will defer more than it says. Hold out other rows.",
-            EdgeuqWarning,
-            stacklevel=3,
+            f"{option('--max-novelty')} will defer more than it says. Hold out other rows."
         )
 
 
@@ -155,11 +148,9 @@ def _warn_of_lapsed_calibrations(earlier: Bundle, new_file: str) -> None:
     calibrations = fitted_parts.parts_of(earlier, fitted_parts.CALIBRATION)
     is_calibrated = any(fitted_parts.EXITS not in part.fitted_to for part in calibrations)
     if is_replaced and defers and is_calibrated:
-        warnings.warn(
+        warn(
             f"The stored calibration does not know this fit, so {option('--max-error')} will not "
-            f"go with {option('--max-novelty')}, novelty or hybrid until you calibrate again.",
-            EdgeuqWarning,
-            stacklevel=3,
+            f"go with {option('--max-novelty')}, novelty or hybrid until you calibrate again."
         )
 
 

@@ -1,14 +1,13 @@
 """Reading rows that are files: one, a folder of them, or a table of their paths."""
 
 import os
-import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from edgeuq.errors import EdgeuqWarning, OptionError
+from edgeuq.errors import OptionError, warn
 from edgeuq.modalities.one_column import OneColumnReader
 from edgeuq.spelling import option
 from edgeuq.tables import ReadOptions
@@ -77,11 +76,8 @@ class FileReader(OneColumnReader):
             found = ours if path.suffix.lower() in self._suffixes else others
             found.append(path.relative_to(folder).as_posix())
         if others:
-            warnings.warn(
-                f"Left out of {folder}, for want of an {self.noun}'s suffix: "
-                f"{show_all(others, 3)}.",
-                EdgeuqWarning,
-                stacklevel=2,
+            warn(
+                f"Left out of {folder}, for want of an {self.noun}'s suffix: {show_all(others, 3)}."
             )
         return ours
 

@@ -1,11 +1,10 @@
 """Reading rows that lie in one column of a table, which a usual name marks."""
 
 import re
-import warnings
 from collections.abc import Collection
 from typing import Any
 
-from edgeuq.errors import EdgeuqWarning, RowError
+from edgeuq.errors import RowError, warn
 from edgeuq.spelling import option
 from edgeuq.tables import ReadOptions
 from edgeuq.tables.columns import (
@@ -50,11 +49,9 @@ class OneColumnReader:
             return "tsv" if "\t" in lines[0] else "csv"
         self._refuse_cells([line.strip() for line in lines if line.strip()])
         if options.header and lines[1:] and fold(lines[0]) in self.usual_names:
-            warnings.warn(
+            warn(
                 f"The first line, {show(lines[0])}, is read as a row. If it is a header, add "
-                f"{option('--input-format', 'tsv')}; if not, {option('--no-header')}.",
-                EdgeuqWarning,
-                stacklevel=2,
+                f"{option('--input-format', 'tsv')}; if not, {option('--no-header')}."
             )
         return "text"
 

@@ -2,13 +2,12 @@
 
 import hashlib
 import re
-import warnings
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import closing, nullcontext
 from pathlib import Path
 from typing import Any
 
-from edgeuq.errors import EdgeuqWarning, RowError
+from edgeuq.errors import RowError, warn
 from edgeuq.monitor.stored import Bookmark
 from edgeuq.tables.formats.delimited import allow_long_cells, read_delimited
 from edgeuq.tables.formats.empty_rows import EmptyRows
@@ -139,13 +138,13 @@ class _PassedOver:
         if self._count > _MOST_WARNINGS + self._results:
             raise self._mostly_other_lines()
         while self._results and self._untold:
-            _warn(f"In {self._name}, {self._untold.pop(0)}. It is passed over.")
+            warn(f"In {self._name}, {self._untold.pop(0)}. It is passed over.")
 
     def finish(self) -> None:
         if self._count and not self._results:
             raise self._mostly_other_lines()
         if self._count > _MOST_WARNINGS:
-            _warn(f"{self._count:,} lines of {self._name} were passed over in all.")
+            warn(f"{self._count:,} lines of {self._name} were passed over in all.")
 
     def _mostly_other_lines(self) -> RowError:
         example = "".join(f": {why}" for why in self._untold[:1])
@@ -153,7 +152,3 @@ class _PassedOver:
             f"Most of {self._name} is not results{example}. Give one result a line, as "
             "`edgeuq score` writes them."
         )
-
-
-def _warn(message: str) -> None:
-    warnings.warn(message, EdgeuqWarning, stacklevel=3)

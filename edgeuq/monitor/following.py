@@ -3,7 +3,6 @@
 import os
 import shlex
 import threading
-import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
@@ -16,7 +15,7 @@ import numpy as np
 from edgeuq.atomic import refuse_to_overwrite
 from edgeuq.backports import catch_warnings
 from edgeuq.bundle import BundlePath, open_bundle
-from edgeuq.errors import EdgeuqWarning, OptionError, RowError
+from edgeuq.errors import OptionError, RowError, warn
 from edgeuq.limits import FALSE_ALARM_EVERY
 from edgeuq.monitor import agreement, saving
 from edgeuq.monitor.files import Record, read_results, read_unread
@@ -147,11 +146,7 @@ class Monitor:
                 yield seen.untold  # no run through a lasting change may end in silence
             self._warn_if_unlabelled(1)
             if seen.errors > before.errors and seen.watched == before.watched:
-                warnings.warn(
-                    "Nothing was watched, since the results hold only errors.",
-                    EdgeuqWarning,
-                    stacklevel=2,
-                )
+                warn("Nothing was watched, since the results hold only errors.")
 
     def summary(self) -> StreamSummary:
         """The stream so far, which `report` draws."""
@@ -225,11 +220,9 @@ class Monitor:
         seen = self._watch.seen
         if self._expects_labels and not seen.labelled and seen.watched >= fewest_rows:
             self._expects_labels = False
-            warnings.warn(
+            warn(
                 f"None of {seen.watched:,} results has a label in {show(self._label_column)}, so "
-                f"no promise has been tested. Check {option('--label-column')}.",
-                EdgeuqWarning,
-                stacklevel=4,
+                f"no promise has been tested. Check {option('--label-column')}."
             )
 
     def _take(

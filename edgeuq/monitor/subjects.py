@@ -1,7 +1,6 @@
 """What is watched: the reference and each promise, as yes-or-no events with a bound on each."""
 
 import math
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -9,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from edgeuq.arrays import Array
-from edgeuq.errors import EdgeuqWarning
+from edgeuq.errors import warn
 from edgeuq.monitor.sums import highest_rates
 from edgeuq.runtime import fitted_parts
 from edgeuq.runtime.plan import ResultRules
@@ -76,12 +75,10 @@ def _novelty_by_its_own_ranks(rules: ResultRules) -> dict[str, tuple[Array, int]
     if held_out is not None and 2 * np.isin(held_out, seen).sum() > len(held_out):
         levels = watch_of(rules.bundle.manifest.task).marks["novelty"]
         return {"novelty": (marks_of_ranks(novelty.ranked_among, levels), novelty.ranked_among)}
-    warnings.warn(
+    warn(
         "Novelty is not watched, since it was fitted after the calibration or on its rows. On "
         "rows that `fit novelty` was not fitted on, run: "
-        f"{fitted_parts.calibrate_command(rules.bundle, rules.sampling)}",
-        EdgeuqWarning,
-        stacklevel=6,
+        f"{fitted_parts.calibrate_command(rules.bundle, rules.sampling)}"
     )
     return {}
 

@@ -1,13 +1,12 @@
 """The packed model, from the model's own inputs to the result fields."""
 
-import warnings
 from collections.abc import Mapping
 
 import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
-from edgeuq.errors import EdgeuqWarning, OptionError
+from edgeuq.errors import OptionError, warn
 from edgeuq.graph.edit import IR_VERSION, OPSET, prune
 from edgeuq.pack.cascade import JoinedCascade
 from edgeuq.pack.joining import JoinedGraph
@@ -88,18 +87,14 @@ def _refuse_large_weights(model: ir.Model) -> None:
 def _warn_of_float32(model: ir.Model, plan: ScorePlan) -> None:
     values = ir.convenience.create_value_mapping(model.graph).values()
     if any(value.dtype == ir.DataType.DOUBLE for value in values):
-        warnings.warn(
+        warn(
             "The model itself uses float64, for which browsers and phones lack many operators. "
-            "If the file does not load there, export the model in float32.",
-            EdgeuqWarning,
-            stacklevel=4,
+            "If the file does not load there, export the model in float32."
         )
     output = plan.method.head.output
     step = float(np.spacing(np.float32(abs(output.target_mean))))
     if step > _COARSEST_STEP * output.target_std:
-        warnings.warn(
+        warn(
             f"Outputs are float32, which rounds values near {output.target_mean:g} to steps of "
-            f"{step:.2g}. For finer ones, export without the target's mean and add it yourself.",
-            EdgeuqWarning,
-            stacklevel=4,
+            f"{step:.2g}. For finer ones, export without the target's mean and add it yourself."
         )

@@ -1,7 +1,6 @@
 """The rows that a fit or a bench is given, from a file or from memory, and all their draws."""
 
 import os
-import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -9,7 +8,7 @@ from typing import Any, TypeAlias
 
 from edgeuq.arrays import Array
 from edgeuq.bundle import Manifest
-from edgeuq.errors import EdgeuqWarning, RowError
+from edgeuq.errors import RowError, warn
 from edgeuq.modalities.reading import read_all, read_rows
 from edgeuq.runtime.encoded import EncodedRows, draw
 from edgeuq.runtime.engine.running import Engine, Method, warn_of_truncation
@@ -47,11 +46,9 @@ def read_given(
     else:
         rows = _read_memory(given, manifest, reading, labelled, takes_encoded)
     if rows.errors:
-        warnings.warn(
+        warn(
             f"Skipped {len(rows.errors):,} of the rows in {name_of_rows(given)}. "
-            f"{rows.errors[min(rows.errors)]}",
-            EdgeuqWarning,
-            stacklevel=3,
+            f"{rows.errors[min(rows.errors)]}"
         )
     return rows
 

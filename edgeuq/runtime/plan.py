@@ -1,6 +1,5 @@
 """One way of scoring: options that are checked against the bundle once, for any number of rows."""
 
-import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -9,7 +8,7 @@ import numpy as np
 
 from edgeuq.arrays import Array
 from edgeuq.bundle import Bundle, Head
-from edgeuq.errors import EdgeuqWarning, OptionError
+from edgeuq.errors import OptionError, warn
 from edgeuq.runtime import fitted_parts
 from edgeuq.runtime.deciding import make_deferral
 from edgeuq.runtime.encoded import OnRows, draw
@@ -181,7 +180,7 @@ def _find_calibration(
         if required:
             need = " and ".join(map(option, required)) + (" need" if required[1:] else " needs")
             raise OptionError(f"{lack}, which {need}. {remedy}")
-        warnings.warn(f"{lack}, so the results are raw. {remedy}", EdgeuqWarning, stacklevel=6)
+        warn(f"{lack}, so the results are raw. {remedy}")
     return fit
 
 

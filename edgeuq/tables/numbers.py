@@ -2,7 +2,6 @@
 
 import math
 import re
-import warnings
 from collections.abc import Sequence
 from itertools import chain
 from typing import Any
@@ -10,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from edgeuq.arrays import Array
-from edgeuq.errors import EdgeuqWarning
+from edgeuq.errors import warn
 from edgeuq.tables.table import Cells, Decimals, PlainLines, Table, show
 
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
@@ -98,11 +97,9 @@ class NumberParser:
             return None
         if any("," in text for text in marked):
             return ","
-        warnings.warn(
+        warn(
             f"{show(marked[0])} is read with a decimal point. If points separate thousands in "
-            "this file, remove them.",
-            EdgeuqWarning,
-            stacklevel=2,
+            "this file, remove them."
         )
         return "."
 

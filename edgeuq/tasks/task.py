@@ -1,11 +1,10 @@
 """What every task provides. docs/architecture.md says how to add one."""
 
-import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Protocol
 
 from edgeuq.arrays import Array
-from edgeuq.errors import EdgeuqWarning
+from edgeuq.errors import warn
 from edgeuq.spelling import option
 from edgeuq.tables import Rows
 from edgeuq.tables.table import show_some
@@ -71,14 +70,12 @@ class Task(Protocol):
         """By title, those that `calibrate` shows. The first says how right the answers are."""
 
 
-def warn_if_near_chance(title: str, figure: float, labels: Labels, stacklevel: int) -> None:
+def warn_if_near_chance(title: str, figure: float, labels: Labels) -> None:
     """For the first of a task's figures. Labels in another order than the outputs' score so."""
     if len(labels) > 1 and figure < 0.1 + 0.9 / len(labels):
-        warnings.warn(
+        warn(
             f"The {title} on these rows is {figure:.1%}, which is near chance or below it. The "
             "order of the labels may be wrong: the model's outputs are read as "
             f"{show_some(labels)}. If so, export it again with {option('--labels')}; if the "
-            "file's labels are indices, check that they count in that order, from 0.",
-            EdgeuqWarning,
-            stacklevel=stacklevel + 1,
+            "file's labels are indices, check that they count in that order, from 0."
         )

@@ -1,14 +1,13 @@
 """Split conformal prediction: the limit on a nonconformity that gives a coverage."""
 
 import math
-import warnings
 from dataclasses import dataclass
 from fractions import Fraction
 
 import numpy as np
 
 from edgeuq.arrays import Array
-from edgeuq.errors import EdgeuqWarning, OptionError
+from edgeuq.errors import OptionError, warn
 from edgeuq.spelling import option
 from edgeuq.uncertainty.support import file_rows, highest_quantile
 
@@ -70,10 +69,8 @@ def class_limits(scores: Array, truth: Array, classes: int, coverage: float) -> 
     for label in np.flatnonzero(counts >= needed):
         limits[label] = conformal_limit(scores[truth == label], coverage)
     if scarce := np.count_nonzero(counts < needed):
-        warnings.warn(
+        warn(
             f"{scarce:,} of {classes:,} classes have under the {needed:,} rows that coverage "
-            f"{coverage} needs, so they are in every set. Calibrate on more rows of them.",
-            EdgeuqWarning,
-            stacklevel=2,
+            f"{coverage} needs, so they are in every set. Calibrate on more rows of them."
         )
     return limits

@@ -10,7 +10,6 @@ import pickle
 import subprocess
 import sys
 import time
-import warnings
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -20,7 +19,7 @@ from edgeuq.bench.cost.latency import answer
 from edgeuq.bench.cost.machine import proc_field
 from edgeuq.bench.results import Footprint
 from edgeuq.bundle import open_bundle
-from edgeuq.errors import EdgeuqWarning
+from edgeuq.errors import warn
 from edgeuq.runtime.engine.opening import LoadOptions, open_engine
 from edgeuq.runtime.plan import make_plan
 from edgeuq.tables import Rows
@@ -50,7 +49,7 @@ def measure_footprint(job: Workload) -> Footprint | None:
         said = done.stderr.decode(errors="replace").strip().splitlines()
         cause = said[-1].rstrip(".") if said else f"it ended with status {done.returncode}"
         lack = f"Leaving out the load time and memory of {job.bundle.name}"
-        warnings.warn(f"{lack}: the process that measures them failed ({cause}).", EdgeuqWarning, 2)
+        warn(f"{lack}: the process that measures them failed ({cause}).")
         return None
     load_ms, peak = json.loads(done.stdout.splitlines()[-1])
     return Footprint(load_ms=load_ms, peak_memory_bytes=peak)

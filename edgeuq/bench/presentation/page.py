@@ -1,7 +1,6 @@
 """The report: results from any devices and machines, as one page that opens offline."""
 
 import os
-import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,7 +10,7 @@ from edgeuq.atomic import refuse_to_overwrite
 from edgeuq.bench.presentation import action, tables, wording
 from edgeuq.bench.presentation.rendering import write_page
 from edgeuq.bench.results import FilePath, Results, Run, Settings, read_results
-from edgeuq.errors import EdgeuqError, EdgeuqWarning, needs_extra
+from edgeuq.errors import EdgeuqError, needs_extra, warn
 from edgeuq.folders import module_for
 from edgeuq.tasks import TASKS
 
@@ -39,11 +38,9 @@ def report(results: Results | FilePath | Sequence[Results | FilePath], output: F
             distinct.append(read)
     by_data = _by_data(distinct)
     if len(by_data) > 1:
-        warnings.warn(
+        warn(
             f"These results come from {len(by_data)} different sets of rows. Each has its own "
-            "section, and figures from different sections cannot be compared.",
-            EdgeuqWarning,
-            stacklevel=2,
+            "section, and figures from different sections cannot be compared."
         )
 
     with needs_extra("report", "Drawing a report"):

@@ -1,7 +1,6 @@
 """From a source model to a checked fp32 bundle, and from there to a reduced precision."""
 
 import functools
-import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,7 +8,7 @@ from pathlib import Path
 import onnx_ir as ir
 
 from edgeuq.bundle import Precision
-from edgeuq.errors import EdgeuqError, EdgeuqWarning, first_line
+from edgeuq.errors import EdgeuqError, first_line, warn
 from edgeuq.export.building import selection
 from edgeuq.export.building.assemble import Blueprint
 from edgeuq.export.checking.parity import MaskedReference
@@ -122,11 +121,9 @@ def reduce_precision(
     else:
         layers = to_half(model, shapes, unbounded=inputs.unbounded)
         if not layers and inputs.unbounded and len(weighted_layers(model.graph)) > 1:
-            warnings.warn(
+            warn(
                 "Every layer stays fp32, since each is the last or reads numbers that may not fit "
-                f"fp16. Leave out {option('--precision')}.",
-                EdgeuqWarning,
-                stacklevel=2,
+                f"fp16. Leave out {option('--precision')}."
             )
             return probe(model, inputs, scratch)
     if not layers and not has_begun:

@@ -1,7 +1,6 @@
 """Working out what a model's outputs mean, and refusing the tasks that edgeuq does not score."""
 
 import math
-import warnings
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -10,7 +9,7 @@ from typing import Any, NamedTuple
 import onnx_ir as ir
 
 from edgeuq.arrays import Array
-from edgeuq.errors import EdgeuqError, EdgeuqWarning, OptionError
+from edgeuq.errors import EdgeuqError, OptionError, warn
 from edgeuq.export.planning.assumptions import Assumption
 from edgeuq.export.planning.preprocess_file import TargetKeys
 from edgeuq.export.sources.source import StoredLabels
@@ -143,11 +142,9 @@ def _labels(given: Sequence[str] | None, own: tuple[str, ...], count: int) -> tu
                 f"names, in the order of its outputs; it has {len(set(names) - {''})}."
             )
         if names != own and set(names) == set(own) and own != tuple(map(str, range(count))):
-            warnings.warn(
+            warn(
                 f"{option('--labels')} has the source's own names in another order, which renames "
-                f"the outputs. Leave it out, unless that order ({show_some(own)}) is wrong.",
-                EdgeuqWarning,
-                stacklevel=2,
+                f"the outputs. Leave it out, unless that order ({show_some(own)}) is wrong."
             )
         return names
     # ImageNet has two classes called "crane", and a result needs a name for each.

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from edgeuq.backports import catch_warnings
-from edgeuq.errors import EdgeuqError, EdgeuqWarning, first_line, needs_extra
+from edgeuq.errors import EdgeuqError, EdgeuqWarning, first_line, needs_extra, warn
 
 _MODEL_LIBRARIES = ("timm", "torchvision")
 
@@ -62,7 +62,7 @@ def quiet() -> Iterator[None]:
     finally:
         logging.disable(disabled_before)
     for text in dict.fromkeys(str(w.message) for w in caught if w.category is EdgeuqWarning):
-        warnings.warn(text, EdgeuqWarning, stacklevel=4)
+        warn(text)
 
 
 @contextmanager

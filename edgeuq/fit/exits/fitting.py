@@ -1,6 +1,5 @@
 """From a file of unlabelled rows to exits that agree with the full model at a stated rate."""
 
-import warnings
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -13,7 +12,7 @@ from edgeuq.arrays import Array
 from edgeuq.backports import catch_warnings
 from edgeuq.bundle import Bundle, BundlePath, EarlyExit, Manifest, open_snapshot, update_bundle
 from edgeuq.bundle.parts import check_output, pack_part
-from edgeuq.errors import EdgeuqWarning, OptionError, RowError, needs_extra
+from edgeuq.errors import EdgeuqWarning, OptionError, RowError, needs_extra, warn
 from edgeuq.fit.exits.novelty import add_exit_novelty
 from edgeuq.fit.exits.scales import DISSENT_WEIGHT, held_out_draws, logit_scales
 from edgeuq.fit.exits.threshold import Costs, Rule, choose_rule, rows_needed, strict_to_loose
@@ -183,12 +182,10 @@ def store_exits(
     )
     _store(study, rule, agreement, output, force)
     if fitted.speed_up < _LEAST_SPEED_UP:
-        warnings.warn(
+        warn(
             "Expect no speed-up: the exits cost about as much as they save, or more. Score "
             f"{study.bundle.name} without {option('--early-exit')}, or fit with more rows or less "
-            "agreement.",
-            EdgeuqWarning,
-            stacklevel=3,
+            "agreement."
         )
     return fitted
 

@@ -1,6 +1,5 @@
 """From labelled rows to a new method in the bundle."""
 
-import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -10,7 +9,7 @@ import numpy as np
 from edgeuq.arrays import Array
 from edgeuq.bundle import Bundle, BundlePath, Head, Manifest, open_snapshot, update_bundle
 from edgeuq.bundle.parts import check_output, pack_part
-from edgeuq.errors import EdgeuqError, EdgeuqWarning, needs_extra
+from edgeuq.errors import EdgeuqError, needs_extra, warn
 from edgeuq.fit.heads.examples import read_examples
 from edgeuq.fit.heads.recipe import make_recipe
 from edgeuq.runtime import fitted_parts
@@ -123,11 +122,9 @@ def store_head(
     files = {head.graphs[0].file: content, record.file: record_content}
     updated = update_bundle(bundle, files, change, output=target, force=force)
     if fitted_parts.CALIBRATION in dropped:
-        warnings.warn(
+        warn(
             f"The calibration of the earlier {method} head went with it. Calibrate the new one "
-            f"with: edgeuq calibrate DATA --method {method}",
-            EdgeuqWarning,
-            stacklevel=3,
+            f"with: edgeuq calibrate DATA --method {method}"
         )
     return updated
 

@@ -1,7 +1,6 @@
 """Python values as clips: paths, or arrays of samples with their rate."""
 
 import os
-import warnings
 from collections.abc import Iterable, Mapping
 from numbers import Real
 from pathlib import Path
@@ -10,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from edgeuq.arrays import Array
-from edgeuq.errors import BadRowError, EdgeuqWarning, OptionError
+from edgeuq.errors import BadRowError, OptionError, warn
 from edgeuq.modalities.audio.clips import Clip
 from edgeuq.modalities.checking import each_checked
 from edgeuq.modalities.files import FileContent, FileReader
@@ -35,11 +34,9 @@ def clip_rows(values: Any, options: ReadOptions) -> list[Path | FileContent | Cl
     clips = each_checked(rows, lambda position, row: _clip(row, options.sample_rate, position))
     new = (clip for clip, row in zip(clips, rows, strict=True) if clip is not row)
     if any(isinstance(clip, Clip) and _is_unscaled(clip.samples) for clip in new):
-        warnings.warn(
+        warn(
             "Some clips have samples far outside -1 to 1, the range that files are read in. If "
-            "they are 16-bit values, pass them as int16, or divide them by 32768.",
-            EdgeuqWarning,
-            stacklevel=6,
+            "they are 16-bit values, pass them as int16, or divide them by 32768."
         )
     return clips
 

@@ -1,6 +1,5 @@
 """Finding the numbers of a row in a table, with or without a header."""
 
-import warnings
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from functools import partial
@@ -8,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from edgeuq.arrays import Array
-from edgeuq.errors import EdgeuqWarning, OptionError, RowError
+from edgeuq.errors import OptionError, RowError, warn
 from edgeuq.modalities.tabular.comments import named_by_comments
 from edgeuq.modalities.tabular.npy import open_npy
 from edgeuq.modalities.tabular.shapes import (
@@ -135,11 +134,9 @@ class NumberReader(RowShape):
 
 
 def warn_of_order(names: Sequence[str]) -> None:
-    warnings.warn(
+    warn(
         f"The columns {show_all(names)} are read in that order, since the bundle has no feature "
-        f'names. To match by name, export with "features" in {option("--preprocess")}.',
-        EdgeuqWarning,
-        stacklevel=2,
+        f'names. To match by name, export with "features" in {option("--preprocess")}.'
     )
 
 
@@ -177,12 +174,10 @@ def _without_header(
     for separator, cells in sorted(splits, key=lambda split: len(split[1]) < (width or 0)):
         if is_data(cells):
             if options.header and _counts_up(cells, len(cells)):
-                warnings.warn(
+                warn(
                     "The first line (0, 1, ...) is scored as a row, but may be a header that "
                     f"pandas wrote. If so, remove it; if not, {option('--no-header')} silences "
-                    "this.",
-                    EdgeuqWarning,
-                    stacklevel=2,
+                    "this."
                 )
             # An empty last cell is a column if a row of the same length fills it.
             rows = (split_line(line, separator) for line in lines[at:] if not is_comment(line))

@@ -2,7 +2,6 @@
 
 import io
 import threading
-import warnings
 from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
@@ -15,9 +14,9 @@ from edgeuq.errors import (
     BundleError,
     DeviceError,
     EdgeuqError,
-    EdgeuqWarning,
     OptionError,
     first_line,
+    warn,
 )
 from edgeuq.runtime.devices.installation import onnxruntime, wheel_conflict
 from edgeuq.runtime.devices.providers import PROVIDERS, find_device, is_built_in
@@ -79,9 +78,9 @@ def _open_engine(bundle: Bundle, options: LoadOptions) -> Engine:
             try:
                 return _open_engine(bundle, options._replace(device="cuda"))
             except EdgeuqError as error:
-                warnings.warn(f"Using the CPU. {error}", EdgeuqWarning, stacklevel=6)
+                warn(f"Using the CPU. {error}")
         elif conflict := wheel_conflict():
-            warnings.warn(f"Using the CPU. {conflict}", EdgeuqWarning, stacklevel=6)
+            warn(f"Using the CPU. {conflict}")
     on_cuda = device.lower().partition(":")[0] in ("cuda", "tensorrt")
     if on_cuda and bundle.manifest.precision == "int8":
         raise DeviceError(

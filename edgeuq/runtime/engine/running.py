@@ -3,7 +3,6 @@
 import functools
 import math
 import shlex
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -12,7 +11,7 @@ import numpy as np
 from edgeuq.arrays import Array
 from edgeuq.bundle import Bundle, Graph, Head
 from edgeuq.bundle.manifest import WHOLE_FILE
-from edgeuq.errors import BadRowError, EdgeuqWarning, OptionError, RowError
+from edgeuq.errors import BadRowError, OptionError, RowError, warn
 from edgeuq.modalities.modality import Positions, Prepared
 from edgeuq.runtime.devices.providers import Device
 from edgeuq.runtime.devices.session import Session, Tensor, download
@@ -297,8 +296,4 @@ def _missing_method(name: str, bundle: Bundle) -> str:
 def warn_of_truncation(engine: Engine, truncated: int, rows: int) -> None:
     if truncated:
         noun, limit = engine.modality.reader.noun, engine.modality.lengths.limit
-        warnings.warn(
-            f"{truncated:,} of {rows:,} {noun}s were cut to the model's limit of {limit}.",
-            EdgeuqWarning,
-            stacklevel=3,
-        )
+        warn(f"{truncated:,} of {rows:,} {noun}s were cut to the model's limit of {limit}.")

@@ -2,13 +2,12 @@
 
 import csv
 import re
-import warnings
 from collections.abc import Iterator
 from itertools import repeat
 
 from edgeuq import limits
 from edgeuq.backports import csv_reader
-from edgeuq.errors import EdgeuqError, EdgeuqWarning, RowError
+from edgeuq.errors import EdgeuqError, RowError, warn
 from edgeuq.tables.formats.empty_rows import EmptyRows
 from edgeuq.tables.formats.header import Layout
 from edgeuq.tables.formats.lines import Lines, row_too_long
@@ -166,11 +165,9 @@ def _quoted_row(line: str, lines: Lines, layout: Layout) -> list[str]:
         if _is_ragged(cells, layout):
             raise _unclosed_quote(start, lines.number)
         if _look_like_rows(taken, cells, layout):
-            warnings.warn(
+            warn(
                 f"Lines {start} to {lines.number} are read as one row, as their quotes say, but "
-                "each looks like a row of its own. If so, fix the stray quotes.",
-                EdgeuqWarning,
-                stacklevel=2,
+                "each looks like a row of its own. If so, fix the stray quotes."
             )
     return cells
 

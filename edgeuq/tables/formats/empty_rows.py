@@ -1,8 +1,6 @@
 """Rows whose cells are all empty. Between others they are missing rows; at the end, padding."""
 
-import warnings
-
-from edgeuq.errors import EdgeuqWarning
+from edgeuq.errors import warn
 from edgeuq.spelling import option
 from edgeuq.tables.remedies import is_offered
 
@@ -30,7 +28,7 @@ class EmptyRows:
             return dict.fromkeys(range(position, position + count), "it is empty. Fill it in")
         if count and self._warnings < _MOST_WARNINGS:
             self._warnings += 1
-            warnings.warn(self._warning(), EdgeuqWarning, stacklevel=2)
+            warn(self._warning())
         return {}
 
     def _warning(self) -> str:

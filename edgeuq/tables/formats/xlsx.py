@@ -1,7 +1,6 @@
 """Excel workbooks. A sheet gives what it would give if it were saved as text."""
 
 import re
-import warnings
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from itertools import chain, dropwhile, islice
@@ -9,7 +8,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from edgeuq.backports import catch_warnings
-from edgeuq.errors import EdgeuqWarning, RowError, first_line, needs_extra
+from edgeuq.errors import RowError, first_line, needs_extra, warn
 from edgeuq.tables.formats.empty_rows import EmptyRows
 from edgeuq.tables.formats.header import SEARCHED_LINES, Layout
 from edgeuq.tables.reader import RowReader
@@ -34,11 +33,9 @@ def open_xlsx(stream: BinaryIO, reader: RowReader, options: ReadOptions) -> Iter
         if chosen is not None and len(sheets) > 1:
             chosen = next((each for each in sheets if _suits(each, reader, options)), chosen)
             others = [sheet.title for sheet in sheets if sheet is not chosen]
-            warnings.warn(
+            warn(
                 f"Only the sheet {show(chosen.title)} is read, not {show_all(others)}. "
-                "To read another, put it first.",
-                EdgeuqWarning,
-                stacklevel=2,
+                "To read another, put it first."
             )
         yield None if chosen is None else _table(chosen, reader, options)
 

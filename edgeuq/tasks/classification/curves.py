@@ -6,12 +6,10 @@ slope. One piece of slope 1 / T is temperature scaling. Any curve keeps the orde
 A fit takes logits [rows, K, classes]. The loss is the NLL of the mean of the K softmaxes.
 """
 
-import warnings
-
 import numpy as np
 
 from edgeuq.arrays import Array
-from edgeuq.errors import EdgeuqWarning
+from edgeuq.errors import warn
 
 MAX_TEMPERATURE = 20.0  # and its inverse is the least
 PIECES = {"auto": (1, 3, 6), "temperature": (1,)}  # the candidates of each --calibrator
@@ -71,11 +69,9 @@ def name_temperature(slope: float) -> str:
     temperature = 1 / slope
     if np.isclose(max(temperature, 1 / temperature), MAX_TEMPERATURE):
         cause = "nearly all right" if temperature < 1 else "predicted no better than by chance"
-        warnings.warn(
+        warn(
             f"The temperature stopped at its bound of {temperature:g}, as happens when the rows "
-            f"are {cause}. Check the labels, and calibrate on more rows that the model never saw.",
-            EdgeuqWarning,
-            stacklevel=2,
+            f"are {cause}. Check the labels, and calibrate on more rows that the model never saw."
         )
     return f"temperature {temperature:.3g}"
 

@@ -4,13 +4,12 @@ All labels first share one fit. Each then moves from it as far as its own rows j
 Gaussian prior whose strength is cross-validated. So a rare label stays near the shared fit.
 """
 
-import warnings
 from functools import partial
 
 import numpy as np
 
 from edgeuq.arrays import Array
-from edgeuq.errors import EdgeuqWarning
+from edgeuq.errors import warn
 from edgeuq.uncertainty.distributions import log_sigmoid, sigmoid
 
 FAMILIES = ("auto", "temperature", "bias")
@@ -27,11 +26,9 @@ def tune_scales(logits: Array, truth: Array, family: str) -> tuple[Array, str]:
     shared = _descend(logits.reshape(-1, 1), truth.reshape(-1, 1), _IDENTITY, 1e-6, has_bias)
     if np.isclose(max(shared[0, 0], 1 / shared[0, 0]), _LARGEST_SCALE):
         cause = "nearly all right" if shared[0, 0] > 1 else "predicted no better than by chance"
-        warnings.warn(
+        warn(
             f"The scale stopped at its bound of {shared[0, 0]:g}, as happens when the rows are "
-            f"{cause}. Check the labels, and calibrate on more rows that the model never saw.",
-            EdgeuqWarning,
-            stacklevel=2,
+            f"{cause}. Check the labels, and calibrate on more rows that the model never saw."
         )
     start = shared.repeat(logits.shape[1], axis=1)
     if family == "temperature":

@@ -1,11 +1,9 @@
 """Fitting the one factor on a regression head's noise variance, by its Gaussian NLL."""
 
-import warnings
-
 import numpy as np
 
 from edgeuq.arrays import Array
-from edgeuq.errors import EdgeuqWarning
+from edgeuq.errors import warn
 from edgeuq.spelling import option
 from edgeuq.tasks.regression.metrics import gaussian_log_losses
 from edgeuq.tasks.regression.results import Distribution
@@ -33,12 +31,10 @@ def tune_noise(summary: Distribution, targets: Array) -> tuple[Array, str]:
     for width in _LOG_RANGES:
         factor = min(factor * np.exp(width * _GRID), key=loss)
     if epistemic.any() and np.mean(residuals**2 / (epistemic + factor * noise)) < _TOO_WIDE**-2:
-        warnings.warn(
+        warn(
             "A method's samples spread further than its errors, so its `std` stays too wide. "
             f"Intervals from {option('--coverage')} still hold. For mc, calibrate and score with "
-            f"a lower {option('--dropout-rate')}.",
-            EdgeuqWarning,
-            stacklevel=2,
+            f"a lower {option('--dropout-rate')}."
         )
     if summary.output.kind == "value":
         return np.array([factor]), f"noise std {np.sqrt(factor):.3g}"
