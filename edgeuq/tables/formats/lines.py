@@ -7,7 +7,8 @@ import os
 import select
 import stat
 import zlib
-from json import detect_encoding
+
+import webencodings
 
 from edgeuq import limits
 from edgeuq.errors import EdgeuqError, OptionError, RowError, first_line
@@ -84,17 +85,15 @@ class Lines:
 
     def _fill(self) -> None:
         data = self._read()
-        is_open = self._encoding == "utf-8" and not self._unfinished  # nothing is read yet
-        # Given three bytes, the call goes by the byte-order mark and guesses nothing.
-        if is_open and detect_encoding(data[:3].ljust(3)) == "utf-16":
-            self._encoding, self._decoder = "utf-16", _decoder("utf-16")
         try:
             text = self._decoder.decode(data, final=self._ended)
+        except UnicodeDecodeError as error:
+            raise self._undecodable(error.object[: error.start]) from error
         except UnicodeError as error:
-            raise self._undecodable(data[: getattr(error, "start", 0)]) from error
+            raise self._undecodable(b"") from error
         if not self._decoded and not any(self._unfinished):
-            text = text.removeprefix("\ufeff")
-            if "\0" in text[:16]:
+            text = text.removeprefix("\ufeff")  # a named codec may keep the mark
+            if "\0" in text[:16]:  # no table begins so
                 raise self._undecodable(b"")
         lines = text.split("\n")
         self._unfinished.append(lines[0])  # the others are shorter than one read
@@ -154,6 +153,9 @@ def row_too_long(line: int) -> EdgeuqError:
 
 
 def _decoder(encoding: str) -> io.IncrementalNewlineDecoder:
+    if encoding == "utf-8":  # the default, which gives way to a byte-order mark
+        decoder = webencodings.IncrementalDecoder(encoding, errors="strict")
+        return io.IncrementalNewlineDecoder(decoder, translate=True)
     try:
         "".encode(encoding)  # unlike the lookup below, refuses codecs that are not for text
     except (LookupError, UnicodeError) as error:
