@@ -14,7 +14,6 @@ import pytest
 LACKS = {
     "gpu": r"set EDGEUQ_GPU to a device",
     "data": r"set EDGEUQ_DATA|downloads (a model|from the hub)",
-    "history": r"needs the git history",
     "node": r"needs Node.js",
     "no-gpu": r"CUDA works here|on a machine with no GPU",
     "x86-64": r"could not import 'onnxruntime_ep_|needs (EDGEUQ_GPU_WHEEL|x86-64)",

@@ -3,21 +3,19 @@
 Metrics, measures and curves are keyed by name, so a new method or task needs no new field.
 """
 
-import json
 import os
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from edgeuq.atomic import atomic_file
-from edgeuq.bundle.decoding import NewerFormatError, decode_document
+from edgeuq.bundle.documents import NewerFormatError, decode_document, encode_document
 from edgeuq.errors import EdgeuqError, first_line
-from edgeuq.formats import as_stored, since
 from edgeuq.tasks import TASKS
+from edgeuq.version import FORMAT_VERSION
 
 _MAX_BYTES = 256_000_000
 _INTERVAL_CURVES = ("claimed_low", "claimed_high", "error_low", "error_high")
 FORMAT = "edgeuq-results"
-FORMAT_VERSION = 2  # the newest; results are stored in the oldest that can hold them
 
 
 @dataclass(frozen=True)
@@ -118,7 +116,7 @@ class Run:
     rows_seen_in_fitting: int = 0
     heavy_nodes_on_cpu: dict[str, int] = field(default_factory=dict)  # by operator
     methods: tuple[MethodResult, ...]
-    exits: tuple[ExitCount, ...] = since(2, ())  # with early exit; the same for every method
+    exits: tuple[ExitCount, ...] = ()  # with early exit; the same for every method
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -177,7 +175,7 @@ class Results:
     """The outcome of one `edgeuq bench`."""
 
     format: str = FORMAT
-    format_version: int = 1
+    format_version: int = FORMAT_VERSION
     created: str
     machine: Machine
     settings: Settings
@@ -191,9 +189,9 @@ FilePath = str | os.PathLike[str]
 
 
 def write_results(results: Results, path: Path) -> None:
-    text = json.dumps(as_stored(results), allow_nan=False)
+    content = encode_document(results)
     with atomic_file(path) as stream:
-        stream.write(f"{text}\n".encode())
+        stream.write(content + b"\n")
 
 
 def read_results(path: FilePath) -> Results:
@@ -202,7 +200,7 @@ def read_results(path: FilePath) -> Results:
         if Path(path).stat().st_size > _MAX_BYTES:
             raise ValueError(f"it is larger than {_MAX_BYTES:,} bytes")
         content = Path(path).read_bytes()
-        results = decode_document(Results, content, FORMAT, FORMAT_VERSION, "edgeuq results")
+        results = decode_document(Results, content, FORMAT, "edgeuq results")
         _check(results)
     except OSError as error:
         raise EdgeuqError(

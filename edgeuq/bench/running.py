@@ -17,7 +17,6 @@ from edgeuq.bench.results import FilePath, Results, Run, Settings, write_results
 from edgeuq.bench.variants import BASELINE
 from edgeuq.bundle import Bundle, open_bundle
 from edgeuq.errors import OptionError, RowError, warn
-from edgeuq.formats import version_needed
 from edgeuq.runtime.devices.providers import find_device
 from edgeuq.runtime.engine.staged import STAGED_METHODS
 from edgeuq.runtime.given_rows import GivenRows, ShowStep, file_of, name_of_rows
@@ -82,7 +81,6 @@ def bench(
             candidates += found
     on_progress("", None)
     results = Results(
-        format_version=version_needed([*runs, *(each.manifest.task for each in opened.values())]),
         created=datetime.now(timezone.utc).isoformat(timespec="seconds"),
         machine=describe_machine(),
         settings=settings,

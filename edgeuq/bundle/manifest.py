@@ -3,22 +3,15 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from edgeuq.formats import since
 from edgeuq.modalities import MODALITIES, Modality, Preprocess
-
-# Pickles of a predictor from format 1's release look for these three here.
-from edgeuq.modalities.image import ImageSettings as ImageSettings
 from edgeuq.modalities.modality import ModelInput
-from edgeuq.modalities.tabular import NumberSettings as NumberSettings
-from edgeuq.modalities.text import TextSettings as TextSettings
 from edgeuq.tasks import OUTPUT_KINDS, TASK_OF_KIND, Task
 from edgeuq.uncertainty.samplers import Noise
 from edgeuq.uncertainty.summary import Output
+from edgeuq.version import FORMAT_VERSION
 
 FORMAT = "edgeuq-bundle"
-FORMAT_VERSION = 2  # the newest; a bundle is stored in the oldest that can hold it
-# A small model's first encoder and exported head again, as one graph. Only `files` lists it, so a
-# release that does not know it passes it over.
+# A small model's first encoder and exported head again, as one graph. Only `files` lists it.
 WHOLE_FILE = "whole.onnx"
 
 Precision = Literal["fp32", "fp16", "int8"]
@@ -88,7 +81,7 @@ class Exit:
     margin: str  # an output of the stage: how far each row's top logit leads, with dropout off
     head: HeadGraph  # for the rows that leave
     carried: dict[str, int]  # what the other rows take along, with each value's batch axis
-    logits: str = since(2, "")  # the student's, as an output of its stage
+    logits: str = ""  # the student's, as an output of its stage
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -100,7 +93,7 @@ class EarlyExit:
     threshold: float  # a row leaves where its margin reaches this
     agreement: float  # with the full model, as the threshold was set for
     # A later answer's logits shrink by exp(-weight), where the student wholly dissents from it.
-    dissent_weight: float = since(2, 0.0)
+    dissent_weight: float = 0.0
 
     @property
     def student(self) -> Exit | None:
@@ -114,7 +107,7 @@ class Part:
     kind: str
     file: str
     fitted_to: dict[str, Any]
-    format_version: int = since(2, 1)  # the oldest that can read the file
+    format_version: int = FORMAT_VERSION  # of its file
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -126,7 +119,7 @@ class StoredFile:
 @dataclass(frozen=True, kw_only=True)
 class Manifest:
     format: str = FORMAT
-    format_version: int = 1
+    format_version: int = FORMAT_VERSION  # in which it was stored
     precision: Precision = "fp32"
     labels: tuple[str, ...]  # empty for regression
     inputs: tuple[ModelInput, ...]

@@ -1,20 +1,22 @@
 """Fitted parts as .npz files: a dataclass of arrays, beside the hashes of the rows that it saw."""
 
 import dataclasses
+import functools
 import hashlib
 import io
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, TypeVar, cast, get_args, get_origin
+from typing import Any, TypeVar
 
 import numpy as np
 
 from edgeuq.arrays import DAMAGED_FILE, Array
+from edgeuq.bundle import migrate
+from edgeuq.bundle.documents import decode
 from edgeuq.bundle.manifest import Manifest, Part
 from edgeuq.bundle.reading import Bundle, BundlePath
 from edgeuq.bundle.writing import check_replaceable, content_name, update_bundle
 from edgeuq.errors import BundleError, EdgeuqError, first_line
-from edgeuq.formats import stored_fields, version_needed
 
 T = TypeVar("T")
 
@@ -26,8 +28,7 @@ def pack_part(kind: str, fitted_to: dict[str, Any], fit: Any, hashes: Array) -> 
     stream = io.BytesIO()
     np.savez(stream, **arrays)
     content = stream.getvalue()
-    file, version = content_name(kind, content, ".npz"), version_needed(fit)
-    return Part(kind=kind, file=file, fitted_to=fitted_to, format_version=version), content
+    return Part(kind=kind, file=content_name(kind, content, ".npz"), fitted_to=fitted_to), content
 
 
 def check_output(bundle: Bundle, output: BundlePath, force: bool) -> Path | None:
@@ -58,8 +59,8 @@ def read_part(bundle: Bundle, part: Part, fit_class: type[T]) -> T:
     arrays = read_arrays(bundle, part)
     arrays.pop(ROW_HASHES, None)
     try:
-        return cast(T, _rebuild(fit_class, arrays))
-    except (ValueError, TypeError, KeyError, AttributeError) as error:
+        return decode(fit_class, migrate.lift(part.kind, part.format_version, _nested(arrays)))
+    except (ValueError, TypeError, AttributeError) as error:
         raise damaged(bundle, part, first_line(error)) from error
 
 
@@ -87,28 +88,20 @@ def damaged(bundle: Bundle, part: Part, reason: str) -> EdgeuqError:
 def _flatten(value: Any, *path: str) -> Iterator[tuple[str, Any]]:
     """What dataclasses and dicts hold is named by its path, such as `views/last/mean`."""
     if dataclasses.is_dataclass(value):
-        value = {field.name: getattr(value, field.name) for field in stored_fields(value)}
+        value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     if isinstance(value, dict):
         for name, item in value.items():
             yield from _flatten(item, *path, name)
-    else:
+    elif value is not None:
         yield "/".join(path), value
 
 
-def _rebuild(kind: Any, arrays: dict[str, Array]) -> Any:
-    if type(None) in get_args(kind):  # None itself is never stored
-        kind = get_args(kind)[0]
-    if "" in arrays:
-        if kind in (str, bool):
-            return arrays[""].item()
-        if arrays[""].dtype.kind not in "biuf":
-            raise ValueError("it holds an array that is not of numbers")
-        return kind(arrays[""].item()) if kind in (int, float) else arrays[""]
-    members: dict[str, dict[str, Array]] = {}
+def _nested(arrays: dict[str, Array]) -> dict[str, Any]:
+    fit: dict[str, Any] = {}
     for path, array in arrays.items():
-        name, _, rest = path.partition("/")
-        members.setdefault(name, {})[rest] = array
-    if get_origin(kind) is dict:
-        return {name: _rebuild(get_args(kind)[1], item) for name, item in members.items()}
-    kinds = {field.name: field.type for field in dataclasses.fields(kind)}
-    return kind(**{name: _rebuild(kinds[name], item) for name, item in members.items()})
+        if array.ndim and array.dtype.kind not in "biuf":
+            raise ValueError("it holds an array that is not of numbers")
+        *owners, name = path.split("/")
+        owner = functools.reduce(lambda outer, key: outer.setdefault(key, {}), owners, fit)
+        owner[name] = array if array.ndim else array.item()
+    return fit

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from edgeuq.atomic import set_aside
 from edgeuq.bundle.consistency import first_fault
-from edgeuq.bundle.decoding import NewerFormatError, decode_document
-from edgeuq.bundle.manifest import FORMAT, FORMAT_VERSION, Manifest
+from edgeuq.bundle.documents import NewerFormatError, decode_document
+from edgeuq.bundle.manifest import FORMAT, Manifest
 from edgeuq.bundle.private_copy import PIECE_BYTES, PrivateCopy
 from edgeuq.bundle.stored_files import (
     RESTORE,
@@ -298,7 +298,7 @@ def parse_manifest(content: bytes) -> Manifest:
     """Raises ValueError, with the cause as a clause."""
     if len(content) > MAX_MANIFEST_BYTES:
         raise ValueError(f"it is larger than {MAX_MANIFEST_BYTES:,} bytes")
-    manifest = decode_document(Manifest, content, FORMAT, FORMAT_VERSION, "an edgeuq manifest")
+    manifest = decode_document(Manifest, content, FORMAT, "an edgeuq manifest")
     if fault := first_fault(manifest):
         raise ValueError(fault)
     return manifest

@@ -2,7 +2,6 @@
 
 import dataclasses
 import hashlib
-import json
 import secrets
 import stat
 from collections.abc import Callable, Container, Iterator, Mapping
@@ -10,11 +9,11 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from edgeuq.atomic import atomic_file, atomic_folder, copy_access, partial_files, sole_writer
+from edgeuq.bundle.documents import encode_document
 from edgeuq.bundle.manifest import FORMAT, Manifest
 from edgeuq.bundle.reading import MANIFEST_FILE, Bundle, open_bundle, parse_manifest
 from edgeuq.bundle.stored_files import describe_file
 from edgeuq.errors import BundleError, EdgeuqError, OptionError
-from edgeuq.formats import as_stored, version_needed
 from edgeuq.spelling import option
 
 _HASH_DIGITS = 12
@@ -114,9 +113,8 @@ def _apply(folder: Path, old: Manifest, files: Mapping[str, bytes], change: Chan
 
 
 def _write_manifest(folder: Path, manifest: Manifest) -> None:
-    version = max(version_needed(manifest), manifest.task.first_format)
-    content = json.dumps(as_stored(manifest) | {"format_version": version}, indent=1).encode()
     try:
+        content = encode_document(manifest, indent=1)
         parse_manifest(content)
     except ValueError as error:
         raise BundleError(f"The bundle was not written, because {error}.") from error

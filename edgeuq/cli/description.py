@@ -50,8 +50,7 @@ def _facts(manifest: Manifest) -> Iterator[tuple[str, str]]:
     yield "precision", _precision(manifest)
     if "fixed_layers" in manifest.checks:
         yield "fixed scales", _fixed_scales(manifest.checks)
-    if manifest.format_version > 1:
-        yield "format", f"{manifest.format_version}, so devices need edgeuq 0.2 or later"
+    yield "format", str(manifest.format_version)
     if "parity_error" in manifest.checks:
         yield "parity error", _parity(manifest.checks)
     if rows := manifest.checks.get("raw_rows"):

@@ -162,24 +162,8 @@ def reading(callback: Callback) -> Callback:
     )(gathered)
 
 
-def _tells_the_format(callback: Callback) -> Callback:
-    @functools.wraps(callback)
-    def telling(**arguments: Any) -> None:
-        from edgeuq.bundle import open_bundle
-
-        earlier = open_bundle(arguments["bundle"]).manifest.format_version
-        callback(**arguments)
-        stored = open_bundle(arguments["output"] or arguments["bundle"])
-        if (version := stored.manifest.format_version) > earlier:
-            need = "so devices need edgeuq 0.2 or later"
-            click.echo(f"\n{stored.name} has format {version}, {need}.")
-
-    return telling
-
-
 def stores_a_fit(callback: Callback) -> Callback:
     for decorator in (
-        _tells_the_format,
         device(),
         reading,
         click.option("--force", is_flag=True, help="Let -o replace an existing bundle."),

@@ -124,7 +124,7 @@ def _can_guard_exits(bundle: Bundle, *given: Rows) -> bool:
     if bundle.manifest.early_exit is None:
         return False
     if not views_by_exit(bundle.manifest):
-        why = "an earlier release fitted the exits. Fit them again, with: edgeuq fit exits DATA"
+        why = "the exits offer no features. Fit them again, with: edgeuq fit exits DATA"
     elif any(isinstance(rows.inputs, EncodedRows) for rows in given):
         why = "encoded rows do not hold what the exits compute. Pass the rows themselves."
     else:

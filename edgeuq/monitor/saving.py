@@ -6,6 +6,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import asdict
 from pathlib import Path
 
 import numpy as np
@@ -30,7 +31,7 @@ def summary_of(watch: Watch, seen: Seen, bundle: str, options: str) -> StreamSum
         events = tuple(
             stored.EventHistory(
                 name=f"{event.among} that {event.happened}",
-                expected=event.expected,
+                expected=event.condition.expected,
                 hits=tuple(its_hits),
                 trials=tuple(its_trials),
             )
@@ -72,7 +73,9 @@ def state_of(watch: Watch, seen: Seen, summary: StreamSummary) -> StoredState:
 
 def restored(watch: Watch, path: Path) -> Seen:
     again = f"To start again, delete it or name another file with {option('--state')}."
-    state = stored.read_document(path, StoredState, "a monitor's state", again)
+    state = stored.read_document(
+        path, StoredState, "a monitor's state", again, identity=asdict(watch.identity)
+    )
     summary = state.summary
     if state.identity != watch.identity:
         raise OptionError(

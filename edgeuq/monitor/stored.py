@@ -1,17 +1,15 @@
 """What a monitor writes. These classes are the stored formats; docs/monitor.md describes them."""
 
-import dataclasses
-import json
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from edgeuq.atomic import atomic_file
-from edgeuq.bundle.decoding import NewerFormatError, decode_document
+from edgeuq.bundle.documents import NewerFormatError, decode_document, encode_document
 from edgeuq.errors import EdgeuqError, first_line
+from edgeuq.version import FORMAT_VERSION
 
 SUMMARY_FORMAT, STATE_FORMAT = "edgeuq-monitor", "edgeuq-monitor-state"
-_VERSION = 1
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,7 +48,7 @@ class StreamSummary:
     """What a monitor has seen. It holds counts and no rows, and does not grow with the stream."""
 
     format: str = SUMMARY_FORMAT
-    format_version: int = _VERSION
+    format_version: int = FORMAT_VERSION
     bundle: str
     options: str  # as flags of `score`
     reference_rows: int
@@ -105,11 +103,31 @@ class Bookmark:
     last: str  # and of the last that was read
 
 
+class Condition(NamedTuple):
+    """What an event counts."""
+
+    side: int = 1  # -1 for the rows under the level, or without the label
+    label: str | None = None
+    level: float | None = None  # of a field, or the coverage
+    expected: float = 0.0  # the share of rows that meet it in the reference, or that may
+
+
+@dataclass(frozen=True, kw_only=True)
+class Identity:
+    """All that gives a state's sums their meaning. It holds no wording, so that may change."""
+
+    calibration_file: str
+    novelty_file: str
+    raw: bool
+    measure: str | None
+    events: dict[str, tuple[Condition, ...]]  # by subject
+
+
 @dataclass(frozen=True, kw_only=True)
 class StoredState:
     format: str = STATE_FORMAT
-    format_version: int = _VERSION
-    identity: str  # of the reference and the promises
+    format_version: int = FORMAT_VERSION
+    identity: Identity | None  # None if it is not known
     summary: StreamSummary
     tracks: dict[str, StoredTrack]
     bookmarks: tuple[Bookmark, ...]
@@ -119,14 +137,16 @@ Document = TypeVar("Document", StreamSummary, StoredState)
 
 
 def write_document(path: Path, document: StreamSummary | StoredState) -> None:
-    content = json.dumps(dataclasses.asdict(document), separators=(",", ":"))
+    content = encode_document(document, separators=(",", ":"))
     with atomic_file(path) as stream:
-        stream.write(f"{content}\n".encode())
+        stream.write(content + b"\n")
 
 
-def read_document(path: Path, kind: type[Document], what: str, remedy: str) -> Document:
+def read_document(
+    path: Path, kind: type[Document], what: str, remedy: str, **known: Any
+) -> Document:
     try:
-        return decode_document(kind, path.read_bytes(), kind.format, _VERSION, what)
+        return decode_document(kind, path.read_bytes(), kind.format, what, **known)
     except OSError as error:
         raise EdgeuqError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
     except ValueError as error:

@@ -9,6 +9,7 @@ import numpy as np
 
 from edgeuq.arrays import Array
 from edgeuq.errors import warn
+from edgeuq.monitor.stored import Condition
 from edgeuq.monitor.sums import highest_rates
 from edgeuq.runtime import fitted_parts
 from edgeuq.runtime.plan import ResultRules
@@ -29,7 +30,7 @@ class Event(NamedTuple):
     moved: str
     happened: str
     against: str
-    expected: float
+    condition: Condition
     bound: float  # the highest rate that is no change
     among: str = "rows"
 
@@ -74,7 +75,7 @@ def _novelty_by_its_own_ranks(rules: ResultRules) -> dict[str, tuple[Array, int]
     seen = fitted_parts.calibration_hashes(rules.bundle, rules.sampling)
     if held_out is not None and 2 * np.isin(held_out, seen).sum() > len(held_out):
         levels = watch_of(rules.bundle.manifest.task).marks["novelty"]
-        return {"novelty": (marks_of_ranks(novelty.ranked_among, levels), novelty.ranked_among)}
+        return {"novelty": (marks_of_ranks(novelty.held_out_rows, levels), novelty.held_out_rows)}
     warn(
         "Novelty is not watched, since it was fitted after the calibration or on its rows. On "
         "rows that `fit novelty` was not fitted on, run: "
@@ -97,7 +98,7 @@ def _of_number(field: str, marks: Array, rows: int, risk: float) -> Subject:
             _in_reference(
                 f"The {what} {'rose' if rises else 'fell'}",
                 f"had a {what} {'above' if rises else 'under'} {shown:,.{min(decimals, 12)}f}",
-                count / rows,
+                Condition(int(side), level=float(cut), expected=float(count / rows)),
                 bound,
             )
         )
@@ -111,18 +112,21 @@ def _of_number(field: str, marks: Array, rows: int, risk: float) -> Subject:
 
 def _of_answers(rules: ResultRules, counts: Array, rows: int, risk: float) -> Subject:
     labels, watch = rules.bundle.manifest.labels, watch_of(rules.bundle.manifest.task)
-    names = watch.name_answers(labels)
     # Of two answers that exclude each other, one's fall is the other's rise.
     may_fall = len(counts) > 2
     common = np.flatnonzero((counts >= _FEWEST_TO_FALL) & may_fall)
     every = np.append(counts, rows - counts[common])
     bounds = highest_rates(every, rows, risk / (len(counts) * (1 + may_fall)))
-    told = [(f"{name} became more common", f"were given {name}") for name in names]
-    told += [(f"{names[at]} became rarer", f"were not given {names[at]}") for at in common]
-    events = [
-        _in_reference(f"The prediction {moved}", happened, count / rows, bound)
-        for (moved, happened), count, bound in zip(told, every, bounds, strict=True)
-    ]
+    changes = [(1, at) for at in range(len(counts))] + [(-1, at) for at in common]
+    events = []
+    for (side, at), count, bound in zip(changes, every, bounds, strict=True):
+        label = labels[at] if at < len(labels) else None
+        name = "no label" if label is None else repr(label)
+        moved, given = ("more common", "given") if side > 0 else ("rarer", "not given")
+        told = f"The prediction {name} became {moved}", f"were {given} {name}"
+        events.append(
+            _in_reference(*told, Condition(side, label, None, float(count / rows)), bound)
+        )
 
     def hits(fields: Fields, truth: Array) -> Array:
         given = watch.answers(fields["prediction"], labels)
@@ -147,7 +151,7 @@ def _of_coverage(rules: ResultRules, fit: Calibration) -> Iterator[Subject]:
             "The promise of coverage is broken",
             "were not covered",
             f"where a coverage of {coverage} allows {share_text(allowed)}",
-            allowed,
+            Condition(1, labels[at] if fit.per_class else None, float(coverage), float(allowed)),
             max(bounds[rows], allowed),
             f"labelled rows of {labels[at]!r}" if fit.per_class else "labelled rows",
         )
@@ -183,12 +187,14 @@ def _of_limits(rules: ResultRules) -> Iterator[Subject]:
         yield Subject("max-error", "Errors among accepted rows", [event], wrong, needs_labels=True)
     if deferral.miss_limits:
         events = [
-            _within_limit("misses", "were missed", each, each, f"labelled rows of {labels[at]!r}")
+            _within_limit(
+                "misses", "were missed", each, each, f"labelled rows of {labels[at]!r}", labels[at]
+            )
             for at, each in deferral.miss_limits.items()
         ]
         yield Subject("max-miss", "Misses", events, missed, needs_labels=True)
     if rules.novelty and (level := deferral.novel_above) is not None:
-        rows = rules.novelty.ranked_among
+        rows = rules.novelty.held_out_rows
         (bound,) = highest_rates(marks_of_ranks(rows, [level])[2], rows, _RISK)
         yield Subject(
             "max-novelty",
@@ -198,14 +204,17 @@ def _of_limits(rules: ResultRules) -> Iterator[Subject]:
         )
 
 
-def _in_reference(moved: str, happened: str, share: float, bound: float) -> Event:
-    against = f"against {share_text(share)} of the calibration rows"
-    return Event(moved, happened, against, float(share), float(bound))
+def _in_reference(moved: str, happened: str, condition: Condition, bound: float) -> Event:
+    against = f"against {share_text(condition.expected)} of the calibration rows"
+    return Event(moved, happened, against, condition, float(bound))
 
 
-def _within_limit(on: str, happened: str, allowed: float, bound: float, among: str) -> Event:
-    against = f"where it allows {share_text(allowed)}"
-    return Event(f"The limit on {on} is exceeded", happened, against, allowed, float(bound), among)
+def _within_limit(
+    on: str, happened: str, allowed: float, bound: float, among: str, label: str | None = None
+) -> Event:
+    moved, against = f"The limit on {on} is exceeded", f"where it allows {share_text(allowed)}"
+    condition = Condition(label=label, expected=float(allowed))
+    return Event(moved, happened, against, condition, float(bound), among)
 
 
 def _commonest(counts: Array) -> list[int]:

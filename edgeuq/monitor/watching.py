@@ -1,6 +1,5 @@
 """Following a stream: every subject's sums and history, and the alarms that they raise."""
 
-import hashlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from numbers import Integral
@@ -10,7 +9,7 @@ import numpy as np
 
 from edgeuq.arrays import Array
 from edgeuq.errors import OptionError
-from edgeuq.monitor.stored import Alarm, Bookmark, Episode
+from edgeuq.monitor.stored import Alarm, Bookmark, Episode, Identity
 from edgeuq.monitor.subjects import Event, Subject, share_text, subjects_of
 from edgeuq.monitor.sums import Crossing, Sums, thresholds_for
 from edgeuq.runtime import fitted_parts
@@ -93,11 +92,13 @@ class Watch:
         between = len(subjects) * sensitivity.false_alarm_every
         self._bounds = {each.what: np.array([e.bound for e in each.events]) for each in subjects}
         self._thresholds = {w: thresholds_for(each, between) for w, each in self._bounds.items()}
-        meaning = (
-            (self.reference.calibration_file, rules.novelty_file, rules.options.raw, rules.measure),
-            [(each.what, [event[:3] for event in each.events]) for each in subjects],
+        self.identity = Identity(
+            calibration_file=self.reference.calibration_file,
+            novelty_file=rules.novelty_file,
+            raw=bool(rules.options.raw),
+            measure=rules.measure,
+            events={each.what: tuple(e.condition for e in each.events) for each in subjects},
         )
-        self.identity = hashlib.sha256(ascii(meaning).encode()).hexdigest()[:16]
         self.seen = Seen(
             {
                 each.what: Track(
@@ -205,7 +206,7 @@ def _alarm(what: str, event: Event, crossing: Crossing, first: Alarm | None) -> 
         what=what,
         message=f"{event.moved}{told} {rows} {event.happened}, {event.against}.",
         observed=round(share, 6),
-        expected=round(event.expected, 6),
+        expected=round(event.condition.expected, 6),
         until=crossing.row,
         repeat=first is not None,
     )

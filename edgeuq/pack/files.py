@@ -4,7 +4,7 @@ import json
 import os
 from collections.abc import Mapping
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,6 @@ from google.protobuf.message import DecodeError
 from edgeuq.atomic import atomic_file, partial_files, sole_writer
 from edgeuq.bundle import Bundle
 from edgeuq.errors import OptionError
-from edgeuq.formats import as_stored
 from edgeuq.limits import MAX_MANIFEST_BYTES
 from edgeuq.runtime.plan import ScorePlan
 from edgeuq.spelling import option
@@ -23,6 +22,7 @@ from edgeuq.uncertainty.deferral import REASONS
 from edgeuq.uncertainty.samplers import SAMPLERS
 
 FORMAT = "edgeuq-pack"
+FORMAT_VERSION = 2  # a pack's own: its readers are users' programs, which know nothing of bundles
 SETTINGS_KEY = "edgeuq"  # of the model's metadata
 
 
@@ -100,18 +100,18 @@ def _are_our_settings(path: Path) -> bool:
 def describe(model: ir.Model, plan: ScorePlan, targets: Targets) -> dict[str, Any]:
     """What a reader without Python must know to feed the file. docs/pack.md describes it."""
     manifest, options = plan.bundle.manifest, plan.options
-    preprocess = as_stored(manifest.preprocess)
+    preprocess = asdict(manifest.preprocess)
     preprocess |= {setting: path.name for setting, path in targets.companions.items()}
     sampling, is_random = plan.method.sampling, SAMPLERS[plan.method.head.sampler].random
     misses = plan.deferral.miss_limits if plan.deferral else {}
     return {
         "format": FORMAT,
-        "format_version": manifest.format_version,
+        "format_version": FORMAT_VERSION,
         "model": targets.model.name,
         "precision": manifest.precision,
         "labels": manifest.labels,
         **({"defer_reasons": REASONS} if plan.deferral else {}),
-        "inputs": [as_stored(item) for item in manifest.inputs],
+        "inputs": [asdict(item) for item in manifest.inputs],
         "outputs": [_described(value) for value in model.graph.outputs],
         "preprocess": preprocess,
         "scoring": {

@@ -40,8 +40,8 @@ def make_deferral(
     chances = fitted_parts.read_chances(bundle, sampling, fit) if options.max_miss else None
     if options.max_miss and chances is None:
         raise OptionError(
-            "An earlier release made the stored calibration, and did not keep what "
-            f"{option('--max-miss')} needs. Calibrate again with: {command}"
+            f"The stored calibration lacks what {option('--max-miss')} needs. Calibrate again "
+            f"with: {command}"
         )
     if options.max_error is not None:
         for name in (measure, *(() if novel_above is None else ("novelty",))):
@@ -117,7 +117,7 @@ def _check_resolved(novelty: Novelty | None, level: float) -> None:
             f"{option('--max-novelty')} needs to know what familiar rows are like. Add that with: "
             "edgeuq fit novelty TRAIN --holdout VALIDATION"
         )
-    if (rows := novelty.ranked_among) < (needed := rows_for_coverage(level)):
+    if (rows := novelty.held_out_rows) < (needed := rows_for_coverage(level)):
         raise OptionError(
             f"{option('--max-novelty', level)} needs {needed:,} held-out rows, and novelty is "
             f"ranked among {rows:,}. The nearest that they support is "

@@ -1,15 +1,20 @@
-"""The encoder's outputs, kept so that any number of heads and fits can read them."""
+"""The encoder's outputs, kept so that any number of heads and fits can read them.
+
+Users store pickles of these three classes, which name this module. So they stay here.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import msgspec
 import numpy as np
 
 from edgeuq.arrays import Array
-from edgeuq.bundle import Bundle
+from edgeuq.bundle import Bundle, migrate
+from edgeuq.bundle.documents import decode
 from edgeuq.errors import OptionError, RowError
-from edgeuq.formats import later_values
+from edgeuq.modalities import Preprocess
 from edgeuq.modalities.reading import read_values
 from edgeuq.runtime.devices.session import download
 from edgeuq.runtime.engine.running import Engine, Method, Values, as_draws
@@ -18,6 +23,7 @@ from edgeuq.tables.rows import row_hashes
 from edgeuq.uncertainty.novelty import INPUT
 from edgeuq.uncertainty.samplers import Sampling
 from edgeuq.uncertainty.summary import Draws
+from edgeuq.version import FORMAT_VERSION
 
 OnRows = Callable[[int], None] | None  # called with each batch's number of rows
 
@@ -27,15 +33,29 @@ class _Batch:
     rows: Array  # their positions in the input; on a GPU, the last may be repeated
     tokens: int
     features: list[dict[str, Array]]  # for each encoder
-    statistics: Array | None = None  # of the input; a pickle of an earlier release has none
+    statistics: Array | None = None  # of the raw input
 
 
 @dataclass(frozen=True, eq=False)
 class _Store:
-    model: str
+    weights_id: str
+    settings: dict[str, Any]  # the modality's, as plain data
     batches: list[_Batch]
     hashes: Array
     truncated: Array  # bool [rows]
+    format_version: int
+
+    def __setstate__(self, stored: dict[str, Any]) -> None:
+        vars(self).update(migrate.lift_encoded_rows(stored))
+        if self.format_version > FORMAT_VERSION:
+            raise RowError(
+                "A later release encoded these rows. Upgrade edgeuq, or encode them again."
+            )
+
+    def is_from(self, bundle: Bundle) -> bool:
+        """A setting that the rows do not state had its default."""
+        own = bundle.manifest.preprocess
+        return self.weights_id == bundle.weights_id and decode(Preprocess, self.settings) == own
 
 
 class EncodedRows:
@@ -76,7 +96,8 @@ def encode_rows(engine: Engine, inputs: Any) -> tuple[EncodedRows, int]:
         features = [{name: download(each[name]) for name in read & set(each)} for each in values]
         batches.append(_Batch(positions[rows], tokens, features, engine.prepare.statistics(feed)))
     truncated = np.isin(positions, prepared.truncated_rows)
-    store = _Store(_model_of(engine.bundle), batches, row_hashes(inputs), truncated)
+    model = engine.bundle.weights_id, msgspec.to_builtins(manifest.preprocess)
+    store = _Store(*model, batches, row_hashes(inputs), truncated, FORMAT_VERSION)
     return EncodedRows(store, positions), prepared.truncated
 
 
@@ -98,7 +119,7 @@ def draw(
         return engine.draw(engine.prepare(inputs), methods, views, on_progress)
     _refuse_early_exit(engine)
     store, positions = inputs._store, inputs._positions
-    if store.model != _model_of(engine.bundle):
+    if not store.is_from(engine.bundle):
         raise RowError(
             f"These rows were encoded by another model than {engine.bundle.name}. "
             "Encode them again with this one."
@@ -131,15 +152,10 @@ def _view(engine: Engine, batch: _Batch, values: Values, name: str) -> Array:
         return engine.view(values, name, batch.tokens)
     if batch.statistics is None:
         raise RowError(
-            "An earlier release encoded these rows, and kept nothing of the raw input, which "
-            "novelty now reads. Encode them again."
+            "These encoded rows hold nothing of the raw input, which this bundle's novelty reads. "
+            "Encode them again."
         )
     return batch.statistics
-
-
-def _model_of(bundle: Bundle) -> str:
-    settings = bundle.manifest.preprocess
-    return f"{bundle.weights_id} {settings}{later_values(settings) or ''}"
 
 
 def _refuse_early_exit(engine: Engine) -> None:

@@ -10,7 +10,7 @@ from edgeuq.uncertainty.novelty import INPUT
 
 
 def views_by_exit(manifest: Manifest) -> dict[str, tuple[str, ...]]:
-    """For each value of `exit`. Empty without exits, or with those of a release that had none."""
+    """For each value of `exit`. Empty without exits, or if they offer no views."""
     if (plan := manifest.early_exit) is None:
         return {}
     views = {}
@@ -49,5 +49,5 @@ def refuse_deep_measure(bundle: Bundle, measure: str | None) -> None:
     if measure in ("novelty", "hybrid") and not fitted_parts.novelty_part(bundle, early_exit=True):
         remedy = "Add it with `edgeuq fit novelty TRAIN`"
         if not views_by_exit(bundle.manifest):
-            remedy = "An earlier release fitted them, so run `edgeuq fit exits DATA` again"
+            remedy = "They offer no features for it, so run `edgeuq fit exits DATA` again"
         raise OptionError(f"The exits of {bundle.name} have no novelty. {remedy}, or {leave_out}.")

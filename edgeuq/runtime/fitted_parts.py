@@ -93,7 +93,7 @@ def read_calibration(bundle: Bundle, sampling: Sampling) -> Calibration | None:
 
 
 def read_chances(bundle: Bundle, sampling: Sampling, fit: Calibration) -> Chances | None:
-    """Those of this calibration. None if an earlier release made it."""
+    """Those of this calibration, if it has any."""
     calibration = _calibration_part(bundle, sampling)
     part = calibration and _find(bundle, CHANCES, calibration.fitted_to)
     if calibration is None or part is None:
@@ -128,8 +128,8 @@ def require_reference(bundle: Bundle, sampling: Sampling) -> tuple[Calibration, 
     reference = read_part(bundle, part, Reference) if part else None
     if part is None or reference is None or reference.calibration_file != calibration.file:
         raise BundleError(
-            f"An earlier release calibrated {bundle.name}, and stored no reference to compare "
-            f"results with. Calibrate it again with: {calibrate_command(bundle, sampling)}"
+            f"The calibration of {bundle.name} has no reference to compare results with. "
+            f"Calibrate it again with: {calibrate_command(bundle, sampling)}"
         )
     watch = watch_of(manifest.task)
     for profile in (reference.calibrated, reference.raw):

@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal
 
-from edgeuq.bundle import Bundle, BundlePath, Manifest, open_snapshot
-from edgeuq.bundle.reading import parse_manifest, version_of
+from edgeuq.bundle import Bundle, BundlePath, open_snapshot
+from edgeuq.bundle.reading import version_of
 from edgeuq.errors import BundleError, OptionError
 from edgeuq.modalities.reading import read_rows, read_values
 from edgeuq.runtime.encoded import EncodedRows, encode_rows
@@ -19,8 +19,6 @@ from edgeuq.tables import ReadOptions, Rows
 from edgeuq.uncertainty.options import MissLimits, ScoreOptions, miss_pairs
 from edgeuq.uncertainty.samplers import Sampling
 from edgeuq.uncertainty.scores import Scores
-
-_LoadOptions = LoadOptions  # the name that pickles of format 1's release hold
 
 Frames = Literal["rgb", "bgr"]
 
@@ -249,19 +247,10 @@ def _restore(
 ) -> Predictor:
     if loaded := _LOADED.get((folder, version_of(manifest_content), options)):
         return Predictor(loaded, options, frames)
-    if files is None:
-        return _reopen(folder, parse_manifest(manifest_content), options, frames)
-    pieces = {name: [content] for name, content in files.items()}
-    bundle = Bundle.from_pieces(folder, manifest_content, pieces)
-    return Predictor(_Loaded(bundle, options), options, frames)
-
-
-def _reopen(
-    folder: Path, manifest: Manifest, options: LoadOptions, frames: Frames = "rgb"
-) -> Predictor:
-    """Pickles of format 1's release call this."""
-    bundle = open_snapshot(folder)
-    if bundle.manifest != manifest:
+    if files is not None:
+        pieces = {name: [content] for name, content in files.items()}
+        bundle = Bundle.from_pieces(folder, manifest_content, pieces)
+    elif (bundle := open_snapshot(folder)).manifest_content != manifest_content:
         raise BundleError(
             f"{folder} has changed since this predictor was loaded, so its results could differ. "
             "Open it again with edgeuq.load."

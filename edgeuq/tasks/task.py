@@ -20,7 +20,6 @@ class Task(Protocol):
     """What an answer is. `truth` is whatever `read_truth` gives, with the rows first."""
 
     name: str
-    first_format: int  # the oldest version of bundles, results and packs that knows it
     does: str  # completes "This model ...", for messages
     kinds: Mapping[str, type[Summary]]  # the output kinds of its heads
     lists_labels: bool  # whether a row has any number of labels, and not exactly one

@@ -6,7 +6,6 @@ from typing import NamedTuple
 import numpy as np
 
 from edgeuq.arrays import Array
-from edgeuq.formats import since
 from edgeuq.uncertainty.deferral import RankedMistakes, deferral_threshold
 from edgeuq.uncertainty.exits import ExitScales
 from edgeuq.uncertainty.novelty import EVEN_MIX
@@ -35,10 +34,10 @@ class Calibration:
     mistakes: Array  # [rows], bool
     measures: dict[str, Array] = field(default_factory=dict)  # each [rows]
     novelty_file: str = ""  # the fit behind `novelty` and `hybrid`, if they are among the measures
-    novelty_share: float = since(2, EVEN_MIX)  # of `hybrid`, with that fit
-    raw_information: bool = since(2, False)  # whether mutual information escapes the calibrator
-    biased: bool = since(2, False)  # whether the calibrator has a bias for each label
-    exit_scales: ExitScales | None = since(2, None)  # noqa: RUF009 (it is a field)
+    novelty_share: float = EVEN_MIX  # of `hybrid`, with that fit
+    raw_information: bool = False  # whether mutual information escapes the calibrator
+    biased: bool = False  # whether the calibrator has a bias for each label
+    exit_scales: ExitScales | None = None
 
     def __post_init__(self) -> None:
         (rows,), threshold_rows = self.mistakes.shape, len(self.nonconformity)

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import ClassVar
 
 import numpy as np
 
@@ -81,8 +80,6 @@ class ExitNovelty(Novelty):
 
     A row is judged by the fit of the exit that answers it, and `ranks` are of those judgements.
     """
-
-    first_format: ClassVar[int] = 2
 
     by_exit: dict[str, Novelty]  # by the value of `exit`
     gate: float  # a row that an exit ranks above this takes no exit from there on

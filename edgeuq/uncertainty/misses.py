@@ -25,7 +25,7 @@ _FLOOR_MARGIN = 1e-4
 class Chances:
     """What a calibration's rows gave the labels that they passed over, tuning rows first."""
 
-    calibration_file: str  # an earlier release may replace that, and leave this
+    calibration_file: str  # that it belongs to
     of_truth: Array  # [threshold rows, longest list], laid out as the calibration's `truth`
     labels: Array  # [rows, at most 16]: the likeliest
     of_labels: Array  # of the same shape

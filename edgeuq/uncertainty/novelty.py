@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from edgeuq.arrays import Array
-from edgeuq.formats import since
 from edgeuq.uncertainty.lazy import cached_property
 from edgeuq.uncertainty.summary import Summary
 
@@ -75,10 +74,10 @@ class Novelty:
     spreads: Array  # [views]: the standard deviation of held-out rows' log distances
     ranks: Array  # of the combined distance, among held-out rows
     measure_ranks: dict[str, Array] = field(default_factory=dict)  # by method: its default measure
-    ranges: Ranges | None = since(2, None)  # noqa: RUF009
-    held_out_rows: int = since(2, 0)
+    ranges: Ranges | None = None
+    held_out_rows: int = 0  # among which the ranks are
     # The hashes of the rows that were only ranked, and shaped no distance.
-    ranked_only: Array | None = since(2, None)  # noqa: RUF009
+    ranked_only: Array | None = None
 
     def __post_init__(self) -> None:
         if self.spreads.shape != (len(self.views),) or not (self.spreads > 0).all():
@@ -91,12 +90,6 @@ class Novelty:
         """The views that it needs, with their widths."""
         widths = {name: len(clusters.mean) for name, clusters in self.views.items()}
         return widths | ({INPUT: len(self.ranges.medians)} if self.ranges else {})
-
-    @property
-    def ranked_among(self) -> int:
-        """How many rows were held out. An earlier release tells only by its farthest one's rank."""
-        farthest = min(self.ranks[1, : -len(_TAIL_DOUBLINGS)].max(initial=0), 1 - 1e-9)
-        return self.held_out_rows or round(farthest / (1 - farthest))
 
     def measures(self, method: str) -> tuple[str, ...]:
         return ("novelty", "hybrid") if method in self.measure_ranks else ("novelty",)

@@ -28,7 +28,7 @@ class Profile:
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Reference:
-    calibration_file: str  # an earlier release replaces that, and leaves this behind
+    calibration_file: str  # that it belongs to
     rows: int
     calibrated: Profile
     raw: Profile

@@ -125,13 +125,12 @@ class Scores:
     @property
     def errors(self) -> dict[int, str]:
         """Why each skipped row was skipped, by its position in the input, from 0."""
-        return dict(getattr(self, "_errors", {}))  # a pickle of an earlier release has none
+        return dict(self._errors)
 
     @property
     def positions(self) -> Array:
         """Each scored row's position in the input, from 0. The fields hold no skipped row."""
-        positions = getattr(self, "_positions", None)
-        return np.arange(len(self)) if positions is None else np.asarray(positions)
+        return np.arange(len(self)) if self._positions is None else np.asarray(self._positions)
 
     def quantiles(self, levels: Sequence[float]) -> Array:
         """Quantiles of each row's predicted value, as [rows, levels]. The scores need `std`."""
@@ -155,7 +154,7 @@ class Scores:
         check_top_classes(top_classes)
         if top_classes and "probabilities" not in self._summary.answers:
             raise OptionError("These scores have no `probabilities`. Leave out `top_classes`.")
-        top = top_classes or getattr(self, "_top_classes", None)
+        top = top_classes or self._top_classes
         records = as_records((self.positions + 1).tolist(), self.fields(), self.labels, top)
         records += [{"row": at + 1, "error": why} for at, why in self.errors.items()]
         return sorted(records, key=lambda record: record["row"])

@@ -224,6 +224,6 @@ def test_arrays_are_hashed_by_their_samples():
 )
 def test_impossible_settings_are_found(meter_bundle, damage):
     manifest = open_bundle(meter_bundle).manifest
-    assert manifest.format_version == 2 and first_fault(manifest) is None
+    assert first_fault(manifest) is None
     settings = dataclasses.replace(manifest.preprocess, **damage)
     assert first_fault(dataclasses.replace(manifest, preprocess=settings)).startswith("its ")

@@ -51,7 +51,7 @@ def test_its_command_defers_the_share_that_it_states(fitted, run_cli, monkeypatc
     }
     note = action.facts[1].note
     assert f"{wrong[accepted].mean():.1%} of them were wrong, against {wrong.mean():.1%}" in note
-    assert not action.caution and results.format_version == 1
+    assert not action.caution
     if asked == 0.3:
         assert limit == asked and "cannot support" not in note
     else:

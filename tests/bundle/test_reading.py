@@ -43,7 +43,10 @@ def escape(manifest):
         (lambda b: truncate(b / "encoder.onnx"), "encoder.onnx has 100 bytes"),
         (lambda b: truncate(b / "manifest.json"), "Cannot read"),
         (lambda b: edit(b, lambda m: m.update(format_version=99, new=1)), "Upgrade edgeuq"),
-        (lambda b: edit(b, lambda m: m.update(labels="abc")), "'labels' cannot be"),
+        (
+            lambda b: edit(b, lambda m: m.update(labels="abc")),
+            "Expected `array`, got `str` - at `$.labels`",
+        ),
         (lambda b: edit(b, escape), "leaves the bundle's folder"),
         (lambda b: edit(b, lambda m: m["encoders"][0]["views"].update(last="?")), "view 'last'"),
         (lambda b: edit(b, lambda m: mc_graph(m).update(per_token=True)), "impossible size"),

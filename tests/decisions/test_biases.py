@@ -8,7 +8,6 @@ from sklearn.metrics import log_loss
 import edgeuq
 from edgeuq import EdgeuqWarning
 from edgeuq.backports import catch_warnings
-from edgeuq.bundle import open_bundle
 from edgeuq.calibration import calibrate
 from edgeuq.tasks.classification.biases import fit_biases, tune_biases
 from tests.decisions.machines import readings
@@ -26,7 +25,6 @@ def test_a_model_with_class_weights_gets_the_true_share_of_its_rare_class(detect
     expected = LogisticRegression(C=1e6).fit(known, validation[1]).predict_proba(new)
     nll = log_loss(truth, scores.probabilities)
     assert nll == pytest.approx(log_loss(truth, expected), abs=0.002)
-    assert open_bundle(bundle).manifest.format_version == 2
 
 
 def test_auto_advises_biases_with_both_figures_and_never_takes_them(detector_bundle, copy_of):

@@ -163,7 +163,7 @@ def test_an_earlier_releases_calibration_keeps_its_meaning_and_bounds_no_misses(
     model = edgeuq.load(TEXT)
     scores = model.score(["a fine film"], method="mc")
     assert scores.mutual_information == pytest.approx(scores.entropy - scores.expected_entropy)
-    with pytest.raises(OptionError, match=r"An earlier release .* edgeuq calibrate DATA"):
+    with pytest.raises(OptionError, match=r"lacks what .* edgeuq calibrate DATA"):
         model.score(["a fine film"], max_miss={model.labels[0]: 0.2})
 
 

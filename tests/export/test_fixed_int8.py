@@ -90,7 +90,6 @@ def test_sensor_windows_are_convolved_in_integers(sensor, run_cli):
     printed = " ".join(run_cli("info", bundle).stdout.split())
     assert re.search(r"on 30 example rows: [\d.]+% same labels", printed)
     assert "in 3 layers, set on 60 other example rows" in printed
-    assert open_bundle(bundle).manifest.format_version == 1
 
 
 def test_a_transformer_stays_close_and_its_rows_independent(fixed_text, text_bundle):

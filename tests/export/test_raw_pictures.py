@@ -89,7 +89,7 @@ def test_the_users_keys_change_the_sources_own_settings(keys, changes, tmp_path)
 )
 def test_a_wrong_setting_stops_the_export_and_is_named(wrong, step, tmp_path, monkeypatch):
     optimum_folder(tmp_path)
-    monkeypatch.setattr(image_export, "_in_oldest_form", lambda s: dataclasses.replace(s, **wrong))
+    monkeypatch.setattr(image_export, "_with_keys", lambda s, _: dataclasses.replace(s, **wrong))
     with pytest.raises(EdgeuqError, match=f"no bundle was written: its {step} differs .*Bit"):
         exported(tmp_path, tmp_path)
     assert not (tmp_path / "m.edgeuq").exists()
@@ -115,7 +115,6 @@ def test_what_is_assumed_of_pictures_is_in_the_summary_and_in_info(tmp_path, run
             in printed
         )
         assert "numbered in the order of the outputs; change that with --labels" in printed
-    assert open_bundle(tmp_path / "m.edgeuq").manifest.format_version == 1
 
 
 @pytest.mark.parametrize(("choice", "level"), [("white", 255), ("black", 0), ("ignore", 90)])

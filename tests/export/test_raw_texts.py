@@ -67,10 +67,10 @@ def vocabulary_file(folder, words=PIECES):
     return str(folder / "vocab.txt")
 
 
-@pytest.mark.parametrize(("side", "version"), [("right", 1), ("left", 2)])
-def test_long_texts_lose_the_end_that_the_tokenizer_names(side, version, tmp_path, run_cli):
+@pytest.mark.parametrize("side", ["right", "left"])
+def test_long_texts_lose_the_end_that_the_tokenizer_names(side, tmp_path, run_cli):
     tokenizer = word_tokenizer(truncation_side=side, model_max_length=12)
-    assert assert_equals_its_own(tokenizer, tmp_path).format_version == version
+    assert assert_equals_its_own(tokenizer, tmp_path).preprocess.truncation_side == side
     assert "equal to the source's own on" in run_cli("info", "m.edgeuq").stdout
     assert run_cli("pack", "-b", "m.edgeuq", "-o", "p.onnx").exit_code == 0
     packed = json.loads((tmp_path / "p.tokenizer.json").read_text())

@@ -123,7 +123,6 @@ def test_the_stored_stages_do_what_the_fit_tested(fitted, staged):
     assert sorted([*fitted.leaving, *fitted.dropped]) == [0, 1, 2, 3, 4]
     deep = early.exit == 4
     assert (early.prediction[deep] == full.prediction[deep]).all()
-    assert open_bundle(staged).manifest.format_version == 2
 
 
 def test_the_trade_is_what_scoring_gives(fitted, staged):
@@ -413,7 +412,7 @@ def test_the_bench_shows_it_as_one_more_method(staged, tmp_path, hurried, run_cl
     exits = edgeuq.load(staged, early_exit=True).score(rows).exit
     assert {each.exit: each.rows for each in results.runs[0].exits if each.rows} == Counter(exits)
     assert re.search(rf"the student +0 +{np.sum(exits == 0)} +{np.mean(exits == 0):.1%}", printed)
-    assert re.search("mean ms +p50 ms +p95 ms", printed) and results.format_version == 2
+    assert re.search("mean ms +p50 ms +p95 ms", printed)
     assert run_cli("report", "r.json", "-o", "r.html").exit_code == 0
     assert "the student" in Path("r.html").read_text()
     assert (full.name, early.name) == ("softmax", "softmax early-exit")
@@ -455,7 +454,7 @@ def test_blocks_of_convolutions(precision, tmp_path):
     assert quiet_fit(tmp_path / "rows.npy", bundle, agreement=0.97).leaving[3] < 0.5
     assert_rows_are_independent(bundle, rows[600:], 1e-5)
     manifest = open_bundle(bundle).manifest
-    assert manifest.early_exit.student is None and manifest.format_version == 1
+    assert manifest.early_exit.student is None
     stages = [
         onnx.load(bundle / s.file, load_external_data=False) for s in manifest.early_exit.stages
     ]

@@ -235,11 +235,11 @@ def test_novelty_that_is_fitted_later_is_watched_only_against_fair_rows(deployed
 
 
 def test_a_bundle_without_a_reference_says_to_calibrate(deployed, tmp_path):
-    with pytest.raises(BundleError, match=r"earlier release.*edgeuq calibrate DATA"):
+    with pytest.raises(BundleError, match=r"no reference.*edgeuq calibrate DATA"):
         Monitor(TEXT)
     with pytest.raises(OptionError, match=r"not calibrated.*--method mc --k 7"):
         Monitor(deployed().bundle, method="mc", k=7)
-    # As when an earlier release calibrates again, and leaves this one's reference behind.
+    # A reference that another calibration left behind must not stand in for it.
     old = open_bundle(TEXT)
     calibration = next(part for part in old.manifest.parts if part.fitted_to.get("k") == 20)
 
@@ -250,14 +250,14 @@ def test_a_bundle_without_a_reference_says_to_calibrate(deployed, tmp_path):
 
     files, copy = {calibration.file: old.read(calibration.file)}, tmp_path / "old.edgeuq"
     update_bundle(open_bundle(deployed("text").bundle), files, with_old, output=copy)
-    with pytest.raises(BundleError, match="earlier release"):
+    with pytest.raises(BundleError, match="no reference"):
         Monitor(copy, method=calibration.fitted_to["method"])
 
 
-def test_the_reference_is_small_and_leaves_the_format_alone(deployed):
+def test_the_reference_is_small(deployed):
     manifest = open_bundle(deployed("numbers").bundle).manifest
     sizes = [manifest.files[part.file].size for part in manifest.parts if part.kind == "reference"]
-    assert len(sizes) == 3 and max(sizes) < 5000 and manifest.format_version == 1
+    assert len(sizes) == 3 and max(sizes) < 5000
 
 
 def test_no_session_is_opened(deployed, monkeypatch):

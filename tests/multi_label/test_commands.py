@@ -13,8 +13,7 @@ from torchmetrics.functional.classification import binary_calibration_error
 
 import edgeuq
 from edgeuq import OptionError
-from edgeuq.bench import evaluate, read_results
-from edgeuq.bundle import open_bundle
+from edgeuq.bench import evaluate
 from edgeuq.calibration import calibrate
 from edgeuq.fit import fit_exits, fit_head, fit_novelty
 from edgeuq.pack import pack
@@ -112,7 +111,6 @@ def test_a_config_that_says_so_gives_pytorchs_sigmoid(tmp_path):
     np.testing.assert_allclose(scores.probabilities, expected, atol=1e-5)
     assert np.array_equal(scores.prediction, expected > 0.5)
     assert not any("one label" in line for line in result.assumed)
-    assert open_bundle(result.path).manifest.format_version == 2
 
 
 @pytest.mark.parametrize(
@@ -148,7 +146,7 @@ def test_an_output_that_does_not_fit_its_kind_is_refused(ending, kind, remedy, t
 def test_a_source_that_does_not_say_is_told_what_was_assumed(run_cli, tmp_path):
     line = "one label a row; change that with --output-kind multi-label"
     assert line in run_cli("export", save_onnx(tmp_path / "m.onnx")).stdout
-    assert line in run_cli("info").stdout and open_bundle().manifest.format_version == 1
+    assert line in run_cli("info").stdout
     assert line not in run_cli("export", "m.onnx", "--force", "--output-kind", "logits").stdout
 
 
@@ -250,7 +248,6 @@ def test_the_bench_and_its_report(bundle, run_cli, tmp_path, hurried):
         "bench", data, "-b", bundle, "--method", "mc", "--max-error", 0.25, "-o", "r.json"
     )
     assert all(word in done.stdout for word in ("micro-F1", "macro-F1", "ECE", "set size"))
-    assert read_results("r.json").format_version == 2
     assert run_cli("report", "r.json", "-o", "r.html").exit_code == 0
     assert "Set size against coverage" in (tmp_path / "r.html").read_text()
 

@@ -17,6 +17,12 @@ CASES = [
 ]
 
 
+def bundle_of(path, case):
+    """For a case with a file of its own."""
+    beside = path.parent / case["bundle"]
+    return beside if beside.exists() else HERE / case.get("in", "format-1") / case["bundle"]
+
+
 def each_stored(pattern):
     """The cases that have a file of their own, such as a pickle or a pack."""
     files = {folder / case["file"]: case for folder, case in CASES if "file" in case}

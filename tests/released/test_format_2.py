@@ -39,6 +39,7 @@ def test_a_monitor_carries_on_from_its_state_as_if_it_had_never_stopped(tmp_path
     )
     resumed, unbroken = Monitor(bundle, state=state, **LIMITS), Monitor(bundle, **LIMITS)
     stored = json.loads((FOLDER / "detector-summary.json").read_text())
+    del stored["format_version"]
     assert_holds(dataclasses.asdict(resumed.summary()), stored)
 
     results = watched_results(bundle, LIMITS)

@@ -34,6 +34,18 @@ class TestEachFormat:
         runs = [run_cli("info", "--verify", "-b", each) for each in folder.glob("*.edgeuq")]
         assert {(each.exit_code, each.stderr) for each in runs} == {(0, "")}
 
+    @pytest.mark.filterwarnings("ignore::edgeuq.EdgeuqWarning")
+    def test_a_new_fit_lifts_the_manifest_and_leaves_the_other_fits_as_they_were(
+        self, folder, copy_of
+    ):
+        calibrate(
+            leaning_texts(100, 7), bundle := copy_of(folder / "text.edgeuq"), method="mc", k=7
+        )
+        assert json.loads((bundle / "manifest.json").read_text())["format_version"] == 3
+        for case in (case for own, case in CASES if (own, case["bundle"]) == (folder, bundle.name)):
+            model = edgeuq.load(bundle, device="cpu", **case["load"])
+            assert_stored_fields(model.score(case["rows"], **case["score"]).fields(), case)
+
     @pytest.mark.filterwarnings("ignore:.*is weaker than")
     def test_a_bundle_takes_a_new_fit_and_can_be_packed(self, folder, copy_of, tmp_path):
         calibrate(leaning_texts(100, 7), bundle := copy_of(folder / "text.edgeuq"), k=3)
@@ -48,6 +60,12 @@ class TestEachFormat:
         with pytest.warns(edgeuq.EdgeuqWarning, match="different"):
             report(paths, tmp_path / "report.html")
         assert "RMSE" in (tmp_path / "report.html").read_text()
+
+
+def test_a_novelty_fit_of_format_1_knows_how_many_rows_it_ranked_among():
+    model = edgeuq.load(HERE / "format-1/text.edgeuq")  # it held out a fifth of 300 rows
+    with pytest.raises(edgeuq.OptionError, match=r"ranked among 60\."):
+        model.score(["a fine film"], max_novelty=0.999)
 
 
 def assert_holds(found, stored):

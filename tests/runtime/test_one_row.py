@@ -8,7 +8,6 @@ from scipy.special import softmax
 
 import edgeuq
 from edgeuq import RowError
-from edgeuq.bundle import open_bundle
 from edgeuq.tasks.classification.results import Logits
 from edgeuq.uncertainty.summary import Draws, Output
 from tests.blobs import blobs
@@ -46,7 +45,6 @@ def test_a_small_model_takes_one_call_and_gives_the_same(mlp_bundle, method, mon
             assert alone.pop("prediction") == together["prediction"][at]
             for name, values in alone.items():
                 np.testing.assert_allclose(values[0], together[name][at], 1e-5, 1e-6)
-    assert open_bundle(mlp_bundle).manifest.format_version == 1
 
 
 @pytest.mark.parametrize("bad", [np.nan, np.inf, -np.inf])

@@ -73,19 +73,15 @@ def actions(results: Results, paths: Mapping[str, str] | None = None) -> dict[st
     return found
 
 
-def deferring_by(quality: Quality, measure: str | None, settings: Settings) -> Deferring | None:
+def deferring_by(quality: Quality, measure: str | None) -> Deferring | None:
     """None for the measure means the default one."""
-    default = next(iter(quality.measures), "")
-    name = measure or default
+    name = measure or next(iter(quality.measures), "")
     figures = quality.measures[name].metrics if name in quality.measures else {}
-    if "max_error" in figures:
-        limit = figures["max_error"].value
-    else:  # as in a file of edgeuq 0.1, which judged only the default measure at the limit asked
-        limit, figures = settings.max_error, quality.metrics if name == default else {}
-    if (accepted := figures.get("accepted")) is None:
+    if not {"max_error", "accepted"} <= figures.keys():
         return None
+    accepted = figures["accepted"]
     deferred = Estimate(1 - accepted.value, 1 - accepted.high, 1 - accepted.low)
-    return Deferring(name, limit, deferred, figures.get("accepted_error"))
+    return Deferring(name, figures["max_error"].value, deferred, figures.get("accepted_error"))
 
 
 def _pick(results: Results, device: str) -> Pick:
@@ -99,7 +95,7 @@ def _pick(results: Results, device: str) -> Pick:
     if method.calibrated is None:
         return Pick(run, method, None)
     measures = (choice.measure if choice else None, None)
-    offers = (deferring_by(method.calibrated, each, results.settings) for each in measures)
+    offers = (deferring_by(method.calibrated, each) for each in measures)
     # The recommended measure gives way to the default one only for a stricter promise.
     return Pick(run, method, min(filter(None, offers), key=lambda d: d.max_error, default=None))
 

@@ -70,7 +70,7 @@ def deferral_table(runs: Runs, settings: Settings, picked: Iterable[Pick]) -> Fi
                 continue
             for at, measure in enumerate(quality.measures):
                 is_wanted = not at or (run.bundle, method.name, measure) in named
-                if is_wanted and (found := deferring_by(quality, measure, settings)):
+                if is_wanted and (found := deferring_by(quality, measure)):
                     by = f" by {measure.replace('_', '-')}" if at else ""
                     yield row(method.name + by, found)
 

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from edgeuq.bundle.decoding import decode
+from edgeuq.bundle.documents import decode, parse_json
 from edgeuq.errors import OptionError, first_line
 from edgeuq.spelling import option
 
@@ -79,10 +79,10 @@ def read_declared(argument: PreprocessArgument, known: Iterable[type]) -> Declar
     groups = [TargetKeys, *known]
     try:
         if isinstance(argument, Mapping):  # it may hold arrays, straight from a scaler
-            text = json.dumps(dict(argument), default=lambda array: array.tolist())
+            content = json.dumps(dict(argument), default=lambda array: array.tolist()).encode()
         else:
-            text = Path(argument).read_text(encoding="utf-8-sig")
-        values = decode(dict[str, Any], json.loads(text))
+            content = Path(argument).read_bytes()
+        values = decode(dict[str, Any], parse_json(content))
         names = sorted({name for keys in groups for name in _names(keys)})
         if unknown := values.keys() - names:
             raise ValueError(f"{min(unknown)!r} is not one of {', '.join(names)}")

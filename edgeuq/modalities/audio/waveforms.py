@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, ClassVar, Literal
+from typing import Any, Literal
 
 import numpy as np
 
@@ -12,7 +12,14 @@ from edgeuq.errors import BadRowError, RowError
 from edgeuq.modalities.audio.clips import read_clip
 from edgeuq.modalities.audio.filter_bank import FilterBank, LogMels
 from edgeuq.modalities.audio.values import clip_rows
-from edgeuq.modalities.modality import MOST_VALUES, Lengths, ModelInput, Positions, Prepared
+from edgeuq.modalities.modality import (
+    MOST_VALUES,
+    Lengths,
+    ModelInput,
+    Positions,
+    Prepared,
+    Preprocess,
+)
 from edgeuq.modalities.statistics import SHORTEST_SIGNAL, InputStatistics, Signals
 from edgeuq.tables import ReadOptions
 
@@ -24,9 +31,7 @@ _MOST_BANDS = _MOST_WINDOW = 2**12
 
 
 @dataclass(frozen=True, kw_only=True)
-class AudioSettings:
-    first_format: ClassVar[int] = 2
-
+class AudioSettings(Preprocess):
     kind: Literal["audio"] = "audio"
     sample_rate: int
     min_samples: int  # a shorter clip gets zeros at its end

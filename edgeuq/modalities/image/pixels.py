@@ -12,11 +12,10 @@ import numpy as np
 from edgeuq.arrays import Array
 from edgeuq.backports import catch_warnings
 from edgeuq.errors import BadRowError, EdgeuqError, RowError, first_line, needs_extra
-from edgeuq.formats import since
 from edgeuq.limits import MAX_IMAGE_PIXELS
 from edgeuq.modalities.files import FileContent
 from edgeuq.modalities.image.values import image_rows
-from edgeuq.modalities.modality import ModelInput, Positions, Prepared
+from edgeuq.modalities.modality import ModelInput, Positions, Prepared, Preprocess
 from edgeuq.modalities.statistics import SHORTEST_SIGNAL, InputStatistics, OwnValues, Signals
 from edgeuq.modalities.tensors import TensorPreprocessor
 
@@ -35,7 +34,7 @@ Rounding = Literal["down", "nearest"]
 
 
 @dataclass(frozen=True, kw_only=True)
-class ImageSettings:
+class ImageSettings(Preprocess):
     kind: Literal["image"] = "image"
     size: tuple[int, int]  # the final height and width
     resize_shortest: int | None = None  # resize the shorter edge to this, then crop the centre
@@ -45,12 +44,12 @@ class ImageSettings:
     scale: float = 1 / 255
     mean: tuple[float, ...] = (0.0,)
     std: tuple[float, ...] = (1.0,)
-    crop_rounding: Literal["down", "nearest"] = since(2, "down")
-    transparency: Literal["white", "black", "ignore"] = since(2, "white")
-    upright: bool = since(2, True)  # whether a photo is turned as its EXIF tag says
-    colours: Literal["rgb", "bgr"] = since(2, "rgb")  # the model's order, and that of mean and std
-    channels_last: bool = since(2, False)
-    dtype: Literal["float32", "uint8"] = since(2, "float32")
+    crop_rounding: Literal["down", "nearest"] = "down"
+    transparency: Literal["white", "black", "ignore"] = "white"
+    upright: bool = True  # whether a photo is turned as its EXIF tag says
+    colours: Literal["rgb", "bgr"] = "rgb"  # the model's order, and that of mean and std
+    channels_last: bool = False
+    dtype: Literal["float32", "uint8"] = "float32"
 
 
 class ImagePreprocessor(TensorPreprocessor):

@@ -11,7 +11,7 @@ import numpy as np
 
 from edgeuq.arrays import Array
 from edgeuq.errors import BadRowError
-from edgeuq.modalities.modality import ModelInput, Positions, Prepared
+from edgeuq.modalities.modality import ModelInput, Positions, Prepared, Preprocess
 from edgeuq.modalities.statistics import InputStatistics
 from edgeuq.modalities.tabular.channels import statistics_of
 from edgeuq.modalities.tabular.values import number_rows
@@ -21,7 +21,7 @@ _FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 
 @dataclass(frozen=True, kw_only=True)
-class NumberSettings:
+class NumberSettings(Preprocess):
     kind: Literal["numbers"] = "numbers"
     features: tuple[str, ...] = ()
     mean: tuple[float, ...] = ()

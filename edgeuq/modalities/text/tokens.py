@@ -10,8 +10,7 @@ import numpy as np
 
 from edgeuq.arrays import Array
 from edgeuq.errors import BundleError, first_line
-from edgeuq.formats import since
-from edgeuq.modalities.modality import ModelInput, Positions, Prepared
+from edgeuq.modalities.modality import ModelInput, Positions, Prepared, Preprocess
 from edgeuq.modalities.statistics import InputStatistics, TokenShares
 from edgeuq.modalities.text.values import text_rows
 from edgeuq.modalities.text.vocabulary import token_kinds
@@ -21,7 +20,7 @@ _CHARACTERS_A_TOKEN = 4
 
 
 @dataclass(frozen=True, kw_only=True)
-class TextSettings:
+class TextSettings(Preprocess):
     kind: Literal["text"] = "text"
     tokenizer: str = "tokenizer.json"
     max_tokens: int
@@ -29,9 +28,9 @@ class TextSettings:
     pad_id: int = 0
     ignores_padding: bool = False  # if not, only rows of one length share a batch
     pairs: bool = False
-    truncation_side: Literal["right", "left"] = since(2, "right")  # the end that a text loses
+    truncation_side: Literal["right", "left"] = "right"  # the end that a text loses
     # Where both texts of a pair are cut, which keeps a token more if they cannot have half each.
-    odd_token_to: Literal["longer", "first"] = since(2, "longer")
+    odd_token_to: Literal["longer", "first"] = "longer"
 
 
 class TextPreprocessor:

@@ -28,7 +28,6 @@ from edgeuq.uncertainty.summary import Output, Summary
 
 class Classification:
     name = "classification"
-    first_format = 1
     does = "classifies"
     kinds: Mapping[str, type[Summary]] = {"logits": Logits, "dirichlet": Dirichlet}
     lists_labels = False

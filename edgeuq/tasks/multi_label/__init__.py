@@ -23,7 +23,6 @@ from edgeuq.uncertainty.summary import Output, Summary
 
 class MultiLabel:
     name = "multi-label"
-    first_format = 2
     does = "gives several labels a row"
     kinds: Mapping[str, type[Summary]] = {"multi-label": LabelLogits}
     lists_labels = True

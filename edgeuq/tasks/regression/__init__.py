@@ -27,7 +27,6 @@ _WIDTHS = {"value": 1, "gaussian": 2}
 
 class Regression:
     name = "regression"
-    first_format = 1
     does = "predicts a number"
     kinds: Mapping[str, type[Summary]] = {
         "value": Value,

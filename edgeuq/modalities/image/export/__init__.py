@@ -16,7 +16,7 @@ from edgeuq.export.planning.inputs import (
 )
 from edgeuq.export.planning.preprocess_file import ScalingKeys, preprocess_fault, require_positive
 from edgeuq.export.tracing.source_model import SourceModel
-from edgeuq.modalities.image.pixels import FILTERS, ImageSettings, Transparency, crop_offset
+from edgeuq.modalities.image.pixels import FILTERS, ImageSettings, Transparency
 from edgeuq.modalities.image.values import image_rows
 from edgeuq.spelling import option
 
@@ -52,7 +52,7 @@ def _plan(given: InputEvidence) -> tuple[InputPlan, Any]:
     declared = given.declared.read(ImageKeys, "image")
     own = _own_preprocessing(given, declared)
     settings = _with_keys(own.settings if own else _plain_settings(given.model), declared)
-    plan = _in_its_layout(given.model, _in_oldest_form(settings))
+    plan = _in_its_layout(given.model, settings)
     plan = replace(plan, assumed=tuple(_assumed(given, declared, settings, own is not None)))
     rows = given.example_rows(plan)
     if own is None:
@@ -132,16 +132,6 @@ def _with_keys(settings: ImageSettings, declared: ImageKeys) -> ImageSettings:
         resize_shortest=declared.resize if isinstance(declared.resize, int) else None,
         resize_to=declared.resize if isinstance(declared.resize, tuple) else None,
     )
-
-
-def _in_oldest_form(settings: ImageSettings) -> ImageSettings:
-    """Where no picture leaves a margin that rounds in two ways, earlier releases can read it."""
-    resized = settings.resize_to or settings.size
-    margins = [whole - part for whole, part in zip(resized, settings.size, strict=True)]
-    alike = all(crop_offset(each, "down") == crop_offset(each, "nearest") for each in margins)
-    if alike and settings.resize_shortest is None:
-        return replace(settings, crop_rounding="down")
-    return settings
 
 
 def _assumed(
