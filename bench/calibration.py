@@ -11,9 +11,9 @@ import numpy as np
 
 from edgeuq.arrays import Array
 from edgeuq.bundle import open_bundle
-from edgeuq.modalities.reading import read_all
-from edgeuq.runtime.engine.opening import LoadOptions, open_engine
-from edgeuq.runtime.given_rows import read_truth
+from edgeuq.modalities.sources import read_all
+from edgeuq.runtime.inputs import read_truth
+from edgeuq.runtime.loader import LoadOptions, open_engine
 from edgeuq.runtime.plan import make_plan
 from edgeuq.tasks.classification.curves import apply_curve, fit_curve, tune_curve
 from edgeuq.tasks.classification.metrics import expected_calibration_error, negative_log_likelihood

@@ -18,7 +18,7 @@ from scipy import stats
 from edgeuq.arrays import Array
 from edgeuq.bundle import open_bundle
 from edgeuq.limits import FALSE_ALARM_EVERY
-from edgeuq.monitor.watching import Sensitivity, Watch
+from edgeuq.monitor.watch import Sensitivity, Watch
 from edgeuq.runtime.plan import ResultRules, make_rules
 from edgeuq.uncertainty.options import ScoreOptions
 

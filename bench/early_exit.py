@@ -20,18 +20,18 @@ import numpy as np
 import onnxruntime
 
 import edgeuq
-from edgeuq.bench.quality.intervals import share
+from edgeuq.bench.intervals import share
 from edgeuq.bundle import open_bundle, open_snapshot
 from edgeuq.fit import fit_novelty
-from edgeuq.fit.exits.fitting import read_rows, store_exits
-from edgeuq.fit.exits.trade import Trade, with_uncertainty
+from edgeuq.fit.exits.pipeline import read_rows, store_exits
+from edgeuq.fit.exits.thresholds import Trade, with_uncertainty
 from edgeuq.pack import pack
-from edgeuq.runtime.engine.opening import LoadOptions, open_engine
-from edgeuq.runtime.given_rows import read_given, read_truth
+from edgeuq.runtime.inputs import read_given, read_truth
+from edgeuq.runtime.loader import LoadOptions, open_engine
+from edgeuq.uncertainty.evidence import shows_rate
 from edgeuq.uncertainty.exits import DISSENT, EXIT
-from edgeuq.uncertainty.ranking import auroc
+from edgeuq.uncertainty.metrics import auroc
 from edgeuq.uncertainty.samplers import Sampling
-from edgeuq.uncertainty.support import shows_rate
 
 AGREEMENTS = (0.98, 0.99)
 RESULTS = Path(__file__).parent / "results/early-exit.json"
@@ -55,7 +55,7 @@ def shares(exits: np.ndarray) -> dict[str, float]:
 
 def fit(folder: Path, bundle: Path, threads: int | None) -> dict:
     """What `edgeuq fit exits` does, with the heads trained once for both agreements."""
-    from edgeuq.fit.exits.teaching import study_exits
+    from edgeuq.fit.exits.study import study_exits
 
     engine = open_engine(open_snapshot(bundle), LoadOptions("cpu", threads))
     files = folder / "train.csv", folder / "validation.csv"

@@ -15,22 +15,22 @@ from pathlib import Path
 
 import numpy as np
 
-from edgeuq.bench.cost.latency import take_turns
-from edgeuq.bench.quality.intervals import median
+from edgeuq.bench.intervals import median
+from edgeuq.bench.latency import take_turns
 from edgeuq.bundle import open_bundle
 from edgeuq.fit.heads.examples import Encoded, Examples, encode, hold_out
-from edgeuq.fit.heads.fitting import store_head
+from edgeuq.fit.heads.pipeline import store_head
 from edgeuq.fit.heads.recipe import make_recipe
-from edgeuq.modalities.reading import read_all
-from edgeuq.runtime.engine.opening import LoadOptions, open_engine
-from edgeuq.runtime.engine.running import Engine
-from edgeuq.runtime.given_rows import read_truth
+from edgeuq.modalities.sources import read_all
+from edgeuq.runtime.engine import Engine
+from edgeuq.runtime.inputs import read_truth
+from edgeuq.runtime.loader import LoadOptions, open_engine
 from edgeuq.runtime.plan import ScorePlan, make_plan
 from edgeuq.tables import Rows
 from edgeuq.tables.rows import row_hashes
 from edgeuq.tasks.classification.metrics import accuracy, negative_log_likelihood
+from edgeuq.uncertainty.metrics import auroc
 from edgeuq.uncertainty.options import ScoreOptions
-from edgeuq.uncertainty.ranking import auroc
 from edgeuq.uncertainty.samplers import Sampling
 
 NOVEL = "clinc150_oos"
@@ -56,7 +56,7 @@ def encoded_training_rows(engine: Engine, folder: Path, cache: Path) -> Encoded:
 
 
 def fit(engine: Engine, arguments: argparse.Namespace) -> None:
-    from edgeuq.fit.heads.training import train_head
+    from edgeuq.fit.heads.trainers import train_head
 
     method, bundle, folder = arguments.method, engine.bundle, arguments.data / arguments.task
     known, novel = (

@@ -23,8 +23,8 @@ import edgeuq
 from edgeuq.bundle import open_snapshot
 from edgeuq.fit import fit_novelty
 from edgeuq.runtime.devices.session import Session
-from edgeuq.runtime.engine.opening import LoadOptions, open_engine
-from edgeuq.uncertainty.ranking import auroc
+from edgeuq.runtime.loader import LoadOptions, open_engine
+from edgeuq.uncertainty.metrics import auroc
 
 MOST_TRAIN_ROWS, ROWS_ALONE, BLUR_PIXELS = 2000, 100, 2
 

@@ -19,8 +19,8 @@ from edgeuq.bundle import open_bundle
 from edgeuq.calibration import calibrate
 from edgeuq.calibration.method import split_rows
 from edgeuq.export import export
-from edgeuq.runtime.given_rows import read_given, read_truth
-from edgeuq.uncertainty.ranking import auroc
+from edgeuq.runtime.inputs import read_given, read_truth
+from edgeuq.uncertainty.metrics import auroc
 
 COVERAGE, PARITY_ROWS, GRID_STEP = 0.9, 500, 0.001
 

@@ -12,8 +12,8 @@ from pathlib import Path
 import numpy as np
 
 from edgeuq.bundle import open_bundle
-from edgeuq.modalities.reading import read_all
-from edgeuq.runtime.engine.opening import LoadOptions, open_engine
+from edgeuq.modalities.sources import read_all
+from edgeuq.runtime.loader import LoadOptions, open_engine
 from edgeuq.runtime.plan import ScorePlan, make_plan
 from edgeuq.uncertainty.options import ScoreOptions
 from edgeuq.uncertainty.samplers import Sampling

@@ -15,9 +15,9 @@ from torch import nn
 
 import edgeuq
 from edgeuq.export import export
-from edgeuq.modalities.reading import read_chunks
+from edgeuq.modalities.sources import read_chunks
 from edgeuq.modalities.tabular.reader import NumberReader
-from edgeuq.tables.results.writing import open_results
+from edgeuq.tables.results.writer import open_results
 
 FEATURES = 16
 # Runs the command in a process that then reports its own peak, which a fork would inherit.

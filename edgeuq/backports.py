@@ -1,15 +1,37 @@
-"""What Python 3.11 added to its library. JetPack 6 ships Python 3.10."""
+"""What Python 3.11 and 3.12 added to the library. JetPack 6 ships Python 3.10.
+
+Before Python 3.12, `functools.cached_property` takes one lock for all instances, which costs more
+than a small field does and makes threads that share a predictor wait for each other.
+"""
 
 import csv
 import hashlib
 import sys
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any, BinaryIO, Literal
+from typing import TYPE_CHECKING, Any, BinaryIO, Literal
 
 _BLOCK_BYTES = 2**18
 _FOR_NUL = "\ud800"  # half of a surrogate pair, which no decoded text holds
+
+if TYPE_CHECKING:
+    from functools import cached_property
+else:
+
+    class cached_property:
+        def __init__(self, compute: Callable[[Any], Any]) -> None:
+            self._compute = compute
+            self._name = compute.__name__
+
+        def __get__(self, instance: Any, owner: type | None = None) -> Any:
+            if instance is None:
+                return self
+            value = instance.__dict__[self._name] = self._compute(instance)
+            return value
+
+
+__all__ = ["cached_property"]
 
 
 @contextmanager

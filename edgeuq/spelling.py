@@ -1,8 +1,8 @@
-"""Naming an option in a message: by its flag on the command line, and by its argument in Python."""
+"""Naming an option in a message: as its reader would write it, and only if they can give it."""
 
 import re
 import shlex
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
@@ -27,6 +27,8 @@ _OF_READING = {
     *("label_column", "pair_column", "text_column"),
 }
 _UNQUOTED = re.compile(r"[A-Z_]+|[0-9.]+|'.*'")  # a placeholder, a number or a literal
+
+_OFFERED: ContextVar[Collection[str] | None] = ContextVar("offered", default=None)
 
 
 def option(flag: str, value: object = None) -> str:
@@ -65,3 +67,18 @@ def spelling_flags(as_flags: bool = True) -> Iterator[None]:
         yield
     finally:
         _AS_FLAGS.reset(token)
+
+
+def is_offered(flag: str) -> bool:
+    """In Python, `ReadOptions` has them all."""
+    flags = _OFFERED.get()
+    return flags is None or flag in flags
+
+
+@contextmanager
+def offering(flags: Collection[str]) -> Iterator[None]:
+    token = _OFFERED.set(flags)
+    try:
+        yield
+    finally:
+        _OFFERED.reset(token)

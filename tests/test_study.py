@@ -17,7 +17,7 @@ def test_the_study_runs_and_resumes(data_folder, tmp_path, monkeypatch, capfd):
     command += ["--transformer", encoder, "--only", "sst2", "regression"]
     monkeypatch.setattr("sys.argv", list(map(str, command)))
     monkeypatch.syspath_prepend(command[0].parent)
-    monkeypatch.setattr("edgeuq.bench.quality.intervals._MOST_RESAMPLES", 20)
+    monkeypatch.setattr("edgeuq.bench.intervals._MOST_RESAMPLES", 20)
     run = runpy.run_path(str(command[0]))["main"]
     run()
     results = tmp_path / "smoke/results"

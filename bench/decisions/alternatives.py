@@ -20,10 +20,10 @@ from edgeuq.arrays import Array
 from edgeuq.bundle import open_bundle
 from edgeuq.fit.distances import fit_clusters
 from edgeuq.runtime.encoded import draw
-from edgeuq.runtime.engine.opening import LoadOptions, open_engine
+from edgeuq.runtime.loader import LoadOptions, open_engine
 from edgeuq.uncertainty.distributions import softmax
+from edgeuq.uncertainty.metrics import auroc
 from edgeuq.uncertainty.novelty import combine
-from edgeuq.uncertainty.ranking import auroc
 from edgeuq.uncertainty.samplers import Sampling
 from edgeuq.uncertainty.summary import Draws
 

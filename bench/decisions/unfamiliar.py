@@ -20,7 +20,7 @@ from PIL import Image, ImageFilter
 import edgeuq
 from edgeuq.calibration import calibrate
 from edgeuq.fit import fit_novelty
-from edgeuq.uncertainty.ranking import auroc
+from edgeuq.uncertainty.metrics import auroc
 
 FRAME = (480, 640, 3)
 EACH = 60  # made-up rows of each kind

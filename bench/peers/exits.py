@@ -20,7 +20,7 @@ from workloads import OURS, OURS_INT8, STREAMS, _ours, text_contenders
 sys.path.append(str(Path(__file__).parents[1]))
 from early_exit import AGREEMENTS, record
 
-from edgeuq.modalities.reading import read_all
+from edgeuq.modalities.sources import read_all
 from edgeuq.modalities.text.reader import TextReader
 
 ROWS_A_TURN = 10

@@ -26,7 +26,7 @@ from preparation import install_peers, set_environment
 from processor import instructions
 from workloads import WORKLOADS, Contender, Workload
 
-from edgeuq.bench.cost.machine import describe_machine
+from edgeuq.bench.machine import describe_machine
 
 HERE = Path(__file__).parent
 TURN_SECONDS = 0.25

@@ -10,7 +10,7 @@ import preparation
 from preparation import FEATURES, peers_python
 from processor import instructions
 
-from edgeuq.modalities.reading import read_all
+from edgeuq.modalities.sources import read_all
 from edgeuq.modalities.text.reader import TextReader
 
 OURS, OURS_INT8 = "edgeuq", "edgeuq int8"

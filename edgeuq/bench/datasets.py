@@ -7,7 +7,7 @@ import numpy as np
 
 from edgeuq.bench.results import Data
 from edgeuq.bundle import Manifest
-from edgeuq.runtime.given_rows import GivenRows, file_of, name_of_rows, read_given, read_truth
+from edgeuq.runtime.inputs import GivenRows, file_of, name_of_rows, read_given, read_truth
 from edgeuq.runtime.plan import ScorePlan, rows_at_once
 from edgeuq.tables import ReadOptions, Rows
 from edgeuq.tables.rows import row_hashes

@@ -6,21 +6,22 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from edgeuq.bench.cost.footprint import Workload, measure_footprint
-from edgeuq.bench.cost.latency import measure_latency, timing_sample
-from edgeuq.bench.cost.placement import heavy_nodes_on_cpu
-from edgeuq.bench.presentation.wording import metric_title
-from edgeuq.bench.quality.judgement import Judgement, judge_of
-from edgeuq.bench.quality.measuring import measure_quality
-from edgeuq.bench.recommendation import Candidate
+from edgeuq.bench.advice import Candidate
+from edgeuq.bench.footprint import Workload, measure_footprint
+from edgeuq.bench.formatting import metric_title
+from edgeuq.bench.latency import measure_latency, timing_sample
+from edgeuq.bench.placement import heavy_nodes_on_cpu
+from edgeuq.bench.quality import measure_quality
 from edgeuq.bench.results import Choice, ExitCount, Latency, MethodResult, Run, Settings
+from edgeuq.bench.tasks import JUDGES
+from edgeuq.bench.tasks.judge import Judgement
 from edgeuq.bench.variants import deciding, make_variants
 from edgeuq.bundle import Bundle
-from edgeuq.runtime.devices.providers import Device
-from edgeuq.runtime.engine.opening import LoadOptions, open_engine
-from edgeuq.runtime.engine.running import Engine
+from edgeuq.runtime.devices.discovery import Device
+from edgeuq.runtime.engine import Engine
 from edgeuq.runtime.fitted_parts import rows_seen_in_fitting
-from edgeuq.runtime.given_rows import ShowStep
+from edgeuq.runtime.inputs import ShowStep
+from edgeuq.runtime.loader import LoadOptions, open_engine
 from edgeuq.tables import Rows
 from edgeuq.tasks.task import warn_if_near_chance
 from edgeuq.uncertainty.exits import EXIT
@@ -88,7 +89,7 @@ def run_on_device(
             )
         )
     is_judged = measured[0].raw is not None
-    metric = judge_of(bundle.manifest.task.name).predictions.metrics[0]
+    metric = JUDGES[bundle.manifest.task.name].predictions.metrics[0]
     if measured[0].raw and (figure := measured[0].raw.quality.metrics.get(metric)):
         title = f"{metric_title(metric)} of {entrant.name}"
         warn_if_near_chance(title, figure.value, bundle.manifest.labels)

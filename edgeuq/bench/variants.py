@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from edgeuq.bench.quality.judgement import judge_of
 from edgeuq.bench.results import Settings
+from edgeuq.bench.tasks import JUDGES
 from edgeuq.errors import EdgeuqError, warn
-from edgeuq.runtime.engine.running import Engine
+from edgeuq.runtime.engine import Engine
 from edgeuq.runtime.fitted_parts import is_calibrated
 from edgeuq.runtime.plan import ScorePlan, make_plan
 from edgeuq.uncertainty.options import ScoreOptions
@@ -68,7 +68,7 @@ def deciding(variant: Variant, settings: Settings) -> ScorePlan:
         return None
 
     if why_not_cover := refusal(settings.coverage, None):
-        what = judge_of(variant.default.bundle.manifest.task.name).covers_with
+        what = JUDGES[variant.default.bundle.manifest.task.name].covers_with
         warn(f"Leaving out {what} for {variant.name}. {why_not_cover}")
     # A limit on errors that is refused needs no warning: the results give the nearest one.
     max_error = None if refusal(None, settings.max_error) else settings.max_error

@@ -13,14 +13,8 @@ from edgeuq.bundle.manifest import (
     SamplerName,
     Site,
 )
-from edgeuq.bundle.reading import SUFFIX, Bundle, BundlePath, open_bundle, open_snapshot
-from edgeuq.bundle.writing import (
-    check_replaceable,
-    content_name,
-    seal,
-    staged_bundle,
-    update_bundle,
-)
+from edgeuq.bundle.reader import SUFFIX, Bundle, BundlePath, open_bundle, open_snapshot
+from edgeuq.bundle.writer import check_replaceable, content_name, seal, staged_bundle, update_bundle
 
 __all__ = [
     "SUFFIX",

@@ -14,8 +14,8 @@ from edgeuq.arrays import DAMAGED_FILE, Array
 from edgeuq.bundle import migrate
 from edgeuq.bundle.documents import decode
 from edgeuq.bundle.manifest import Manifest, Part
-from edgeuq.bundle.reading import Bundle, BundlePath
-from edgeuq.bundle.writing import check_replaceable, content_name, update_bundle
+from edgeuq.bundle.reader import Bundle, BundlePath
+from edgeuq.bundle.writer import check_replaceable, content_name, update_bundle
 from edgeuq.errors import BundleError, EdgeuqError, first_line
 
 T = TypeVar("T")

@@ -19,7 +19,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
-from edgeuq.bundle.forking import watch_for_forks
+from edgeuq.forks import watch_for_forks
 
 IN_MEMORY_BYTES = 2**20  # a smaller file is not worth a descriptor
 PIECE_BYTES = 2**23

@@ -5,8 +5,8 @@ from collections.abc import Iterable
 import numpy as np
 
 from edgeuq.arrays import Array
+from edgeuq.uncertainty.metrics import tally, tie_levels
 from edgeuq.uncertainty.novelty import mixed
-from edgeuq.uncertainty.ranking import tally, tie_levels
 
 _NOVELTY_SHARES = (0.0, 0.1, 0.25, 0.5)
 _FEWEST_OF_EACH = 10  # wrong rows and right ones, for a comparison of AUROCs to mean anything

@@ -11,17 +11,17 @@ from edgeuq.arrays import Array
 from edgeuq.backports import catch_warnings
 from edgeuq.bundle import Head
 from edgeuq.calibration.choices import choose_novelty_share, is_clearly_lower, miscounts_labels
-from edgeuq.calibration.reference import ReferenceRows
 from edgeuq.errors import EdgeuqWarning
 from edgeuq.tasks import TASK_OF_KIND
+from edgeuq.tasks.task import Labels, Task
 from edgeuq.uncertainty.calibration import Calibration, CalibrationOptions
+from edgeuq.uncertainty.evidence import MIN_ROWS_TO_TUNE, HoldOut
 from edgeuq.uncertainty.exits import DISSENT, EXIT, ExitScales, fit_exit_scales
-from edgeuq.uncertainty.hold_out import HoldOut
-from edgeuq.uncertainty.misses import Chances, likeliest
+from edgeuq.uncertainty.limits import Chances, likeliest
 from edgeuq.uncertainty.novelty import EVEN_MIX, Novelty, mixed
+from edgeuq.uncertainty.reference import ProfileRows, Reference
 from edgeuq.uncertainty.samplers import Sampling
-from edgeuq.uncertainty.summary import Draws
-from edgeuq.uncertainty.support import MIN_ROWS_TO_TUNE
+from edgeuq.uncertainty.summary import Draws, Summary
 
 _TUNING_VALUES = 2**23  # past this many, the first tuning rows stand for the rest
 _VALUES_AT_ONCE = 2**20
@@ -203,3 +203,30 @@ class MethodFit:
 
     def _joined(self, group: str, rows: Array) -> dict[str, Array]:
         return {name: np.concatenate(pieces)[rows] for name, pieces in self._columns[group].items()}
+
+
+class ReferenceRows:
+    """It keeps the results both as calibrated and as raw, since `score` can give either."""
+
+    def __init__(self, task: Task, labels: Labels) -> None:
+        self._task, self._labels = task, labels
+        self._calibrated, self._raw = (ProfileRows(self._task.marks) for _ in range(2))
+        self._rows = 0
+
+    def add(self, summary: Summary, sampled: bool, fitted: Mapping[str, Array]) -> None:
+        """`fitted` may hold `novelty`, which no calibrator changes."""
+        for rows, each in ((self._calibrated, summary), (self._raw, summary.uncalibrated())):
+            own = ("prediction", *each.measures(each.output, sampled, each.calibrator is not None))
+            wanted = {"prediction", *self._task.marks}
+            fields = {name: getattr(each, name) for name in own if name in wanted}
+            fields |= {"novelty": fitted["novelty"]} if "novelty" in fitted else {}
+            rows.add(fields, self._task.answers(fields["prediction"], self._labels))
+        self._rows += len(summary.draws.samples)
+
+    def reference(self, calibration_file: str) -> Reference:
+        return Reference(
+            calibration_file=calibration_file,
+            rows=self._rows,
+            calibrated=self._calibrated.profile(),
+            raw=self._raw.profile(),
+        )

@@ -6,8 +6,8 @@ from dataclasses import replace
 import numpy as np
 
 from edgeuq.runtime.encoded import EncodedRows, draw, encode_rows
-from edgeuq.runtime.engine.running import Engine, Method, warn_of_truncation
-from edgeuq.runtime.given_rows import ShowStep, draw_all
+from edgeuq.runtime.engine import Engine, Method, warn_of_truncation
+from edgeuq.runtime.inputs import ShowStep, draw_all
 from edgeuq.tables import Rows
 from edgeuq.uncertainty.summary import Draws
 

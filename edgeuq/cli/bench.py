@@ -41,12 +41,12 @@ def bench(bundle: tuple[Path, ...], output: Path | None, **arguments: Any) -> No
     DATA holds labelled rows that the model was neither trained nor calibrated on. Without
     labels, or without DATA, only latency is measured. softmax always runs, as the baseline.
     """
-    from edgeuq.bench import running
+    from edgeuq.bench import pipeline
     from edgeuq.cli.bench_tables import print_results
 
-    folders = {name: each.folder for name, each in running.open_bundles(bundle).items()}
+    folders = {name: each.folder for name, each in pipeline.open_bundles(bundle).items()}
     with progress() as show:
-        results = running.bench(
+        results = pipeline.bench(
             bundle=bundle,
             output=output,
             on_progress=lambda step, fraction: show(printable(step), fraction),

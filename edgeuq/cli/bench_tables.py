@@ -5,12 +5,11 @@ import textwrap
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
-from edgeuq.bench.presentation import tables
-from edgeuq.bench.presentation.action import Action, actions, picks
-from edgeuq.bench.presentation.alike import EQUALS
-from edgeuq.bench.presentation.tables import Cell, FigureTable, Row
-from edgeuq.bench.presentation.wording import advise, data_text, machine_text, next_steps, remarks
+from edgeuq.bench import tables
+from edgeuq.bench.advice import Action, actions, advise, next_steps, picks
+from edgeuq.bench.formatting import EQUALS, data_text, machine_text, remarks
 from edgeuq.bench.results import Results
+from edgeuq.bench.tables import Cell, FigureTable, Row
 from edgeuq.cli.terminal import console, printable
 
 _WIDEST_TEXT, _WIDEST_NAMES = 100, 76

@@ -3,18 +3,23 @@
 import os
 import signal
 import sys
+import threading
 import warnings
-from typing import Any
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NoReturn
 
 import click
 
 from edgeuq.backports import catch_warnings
-from edgeuq.cli.terminating import Terminated, unwinding_on_sigterm
 from edgeuq.errors import EdgeuqError, EdgeuqWarning, first_line
 from edgeuq.spelling import spelling_flags
 
 _SIGNAL_STATUS = 128  # plus the signal's number, as a shell reports it
 _SIGPIPE = 13
+
+_LOOK_SECONDS = 0.5
 
 
 class Command(click.Command):
@@ -25,7 +30,7 @@ class Command(click.Command):
         )
 
     def invoke(self, ctx: click.Context) -> Any:
-        from edgeuq.tables.remedies import offering  # not for --help, since it loads NumPy
+        from edgeuq.spelling import offering
 
         flags = {flag for each in self.params for flag in each.opts}
         debug = ctx.params.pop("debug") or ctx.find_root().params.get("debug")
@@ -68,3 +73,33 @@ def _explain(error: Exception, flags: set[str]) -> str:
         f"Unexpected {type(error).__name__}: {first_line(error)}. "
         "Run the command again with --debug to see where it arose."
     )
+
+
+class Terminated(KeyboardInterrupt):
+    """No handler of errors sees it."""
+
+
+@contextmanager
+def unwinding_on_sigterm() -> Iterator[None]:
+    ended = threading.Event()
+
+    def repeat_if_lost(raised: "weakref.ref[Terminated]") -> None:
+        """Python drops what a finaliser raises, and a library's bare `except` may do so too."""
+        while not ended.wait(_LOOK_SECONDS):
+            if raised() is None:
+                os.kill(os.getpid(), signal.SIGTERM)
+                return
+
+    def watched(stop: Terminated) -> Terminated:
+        threading.Thread(target=repeat_if_lost, args=(weakref.ref(stop),), daemon=True).start()
+        return stop
+
+    def terminate(number: int, frame: object) -> NoReturn:
+        raise watched(Terminated())  # a variable here would keep it alive through its traceback
+
+    previous = signal.signal(signal.SIGTERM, terminate)
+    try:
+        yield
+    finally:
+        ended.set()
+        signal.signal(signal.SIGTERM, previous)

@@ -96,7 +96,7 @@ def exits(data: Path, **arguments: Any) -> None:
 
 
 def _print_exits(fitted: "FittedExits") -> None:
-    from edgeuq.bench.presentation.wording import exit_title
+    from edgeuq.bench.formatting import exit_title
 
     shares = {depth: f"{share:.1%}" for depth, share in fitted.leaving.items()}
     shares |= dict.fromkeys(fitted.dropped, "dropped")

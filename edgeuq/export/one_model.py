@@ -8,23 +8,24 @@ from pathlib import Path
 from typing import Any
 
 from edgeuq.bundle import Bundle, Precision
-from edgeuq.export.building.assemble import finish_bundle, write_bundle
-from edgeuq.export.building.convert import Converted, convert, reduce_precision
-from edgeuq.export.building.fixed_int8 import Fixed, fix_what_holds
-from edgeuq.export.building.selection import SamplingChoice
-from edgeuq.export.checking.parity import mask_parity_error, parity_error
-from edgeuq.export.checking.precision import judge_precision
-from edgeuq.export.planning.assumptions import Assumption
-from edgeuq.export.planning.inputs import InputEvidence, plan_inputs
-from edgeuq.export.planning.outputs import OutputEvidence, output_width, plan_output
-from edgeuq.export.planning.preprocess_file import Declared
-from edgeuq.export.planning.real_rows import real_rows
+from edgeuq.export.assembly import finish_bundle, write_bundle
+from edgeuq.export.assumptions import Assumption
+from edgeuq.export.conversion import Converted, convert, reduce_precision
+from edgeuq.export.modalities import plan_inputs
+from edgeuq.export.modalities.plan import InputEvidence
+from edgeuq.export.parity import mask_parity_error, parity_error
+from edgeuq.export.precision import judge_precision
+from edgeuq.export.preprocess_file import Declared
+from edgeuq.export.site_selection import SamplingChoice
 from edgeuq.export.sources import Model, Source, load_source
+from edgeuq.export.static_int8 import Fixed, fix_what_holds, real_rows
+from edgeuq.export.tasks import plan_output
+from edgeuq.export.tasks.plan import OutputEvidence, output_width
 from edgeuq.export.tracing.onnx_model import OnnxModel
 from edgeuq.export.tracing.source_model import SourceModel, WantedOutput
 from edgeuq.export.tracing.torch_model import TorchModel
-from edgeuq.runtime.engine.running import Engine
-from edgeuq.runtime.given_rows import ShowStep
+from edgeuq.runtime.engine import Engine
+from edgeuq.runtime.inputs import ShowStep
 from edgeuq.tables import ReadOptions
 
 

@@ -12,18 +12,18 @@ import torch
 
 from edgeuq.bundle import SUFFIX, Manifest, Precision, staged_bundle
 from edgeuq.errors import OptionError, warn
-from edgeuq.export.building.selection import SamplingChoice
 from edgeuq.export.ensemble import check_newest_member, join_members
+from edgeuq.export.modalities import INPUT_EXPORTS
 from edgeuq.export.one_model import ExportedModel, ExportOptions, export_model
-from edgeuq.export.planning.inputs import input_exports
-from edgeuq.export.planning.outputs import export_of_kind
-from edgeuq.export.planning.preprocess_file import PreprocessArgument, read_declared
+from edgeuq.export.preprocess_file import PreprocessArgument, read_declared
+from edgeuq.export.site_selection import SamplingChoice
 from edgeuq.export.sources import Model
-from edgeuq.export.sources.formats import model_name
+from edgeuq.export.sources.files import model_name
 from edgeuq.export.sources.libraries import quiet
 from edgeuq.export.sources.vision import TORCHVISION
+from edgeuq.export.tasks import export_of_kind
 from edgeuq.export.tracing.source_model import WantedOutput
-from edgeuq.runtime.given_rows import ShowStep
+from edgeuq.runtime.inputs import ShowStep
 from edgeuq.spelling import option
 from edgeuq.tables import ReadOptions
 from edgeuq.uncertainty.options import check_share
@@ -86,7 +86,7 @@ def export(
         trust_pickle=trust_pickle,
         example=example,
         tokenizer=None if tokenizer is None else os.fspath(tokenizer),
-        declared=read_declared(preprocess, [each.keys for each in input_exports()]),
+        declared=read_declared(preprocess, [each.keys for each in INPUT_EXPORTS.values()]),
         labels=None if labels is None else _names(labels),
         output_kind=output_kind,
         wanted=WantedOutput(

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from edgeuq.arrays import Array
-from edgeuq.runtime.engine.running import Method
+from edgeuq.runtime.engine import Method
 from edgeuq.tasks import OUTPUT_KINDS
 from edgeuq.uncertainty.distributions import normal_scores
 from edgeuq.uncertainty.novelty import INPUT, Clusters, Novelty, Ranges, combine, rank_table

@@ -11,15 +11,15 @@ from edgeuq.errors import OptionError, RowError, warn
 from edgeuq.fit.distances import default_measure, fit_distances
 from edgeuq.fit.exits.novelty import every_view, fit_exit_novelty, packed, store_novelty
 from edgeuq.runtime import fitted_parts
+from edgeuq.runtime.early_exit import EveryExitEngine
 from edgeuq.runtime.encoded import EncodedRows, hashes_of
-from edgeuq.runtime.engine.opening import LoadOptions, open_engine
-from edgeuq.runtime.engine.running import Engine
-from edgeuq.runtime.engine.staged import EveryExitEngine
-from edgeuq.runtime.exit_parts import views_by_exit
-from edgeuq.runtime.given_rows import GivenRows, ShowStep, draw_all, read_given
+from edgeuq.runtime.engine import Engine
+from edgeuq.runtime.fitted_parts import views_by_exit
+from edgeuq.runtime.inputs import GivenRows, ShowStep, draw_all, read_given
+from edgeuq.runtime.loader import LoadOptions, open_engine
 from edgeuq.spelling import option
 from edgeuq.tables import ReadOptions, Rows
-from edgeuq.uncertainty.hold_out import HoldOut
+from edgeuq.uncertainty.evidence import HoldOut
 from edgeuq.uncertainty.novelty import INPUT
 from edgeuq.uncertainty.samplers import Sampling
 

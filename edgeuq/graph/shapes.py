@@ -15,7 +15,7 @@ import onnx_ir as ir
 from edgeuq.arrays import Array
 from edgeuq.graph.edit import name_of, operand
 from edgeuq.graph.storage import save_graph
-from edgeuq.runtime.devices.providers import find_device
+from edgeuq.runtime.devices.discovery import find_device
 from edgeuq.runtime.devices.session import Session
 
 # An axis has a fixed size, is the batch, grows with the text, or does something else.

@@ -13,8 +13,8 @@ from edgeuq.spelling import option
 from edgeuq.tables import ReadOptions
 from edgeuq.tables.columns import Columns, sort_columns
 from edgeuq.tables.numbers import Problems
-from edgeuq.tables.opening import FOLDER
 from edgeuq.tables.reader import Converter
+from edgeuq.tables.sources import FOLDER
 from edgeuq.tables.table import Block, Cells, Table, show, show_all
 
 _PATH_NAMES = ("path", "file", "filename", "filepath")

@@ -107,6 +107,9 @@ class Modality(Protocol):
     def __init__(self, settings: Any, inputs: Sequence[ModelInput]) -> None: ...
 
     @property
+    def settings(self) -> Preprocess: ...
+
+    @property
     def reader(self) -> RowReader: ...
 
     @property

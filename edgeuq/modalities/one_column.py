@@ -5,7 +5,7 @@ from collections.abc import Collection
 from typing import Any
 
 from edgeuq.errors import RowError, warn
-from edgeuq.spelling import option
+from edgeuq.spelling import is_offered, option
 from edgeuq.tables import ReadOptions
 from edgeuq.tables.columns import (
     LABEL_NAMES,
@@ -25,7 +25,6 @@ from edgeuq.tables.formats.header import (
     splits_of,
     trimmed,
 )
-from edgeuq.tables.remedies import is_offered
 from edgeuq.tables.table import Table, show, show_all
 
 _UNNAMED_INDEX = re.compile(r'("")?,[^\s,]|"";"')  # how pandas and R start a header

@@ -8,11 +8,10 @@ import numpy as np
 
 from edgeuq.arrays import Array
 from edgeuq.errors import OptionError
-from edgeuq.monitor.files import Record
-from edgeuq.monitor.records import is_blank
+from edgeuq.monitor.logs import Record, is_blank
+from edgeuq.monitor.tasks import WATCHES, Fields, surely_above, surely_below
 from edgeuq.runtime.plan import ResultRules
 from edgeuq.spelling import option
-from edgeuq.tasks.watching import Fields, surely_above, surely_below, watch_of
 from edgeuq.uncertainty.scores import Scores
 
 _RESULT_FIELDS = inspect.get_annotations(Scores).keys()
@@ -70,7 +69,7 @@ def misfit(row: int, finding: str, flags: Sequence[str]) -> OptionError:
 
 
 def _tests(fields: Fields, rules: ResultRules) -> Iterator[tuple[Array, str, Sequence[str]]]:
-    watch, output = watch_of(rules.bundle.manifest.task), rules.head.output
+    watch, output = WATCHES[rules.bundle.manifest.task.name], rules.head.output
     if rules.head.sampler == "none" and not rules.sampling.early_exit:
         otherwise = watch.calibrated_otherwise(fields, rules.calibrator, output)
         yield otherwise, "is calibrated in another way", ("--raw", "--method")
@@ -95,7 +94,7 @@ def _deferred_otherwise(fields: Fields, rules: ResultRules) -> Array:
         tests["novel"] = _sides(1 - fields["novelty"], 1 - level)[::-1]  # its digits are near 1
     if floors := deferral.miss_floors:
         manifest = rules.bundle.manifest
-        given = watch_of(manifest.task).answers(fields["prediction"], manifest.labels)
+        given = manifest.task.answers(fields["prediction"], manifest.labels)
         chances = np.where(given[:, list(floors)], -1, fields["probabilities"][:, list(floors)])
         above, below = _sides(chances, np.array(list(floors.values())))
         tests["may-miss"] = np.asarray(above.any(axis=1)), np.asarray(below.all(axis=1))

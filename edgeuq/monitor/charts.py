@@ -5,8 +5,8 @@ from collections.abc import Iterator
 import numpy as np
 from matplotlib.ticker import EngFormatter, MaxNLocator, PercentFormatter
 
-from edgeuq.bench.presentation.charts import DOT, Chart, Key, as_svg, colour_at, new_axes
-from edgeuq.monitor.stored import StreamSummary, SubjectHistory
+from edgeuq.bench.charts import DOT, Chart, Key, as_svg, colour_at, new_axes
+from edgeuq.monitor.state import StreamSummary, SubjectHistory
 
 _ALARM = "#b42318"
 _MOST_POINTS = 32

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from edgeuq.atomic import refuse_to_overwrite
 from edgeuq.errors import EdgeuqError, needs_extra
-from edgeuq.monitor.stored import SUMMARY_FORMAT, StreamSummary, read_document
+from edgeuq.monitor.state import SUMMARY_FORMAT, StreamSummary, read_document
 
 Given = StreamSummary | str | os.PathLike[str]
 
@@ -27,7 +27,7 @@ def report(summaries: Given | Sequence[Given], output: str | os.PathLike[str]) -
     refuse_to_overwrite(Path(output), *(Path(g) for g in given if not isinstance(g, StreamSummary)))
     named = [("", g) if isinstance(g, StreamSummary) else _read(Path(g)) for g in given]
     with needs_extra("report", "Drawing a report"):
-        from edgeuq.bench.presentation.rendering import write_page
+        from edgeuq.bench.page import write_page
         from edgeuq.monitor.charts import history_charts
 
     streams = [(name, summary, list(history_charts(summary))) for name, summary in named]

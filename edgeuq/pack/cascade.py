@@ -11,11 +11,11 @@ import onnx_ir as ir
 
 from edgeuq.bundle import Exit, Graph
 from edgeuq.graph.edit import Builder, name_of, producer
-from edgeuq.pack.joining import JoinedGraph, splice
-from edgeuq.pack.nodes.novelty import novelty_rank
-from edgeuq.pack.nodes.summary import DrawNodes
-from edgeuq.pack.nodes.terms import Term
-from edgeuq.runtime.engine.staged import StagedEngine, StagedMethod
+from edgeuq.pack.engine import JoinedGraph, splice
+from edgeuq.pack.novelty import novelty_rank
+from edgeuq.pack.tasks.summary import DrawNodes
+from edgeuq.pack.terms import Term
+from edgeuq.runtime.early_exit import StagedEngine, StagedMethod
 from edgeuq.uncertainty.exits import DISSENT, EXIT, NOVELTY_AT_EXIT
 from edgeuq.uncertainty.novelty import INPUT
 from edgeuq.uncertainty.samplers import SAMPLERS

@@ -18,7 +18,7 @@ from edgeuq.errors import OptionError
 from edgeuq.limits import MAX_MANIFEST_BYTES
 from edgeuq.runtime.plan import ScorePlan
 from edgeuq.spelling import option
-from edgeuq.uncertainty.deferral import REASONS
+from edgeuq.uncertainty.limits import REASONS
 from edgeuq.uncertainty.samplers import SAMPLERS
 
 FORMAT = "edgeuq-pack"

@@ -15,9 +15,9 @@ from edgeuq.bundle import Bundle, migrate
 from edgeuq.bundle.documents import decode
 from edgeuq.errors import OptionError, RowError
 from edgeuq.modalities import Preprocess
-from edgeuq.modalities.reading import read_values
+from edgeuq.modalities.sources import read_values
 from edgeuq.runtime.devices.session import download
-from edgeuq.runtime.engine.running import Engine, Method, Values, as_draws
+from edgeuq.runtime.engine import Engine, Method, Values, as_draws
 from edgeuq.spelling import option
 from edgeuq.tables.rows import row_hashes
 from edgeuq.uncertainty.novelty import INPUT

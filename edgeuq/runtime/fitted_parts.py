@@ -8,15 +8,15 @@ from typing import Any
 import numpy as np
 
 from edgeuq.arrays import Array
-from edgeuq.bundle import Bundle, EarlyExit, Part
+from edgeuq.bundle import Bundle, EarlyExit, Manifest, Part
 from edgeuq.bundle.parts import ROW_HASHES, damaged, read_arrays, read_part
 from edgeuq.errors import BundleError, OptionError
 from edgeuq.runtime.encoded import hashes_of
 from edgeuq.spelling import option
 from edgeuq.tables import Inputs
-from edgeuq.tasks.watching import watch_of
 from edgeuq.uncertainty.calibration import Calibration
-from edgeuq.uncertainty.misses import Chances
+from edgeuq.uncertainty.exits import ExitNovelty, exit_output
+from edgeuq.uncertainty.limits import Chances
 from edgeuq.uncertainty.novelty import INPUT, Novelty
 from edgeuq.uncertainty.reference import Reference
 from edgeuq.uncertainty.samplers import SAMPLERS, Sampling
@@ -131,10 +131,9 @@ def require_reference(bundle: Bundle, sampling: Sampling) -> tuple[Calibration, 
             f"The calibration of {bundle.name} has no reference to compare results with. "
             f"Calibrate it again with: {calibrate_command(bundle, sampling)}"
         )
-    watch = watch_of(manifest.task)
     for profile in (reference.calibrated, reference.raw):
-        has_answers = len(profile.answers) == len(watch.name_answers(manifest.labels))
-        if not (has_answers and profile.marks.keys() <= watch.marks.keys()):
+        has_answers = len(profile.answers) == manifest.task.count_answers(manifest.labels)
+        if not (has_answers and profile.marks.keys() <= manifest.task.marks.keys()):
             raise damaged(bundle, part, "it is not of this model's results")
     return fit, reference
 
@@ -167,7 +166,9 @@ def read_novelty(bundle: Bundle) -> Novelty | None:
 
 def check_statistics(bundle: Bundle, fit: Novelty, width: int) -> None:
     """`width` is how many the modality gives, which is known only once an engine is open."""
-    if fit.reads.get(INPUT, width) != width and (part := novelty_part(bundle)):
+    fits = fit.by_exit.values() if isinstance(fit, ExitNovelty) else [fit]
+    part = novelty_part(bundle, isinstance(fit, ExitNovelty))
+    if part and any(each.reads.get(INPUT, width) != width for each in fits):
         raise damaged(bundle, part, "its statistics are not those of this model's input")
 
 
@@ -194,3 +195,40 @@ def _calibration_part(bundle: Bundle, sampling: Sampling) -> Part | None:
 
 def _find(bundle: Bundle, kind: str, key: dict[str, Any]) -> Part | None:
     return next((part for part in parts_of(bundle, kind) if part.fitted_to == key), None)
+
+
+def views_by_exit(manifest: Manifest) -> dict[str, tuple[str, ...]]:
+    """For each value of `exit`. Empty without exits, or if they offer no views."""
+    if (plan := manifest.early_exit) is None:
+        return {}
+    views = {}
+    for stage, way_out in zip(plan.stages, plan.exits, strict=False):
+        own = tuple(exit_output(way_out.block, part) for part in ("features", "mean"))
+        if not set(own).issubset(stage.outputs):
+            return {}
+        views[str(way_out.block)] = own
+    return views | {str(manifest.full_depth): tuple(manifest.encoders[0].views)}
+
+
+def read_exit_novelty(bundle: Bundle) -> ExitNovelty | None:
+    if (part := novelty_part(bundle, early_exit=True)) is None:
+        return None
+    fit = read_part(bundle, part, ExitNovelty)
+    read = {at: tuple(each.views) for at, each in fit.by_exit.items()}
+    if read != views_by_exit(bundle.manifest):
+        raise damaged(bundle, part, "it reads other views than the exits offer")
+    return fit
+
+
+def refuse_deep_measure(bundle: Bundle, measure: str | None) -> None:
+    leave_out = f"leave out {option('--early-exit')}"
+    if measure == "energy":
+        raise OptionError(
+            "The measure energy needs every row to go through the whole encoder. Choose another "
+            f"measure, or {leave_out}."
+        )
+    if measure in ("novelty", "hybrid") and not novelty_part(bundle, early_exit=True):
+        remedy = "Add it with `edgeuq fit novelty TRAIN`"
+        if not views_by_exit(bundle.manifest):
+            remedy = "They offer no features for it, so run `edgeuq fit exits DATA` again"
+        raise OptionError(f"The exits of {bundle.name} have no novelty. {remedy}, or {leave_out}.")

@@ -10,16 +10,16 @@ from edgeuq.arrays import Array
 from edgeuq.bundle import Bundle, Head
 from edgeuq.errors import OptionError, warn
 from edgeuq.runtime import fitted_parts
-from edgeuq.runtime.deciding import make_deferral
 from edgeuq.runtime.encoded import OnRows, draw
-from edgeuq.runtime.engine.running import Engine, Method
-from edgeuq.runtime.exit_parts import read_exit_novelty, refuse_deep_measure
+from edgeuq.runtime.engine import Engine, Method
+from edgeuq.runtime.fitted_parts import read_exit_novelty, refuse_deep_measure
+from edgeuq.runtime.thresholds import make_deferral
 from edgeuq.spelling import option
 from edgeuq.tasks import OUTPUT_KINDS
 from edgeuq.uncertainty.calibration import Calibration
 from edgeuq.uncertainty.conformal import Cover
-from edgeuq.uncertainty.deferral import Deferral
 from edgeuq.uncertainty.exits import DISSENT, EXIT, ExitScales
+from edgeuq.uncertainty.limits import Deferral
 from edgeuq.uncertainty.novelty import EVEN_MIX, Novelty
 from edgeuq.uncertainty.options import ScoreOptions
 from edgeuq.uncertainty.samplers import Sampling

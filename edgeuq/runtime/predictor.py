@@ -7,12 +7,12 @@ from pathlib import Path
 from typing import Any, Literal
 
 from edgeuq.bundle import Bundle, BundlePath, open_snapshot
-from edgeuq.bundle.reading import version_of
+from edgeuq.bundle.reader import version_of
 from edgeuq.errors import BundleError, OptionError
-from edgeuq.modalities.reading import read_rows, read_values
+from edgeuq.modalities.sources import read_rows, read_values
 from edgeuq.runtime.encoded import EncodedRows, encode_rows
-from edgeuq.runtime.engine.opening import LoadOptions, open_engine, open_to_run
-from edgeuq.runtime.engine.running import Engine, warn_of_truncation
+from edgeuq.runtime.engine import Engine, warn_of_truncation
+from edgeuq.runtime.loader import LoadOptions, open_engine, open_to_run
 from edgeuq.runtime.plan import ScorePlan, make_plan
 from edgeuq.runtime.stream import score_good_rows
 from edgeuq.tables import ReadOptions, Rows

@@ -12,17 +12,17 @@ from typing import Literal
 from edgeuq.atomic import refuse_to_overwrite
 from edgeuq.bundle import BundlePath
 from edgeuq.errors import OptionError
-from edgeuq.modalities.reading import read_chunks
-from edgeuq.runtime.engine.opening import LoadOptions, open_to_run
-from edgeuq.runtime.engine.running import warn_of_truncation
-from edgeuq.runtime.given_rows import ShowStep
+from edgeuq.modalities.sources import read_chunks
+from edgeuq.runtime.engine import warn_of_truncation
+from edgeuq.runtime.inputs import ShowStep
+from edgeuq.runtime.loader import LoadOptions, open_to_run
 from edgeuq.runtime.plan import ScorePlan
 from edgeuq.runtime.stream import Scored, score_chunks
 from edgeuq.scoring.cluster.connection import check_address, import_ray
 from edgeuq.scoring.job import Job
 from edgeuq.spelling import option
 from edgeuq.tables import ReadOptions, Rows
-from edgeuq.tables.results.writing import open_results
+from edgeuq.tables.results.writer import open_results
 from edgeuq.uncertainty.options import MissLimits, ScoreOptions
 from edgeuq.uncertainty.samplers import Sampling
 

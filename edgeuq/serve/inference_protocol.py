@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from edgeuq.arrays import Array
-from edgeuq.serve.asking import Answer, Asked, Refusal, TensorLayout, check_row_count, json_object
+from edgeuq.serve.modalities import TensorLayout
+from edgeuq.serve.requests import Answer, Asked, Refusal, check_row_count, json_object
 from edgeuq.tables.table import show
 
 HEADER_LENGTH = "inference-header-content-length"  # of the JSON, where binary data follows it

@@ -14,8 +14,8 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from edgeuq.arrays import Array
-from edgeuq.monitor.watching import Watch
-from edgeuq.uncertainty.deferral import REASONS
+from edgeuq.monitor.watch import Watch
+from edgeuq.uncertainty.limits import REASONS
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10)

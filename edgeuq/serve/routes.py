@@ -15,13 +15,13 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from edgeuq.errors import EdgeuqError, OptionError, RowError, first_line
-from edgeuq.serve import asking, inference_protocol, metrics
-from edgeuq.serve.admission import Admission
-from edgeuq.serve.asking import Answer, Asked, Refusal, input_of, json_object
+from edgeuq.serve import inference_protocol, metrics, requests
 from edgeuq.serve.inference_protocol import HEADER_LENGTH, MODEL_VERSION
+from edgeuq.serve.modalities import REQUEST_INPUTS
+from edgeuq.serve.requests import Admission, Answer, Asked, Refusal, json_object
 from edgeuq.serve.service import Served, Service
 from edgeuq.tables.results.lines import JsonLines
-from edgeuq.tables.results.writing import ResultWriter
+from edgeuq.tables.results.writer import ResultWriter
 from edgeuq.tables.table import show
 from edgeuq.version import VERSION
 
@@ -87,7 +87,7 @@ class Routes:
             raise Refusal(415, f"This is a form. Send {_EXAMPLE}, or a file's bytes as the body.")
         # curl calls every body a form unless it is told otherwise, so the type alone cannot say.
         is_json = kind.startswith(_JSON) or body.lstrip().startswith(b"{")
-        if is_json or not input_of(served.plan.engine.modality).takes_files:
+        if is_json or not REQUEST_INPUTS[served.plan.engine.modality.settings.kind].takes_files:
             document = json_object(body, _EXAMPLE)
             if unknown := document.keys() - {"inputs", "sample_rate"}:
                 raise Refusal(
@@ -145,11 +145,11 @@ class Routes:
                 "calibrated": plan.calibrated,
                 "options": options,
                 "limits": {
-                    "request_bytes": asking.MOST_BYTES,
-                    "request_rows": asking.MOST_ROWS,
-                    "queue_requests": asking.QUEUE_REQUESTS,
-                    "queue_bytes": asking.QUEUE_BYTES,
-                    "queue_rows": asking.QUEUE_ROWS,
+                    "request_bytes": requests.MOST_BYTES,
+                    "request_rows": requests.MOST_ROWS,
+                    "queue_requests": requests.QUEUE_REQUESTS,
+                    "queue_bytes": requests.QUEUE_BYTES,
+                    "queue_rows": requests.QUEUE_ROWS,
                 },
                 "reload_error": self._service.reload_error,
                 "monitor": monitor,
@@ -219,9 +219,9 @@ def _results(answer: Answer, served: Served) -> bytes:
     return f'{{"results": [{results}]{warnings}}}\n'.encode(errors="replace")
 
 
-def _input_layout(served: Served) -> asking.TensorLayout:
+def _input_layout(served: Served) -> requests.TensorLayout:
     modality = served.plan.engine.modality
-    return input_of(modality).tensor(modality)
+    return REQUEST_INPUTS[modality.settings.kind].tensor(modality)
 
 
 def _version_header(served: Served) -> dict[str, str]:

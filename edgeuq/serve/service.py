@@ -13,14 +13,14 @@ import numpy as np
 
 from edgeuq.arrays import Array
 from edgeuq.bundle import Bundle, BundlePath, open_snapshot
-from edgeuq.bundle.reading import SUFFIX
+from edgeuq.bundle.reader import SUFFIX
 from edgeuq.bundle.stored_files import Stamp, stamp_of
 from edgeuq.errors import EdgeuqError, first_line
-from edgeuq.monitor.watching import Sensitivity, Watch
-from edgeuq.runtime.engine.opening import open_to_run
+from edgeuq.monitor.watch import Sensitivity, Watch
+from edgeuq.runtime.loader import open_to_run
 from edgeuq.runtime.plan import ScorePlan
 from edgeuq.scoring.job import Job
-from edgeuq.serve.batching import Batcher
+from edgeuq.serve.batcher import Batcher
 from edgeuq.serve.metrics import ServerMetrics
 from edgeuq.tables import ReadOptions
 

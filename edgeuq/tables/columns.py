@@ -6,8 +6,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from edgeuq.errors import RowError
-from edgeuq.spelling import option
-from edgeuq.tables.remedies import is_offered
+from edgeuq.spelling import is_offered, option
 from edgeuq.tables.rows import ReadOptions
 from edgeuq.tables.table import Table, show, show_all
 

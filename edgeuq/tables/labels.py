@@ -1,14 +1,17 @@
-"""From labels as people write them to their places among a model's labels."""
+"""Labels as people write them, one or several a row, and their places among a model's labels."""
 
+import json
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
 from edgeuq.arrays import Array
 from edgeuq.errors import RowError
+from edgeuq.tables.columns import LABEL_NAMES, fold, usual_columns
 from edgeuq.tables.numbers import TRUTH_VALUES, as_number
-from edgeuq.tables.table import show, show_all
+from edgeuq.tables.table import Block, show, show_all
 
 
 def match_labels(written: Sequence[str], rows: Array, names: Sequence[str]) -> Array:
@@ -50,3 +53,29 @@ def _key(label: str) -> str | float:
     text = " ".join(unicodedata.normalize("NFKC", label).casefold().replace("_", " ").split())
     number = as_number(text) if any(map(str.isdigit, text)) else None  # `nan` may be a class
     return text if number is None else number
+
+
+def label_columns(names: Sequence[str], labels: Sequence[str], labelled: bool) -> dict[str, int]:
+    """Each label's own column, if every label has one."""
+    # A model without names has the labels 0, 1, ..., which is also how pandas names features.
+    if all(map(str.isdigit, labels)) and (not labelled or usual_columns(names, LABEL_NAMES)):
+        return {}
+    exact = {name: at for at, name in enumerate(names)}
+    folded = {fold(name): at for at, name in enumerate(names)}
+    found = {label: exact.get(label, folded.get(fold(label))) for label in labels}
+    places = {label: at for label, at in found.items() if at is not None}
+    return places if len(set(places.values())) == len(labels) else {}
+
+
+def label_list_cells(block: Block, column: int | None, own: Mapping[str, int]) -> list[str]:
+    """A text for each row: its cell, or a JSON object of its cells in the labels' own columns."""
+    if column is not None:
+        return [_as_text(cell) for cell in block.columns[column]]
+    by_row = zip(*(block.columns[at] for at in own.values()), strict=True)
+    return [_as_text(dict(zip(own, cells, strict=True))) for cells in by_row]
+
+
+def _as_text(cell: Any) -> str:
+    if isinstance(cell, list | dict):
+        return json.dumps(cell, default=str)
+    return "" if cell is None else str(cell).strip()

@@ -24,6 +24,7 @@ class Task(Protocol):
     kinds: Mapping[str, type[Summary]]  # the output kinds of its heads
     lists_labels: bool  # whether a row has any number of labels, and not exactly one
     fittable: tuple[str, ...]  # the methods that `edgeuq fit` can add
+    marks: Mapping[str, Sequence[float]]  # the fields that a reference counts, and at which levels
 
     @property
     def why_not_defer(self) -> str | None:
@@ -61,6 +62,11 @@ class Task(Protocol):
 
     def cover(self, fit: Calibration, options: ScoreOptions, labels: Labels) -> Cover | None:
         """What makes sets or intervals; None unless the options ask for a coverage."""
+
+    def answers(self, prediction: Array, labels: Labels) -> Array:
+        """Bool [rows, answers], whose mix a reference counts. The labels come first."""
+
+    def count_answers(self, labels: Labels) -> int: ...
 
     def outcomes(self, summary: Any, truth: Array) -> dict[str, Array]:
         """A few numbers for each row, from which `figures` follow."""

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from edgeuq.arrays import Array
-from edgeuq.uncertainty.deferral import RankedMistakes, deferral_threshold
 from edgeuq.uncertainty.exits import ExitScales
+from edgeuq.uncertainty.limits import RankedMistakes, deferral_threshold
 from edgeuq.uncertainty.novelty import EVEN_MIX
 
 

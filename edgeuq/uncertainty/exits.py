@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from edgeuq.arrays import Array
+from edgeuq.backports import cached_property
 from edgeuq.uncertainty.distributions import sigmoid, softmax
-from edgeuq.uncertainty.lazy import cached_property
 from edgeuq.uncertainty.novelty import Clusters, Novelty, rank
 from edgeuq.uncertainty.summary import Draws
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from edgeuq.arrays import Array
-from edgeuq.uncertainty.lazy import cached_property
+from edgeuq.backports import cached_property
 from edgeuq.uncertainty.summary import Summary
 
 INPUT = "input"  # stands among the views: a few statistics of the model's raw input

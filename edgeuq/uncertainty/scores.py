@@ -7,7 +7,7 @@ import numpy as np
 
 from edgeuq.arrays import Array
 from edgeuq.errors import OptionError
-from edgeuq.tables.results.records import as_records
+from edgeuq.tables.results.lines import as_records
 from edgeuq.uncertainty.options import check_top_classes
 from edgeuq.uncertainty.summary import Summary
 

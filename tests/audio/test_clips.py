@@ -14,12 +14,11 @@ import torch
 
 import edgeuq
 from edgeuq.bundle import open_bundle
-from edgeuq.bundle.consistency import first_fault
+from edgeuq.bundle.manifest import first_fault
 from edgeuq.errors import EdgeuqError, EdgeuqWarning, OptionError, RowError
 from edgeuq.modalities.audio import waveforms
-from edgeuq.modalities.audio.clips import Clip, read_clip
+from edgeuq.modalities.audio.clips import Clip, clip_rows, read_clip
 from edgeuq.modalities.audio.filter_bank import FilterBank
-from edgeuq.modalities.audio.values import clip_rows
 from edgeuq.tables import ReadOptions
 from edgeuq.tables.rows import row_hashes
 from tests.audio.sounds import noisy_tones, tone

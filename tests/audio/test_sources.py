@@ -15,7 +15,7 @@ import edgeuq
 from edgeuq.bundle import open_bundle
 from edgeuq.errors import EdgeuqError, EdgeuqWarning
 from edgeuq.pack import pack
-from edgeuq.runtime.engine.opening import self_check
+from edgeuq.runtime.loader import self_check
 from edgeuq.tables import ReadOptions
 from tests.audio import sounds
 from tests.audio.sounds import level_meter, noisy_tones, saved, tone

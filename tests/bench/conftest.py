@@ -12,7 +12,7 @@ from edgeuq.bench import bench
 from edgeuq.calibration import calibrate
 from edgeuq.fit import fit_novelty
 from edgeuq.modalities.modality import ModelInput
-from edgeuq.modalities.tabular.scaling import NumberSettings
+from edgeuq.modalities.tabular.preprocessor import NumberSettings
 from edgeuq.uncertainty.samplers import Noise
 from edgeuq.uncertainty.summary import Output
 from tests.hurrying import hurry

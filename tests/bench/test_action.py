@@ -10,8 +10,8 @@ import pytest
 
 import edgeuq
 from edgeuq.bench import bench, read_results
-from edgeuq.bench.presentation.action import actions, picks
-from edgeuq.bench.presentation.tables import deferral_table
+from edgeuq.bench.advice import actions, picks
+from edgeuq.bench.tables import deferral_table
 from edgeuq.calibration import calibrate
 from edgeuq.fit import fit_novelty
 

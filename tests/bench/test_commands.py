@@ -7,7 +7,7 @@ import sys
 import pytest
 from click.testing import CliRunner
 
-from edgeuq.bench.presentation.wording import cautions
+from edgeuq.bench.formatting import cautions
 from edgeuq.cli import main
 
 WITHOUT_EXTRAS = """

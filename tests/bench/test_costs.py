@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 
 from edgeuq import EdgeuqWarning
-from edgeuq.bench.cost.footprint import Workload, measure_footprint
-from edgeuq.bench.cost.latency import measure_latency
-from edgeuq.bench.cost.placement import heavy_nodes_on_cpu
 from edgeuq.bench.datasets import generate_dataset
+from edgeuq.bench.footprint import Workload, measure_footprint
+from edgeuq.bench.latency import measure_latency
+from edgeuq.bench.placement import heavy_nodes_on_cpu
 from edgeuq.bundle import open_bundle
-from edgeuq.runtime.engine.opening import LoadOptions, open_engine
+from edgeuq.runtime.loader import LoadOptions, open_engine
 from edgeuq.runtime.plan import make_plan
 from edgeuq.uncertainty.options import ScoreOptions
 from edgeuq.uncertainty.samplers import Sampling

@@ -8,7 +8,7 @@ from edgeuq.bench.datasets import describe_dataset, generate_dataset
 from edgeuq.errors import BadRowError
 from edgeuq.modalities.image.pixels import ImageSettings
 from edgeuq.modalities.modality import ModelInput
-from edgeuq.modalities.tabular.scaling import NumberSettings
+from edgeuq.modalities.tabular.preprocessor import NumberSettings
 from edgeuq.modalities.text.tokens import TextSettings
 from edgeuq.tables import Rows
 

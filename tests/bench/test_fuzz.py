@@ -3,8 +3,7 @@
 import pytest
 
 from edgeuq import EdgeuqError
-from edgeuq.bench import bench, read_results, report
-from edgeuq.bench.presentation import charts
+from edgeuq.bench import bench, charts, read_results, report
 from edgeuq.calibration import calibrate
 from tests.fuzzing import damaged_bytes, damaged_json, fuzz
 

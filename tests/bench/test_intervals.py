@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from edgeuq.bench.quality import intervals
-from edgeuq.uncertainty.reliability import confidence_bins
+from edgeuq.bench import intervals
+from edgeuq.uncertainty.metrics import confidence_bins
 
 pytestmark = pytest.mark.usefixtures("hurried")
 

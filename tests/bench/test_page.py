@@ -11,9 +11,8 @@ import numpy as np
 import pytest
 
 from edgeuq import EdgeuqError, EdgeuqWarning
-from edgeuq.bench import Estimate, bench, read_results, report
-from edgeuq.bench.presentation import charts
-from edgeuq.bench.presentation.numbers import written
+from edgeuq.bench import Estimate, bench, charts, read_results, report
+from edgeuq.bench.formatting import written
 from edgeuq.bench.results import Point
 from edgeuq.calibration import calibrate
 

@@ -1,7 +1,7 @@
 import numpy as np
 
-from edgeuq.bench.quality.intervals import Resampled
-from edgeuq.bench.recommendation import Candidate, recommend
+from edgeuq.bench.advice import Candidate, recommend
+from edgeuq.bench.intervals import Resampled
 from edgeuq.bench.results import Choice
 
 

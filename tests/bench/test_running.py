@@ -7,7 +7,7 @@ import edgeuq
 from edgeuq import EdgeuqError, EdgeuqWarning
 from edgeuq.bench import bench, read_results
 from edgeuq.calibration import calibrate
-from edgeuq.runtime.engine.running import Engine
+from edgeuq.runtime.engine import Engine
 
 pytestmark = pytest.mark.usefixtures("hurried")
 

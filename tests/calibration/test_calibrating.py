@@ -5,7 +5,7 @@ import edgeuq
 from edgeuq import EdgeuqError, EdgeuqWarning
 from edgeuq.bundle import open_bundle
 from edgeuq.calibration import calibrate
-from edgeuq.runtime.engine.running import Engine
+from edgeuq.runtime.engine import Engine
 from edgeuq.runtime.fitted_parts import is_calibrated, parts_of, rows_seen_in_fitting
 from edgeuq.tasks.classification.metrics import negative_log_likelihood
 from edgeuq.uncertainty.samplers import Sampling

@@ -12,7 +12,7 @@ from edgeuq.bench import bench
 from edgeuq.bundle import open_bundle
 from edgeuq.bundle.parts import read_arrays
 from edgeuq.calibration import calibrate
-from edgeuq.runtime.engine.running import Engine
+from edgeuq.runtime.engine import Engine
 from edgeuq.runtime.fitted_parts import parts_of
 from tests.blobs import blobs, leaning_texts
 from tests.manual import ROOT

@@ -4,13 +4,13 @@ from contextlib import suppress
 
 import pytest
 
-from edgeuq.cli import terminating
-from edgeuq.cli.terminating import Terminated, unwinding_on_sigterm
+from edgeuq.cli import command
+from edgeuq.cli.command import Terminated, unwinding_on_sigterm
 
 
 @pytest.fixture(autouse=True)
 def looking_often(monkeypatch):
-    monkeypatch.setattr(terminating, "_LOOK_SECONDS", 0.01)
+    monkeypatch.setattr(command, "_LOOK_SECONDS", 0.01)
 
 
 def test_a_sigterm_that_a_library_swallows_comes_again():

@@ -17,7 +17,7 @@ from edgeuq.calibration.choices import choose_novelty_share
 from edgeuq.fit import fit_novelty
 from edgeuq.pack import pack
 from edgeuq.runtime.fitted_parts import parts_of
-from edgeuq.uncertainty.ranking import auroc
+from edgeuq.uncertainty.metrics import auroc
 from tests.decisions.machines import readings
 from tests.multi_label.test_commands import export_faults, faults
 from tests.pack.reader import assert_same_fields, read_settings, run_packed

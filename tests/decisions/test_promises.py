@@ -10,13 +10,18 @@ from scipy.stats import beta
 
 from edgeuq import OptionError
 from edgeuq.bundle import Head
-from edgeuq.runtime.deciding import joint_deferral
+from edgeuq.runtime.thresholds import joint_deferral
 from edgeuq.tasks import OUTPUT_KINDS
-from edgeuq.uncertainty.deferral import RankedMistakes, deferral_threshold
-from edgeuq.uncertainty.misses import Chances, likeliest, miss_floor
+from edgeuq.uncertainty.evidence import highest_quantile, least_rate, rows_for_rate
+from edgeuq.uncertainty.limits import (
+    Chances,
+    RankedMistakes,
+    deferral_threshold,
+    likeliest,
+    miss_floor,
+)
 from edgeuq.uncertainty.options import ScoreOptions
 from edgeuq.uncertainty.summary import PREDICTED, Draws, Output
-from edgeuq.uncertainty.support import highest_quantile, least_rate, rows_for_rate
 from tests.fitting import fitted
 
 LABELS = ("ok", "worn", "fault")

@@ -18,11 +18,11 @@ from edgeuq.modalities.audio.waveforms import AudioPreprocessor, AudioSettings
 from edgeuq.modalities.image.pixels import ImagePreprocessor, ImageSettings
 from edgeuq.modalities.modality import ModelInput
 from edgeuq.modalities.statistics import InputStatistics, TokenShares
-from edgeuq.modalities.tabular.scaling import NumberPreprocessor, NumberSettings
-from edgeuq.modalities.text.vocabulary import token_kinds
+from edgeuq.modalities.tabular.preprocessor import NumberPreprocessor, NumberSettings
+from edgeuq.modalities.text.tokens import token_kinds
 from edgeuq.pack import pack
-from edgeuq.pack.nodes.statistics import statistics_term
-from edgeuq.pack.nodes.terms import Term
+from edgeuq.pack.novelty import statistics_term
+from edgeuq.pack.terms import Term
 from edgeuq.uncertainty.novelty import INPUT, rank, rank_table
 from tests.export.by_hand import exported, save_graph
 from tests.pack.reader import assert_same_fields, run_packed

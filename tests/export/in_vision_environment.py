@@ -11,8 +11,8 @@ from torchvision import transforms
 import edgeuq
 from edgeuq import EdgeuqError
 from edgeuq.bundle import open_bundle
+from edgeuq.export.modalities.image_processors import read_transform
 from edgeuq.export.sources import load_source
-from edgeuq.modalities.image.export.processors import read_transform
 from edgeuq.modalities.image.pixels import ImageSettings, prepare_image
 from tests.models import quiet_export
 

@@ -18,9 +18,8 @@ from scipy.special import softmax
 import edgeuq
 from edgeuq import EdgeuqWarning
 from edgeuq.bundle import open_bundle
-from edgeuq.export import export
-from edgeuq.export.building import fixed_int8
-from edgeuq.modalities.text.export import TextPlan
+from edgeuq.export import export, static_int8
+from edgeuq.export.modalities.text import TextPlan
 from edgeuq.pack import pack
 from tests.blobs import EXAMPLE_TEXTS, leaning_texts
 from tests.export.by_hand import run_graph, save_graph
@@ -174,7 +173,7 @@ def test_the_layer_that_costs_the_most_agreement_stays_in_floats(tmp_path):
 def test_where_no_layer_holds_the_bundle_is_as_without_fixed_scales(sensor, tmp_path, monkeypatch):
     rows = windows(64)
     plain = quiet_export(sensor[0], tmp_path / "p.edgeuq", precision="int8", example=rows).path
-    monkeypatch.setattr(fixed_int8, "_SHARE_OF_LIMITS", 0)
+    monkeypatch.setattr(static_int8, "_SHARE_OF_LIMITS", 0)
     bundle, notes = int8(sensor[0], tmp_path, saved(tmp_path, rows))
     assert "changed its outputs too much" in notes
     assert (bundle / "encoder.onnx").read_bytes() == (plain / "encoder.onnx").read_bytes()

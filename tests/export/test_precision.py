@@ -13,7 +13,7 @@ import edgeuq
 from edgeuq import EdgeuqError, EdgeuqWarning
 from edgeuq.bundle import open_bundle, seal
 from edgeuq.export import export
-from edgeuq.runtime.engine.opening import LoadOptions, open_engine
+from edgeuq.runtime.loader import LoadOptions, open_engine
 from edgeuq.uncertainty.samplers import Sampling
 from tests.blobs import EXAMPLE_TEXTS as TEXTS
 from tests.blobs import blobs

@@ -8,9 +8,9 @@ from PIL import Image
 from tokenizers import Tokenizer
 
 from edgeuq.errors import EdgeuqError
-from edgeuq.modalities.image.export.processors import load_processor
+from edgeuq.export.modalities.image_processors import load_processor
+from edgeuq.export.modalities.text_tokenizers import load_tokenizer, token_limit
 from edgeuq.modalities.image.pixels import prepare_image
-from edgeuq.modalities.text.export.tokenizer_files import load_tokenizer, token_limit
 
 downloads = pytest.mark.skipif("EDGEUQ_DATA" not in os.environ, reason="downloads from the hub")
 WORDS = ["[UNK]", "[CLS]", "[PAD]", "[SEP]", "[MASK]", "a", "fine", "film", "##s"]

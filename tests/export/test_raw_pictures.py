@@ -10,7 +10,7 @@ from transformers.image_utils import load_image
 
 from edgeuq import EdgeuqError
 from edgeuq.bundle import open_bundle
-from edgeuq.modalities.image import export as image_export
+from edgeuq.export.modalities import image as image_export
 from tests.export.by_hand import exported, flat_classifier, logits, run_graph, save_graph
 
 pytestmark = pytest.mark.filterwarnings("ignore")

@@ -11,13 +11,14 @@ from transformers.models.bert.tokenization_bert_legacy import BertTokenizerLegac
 
 from edgeuq import EdgeuqError
 from edgeuq.bundle import open_bundle
-from edgeuq.export.planning.inputs import InputEvidence, plan_inputs
-from edgeuq.export.planning.preprocess_file import Declared
+from edgeuq.export.modalities import plan_inputs
+from edgeuq.export.modalities import text as text_export
+from edgeuq.export.modalities.plan import InputEvidence
+from edgeuq.export.preprocess_file import Declared
 from edgeuq.export.sources import load_source
 from edgeuq.export.tracing.source_model import WantedOutput
 from edgeuq.export.tracing.torch_model import TorchModel
 from edgeuq.modalities.modality import ModelInput
-from edgeuq.modalities.text import export as text_export
 from edgeuq.modalities.text.tokens import TextPreprocessor, TextSettings
 from edgeuq.tables import ReadOptions
 from tests.blobs import WORDS, sentences

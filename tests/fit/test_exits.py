@@ -25,10 +25,10 @@ from edgeuq.bench import read_results
 from edgeuq.bundle import open_bundle
 from edgeuq.calibration import calibrate
 from edgeuq.fit import fit_exits, fit_novelty
-from edgeuq.fit.exits.threshold import Costs
+from edgeuq.fit.exits.thresholds import Costs
 from edgeuq.pack import pack
 from edgeuq.runtime.devices.session import Session
-from edgeuq.uncertainty.ranking import auroc
+from edgeuq.uncertainty.metrics import auroc
 from tests.blobs import leaning_texts, sentences
 from tests.hurrying import hurry_exits
 from tests.models import VOCABULARY, quiet_export, save_trained_bert
@@ -309,8 +309,8 @@ def test_exits_that_are_timed_too_dear_are_dropped_and_new_ones_get_novelty(
     folder, guarded, copy_of, run_cli, monkeypatch
 ):
     costs = Costs(np.array([0, 0.3, 0.5, 0.8]), np.array([0.9, 0.01, 0.9, 0.9]))
-    monkeypatch.setattr("edgeuq.fit.exits.teaching.time_exits", lambda *arguments: costs)
-    monkeypatch.setattr("edgeuq.fit.exits.fitting._TINY_WORK", 0)
+    monkeypatch.setattr("edgeuq.fit.exits.study.time_exits", lambda *arguments: costs)
+    monkeypatch.setattr("edgeuq.fit.exits.pipeline._TINY_WORK", 0)
     bundle, files = copy_of(guarded), (folder / "train.csv", "--holdout", folder / "holdout.csv")
     lines = run_cli("fit", "exits", *files, "--agreement", 0.95).stdout.splitlines()
     assert [line.split()[-2] for line in lines if line.endswith("dropped")] == ["0", "2", "3"]

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from edgeuq.fit.exits.scales import logit_scales
-from edgeuq.fit.exits.threshold import (
+from edgeuq.fit.exits.pipeline import logit_scales
+from edgeuq.fit.exits.thresholds import (
     Costs,
     HeldOut,
     Rule,
@@ -26,7 +26,7 @@ def draw(rows, rng):
 
 
 def test_the_agreement_holds_with_90_percent_confidence_and_little_to_spare(monkeypatch):
-    monkeypatch.setattr("edgeuq.fit.exits.threshold._THRESHOLDS", np.geomspace(8, 0.5, 100))
+    monkeypatch.setattr("edgeuq.fit.exits.thresholds._THRESHOLDS", np.geomspace(8, 0.5, 100))
     rng = np.random.default_rng(0)
     laid_out, population = list(strict_to_loose(draw(50, rng).margins, COSTS)), draw(100_000, rng)
     rules = [choose_rule(laid_out, draw(400, rng), COSTS, 0.95) for _ in range(120)]

@@ -13,7 +13,7 @@ from edgeuq import EdgeuqError, EdgeuqWarning
 from edgeuq.bundle import open_bundle
 from edgeuq.calibration import calibrate
 from edgeuq.fit import fit_head, fit_novelty
-from edgeuq.uncertainty.ranking import auroc
+from edgeuq.uncertainty.metrics import auroc
 from tests.blob_files import write_blobs
 from tests.blobs import blobs, sentences
 from tests.models import LABELS

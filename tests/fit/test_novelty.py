@@ -5,7 +5,7 @@ import edgeuq
 from edgeuq import EdgeuqError, EdgeuqWarning
 from edgeuq.calibration import calibrate
 from edgeuq.fit import fit_novelty
-from edgeuq.uncertainty.ranking import auroc
+from edgeuq.uncertainty.metrics import auroc
 from tests.blob_files import write_blobs
 from tests.blobs import blobs, sentences
 

@@ -5,11 +5,11 @@ import pytest
 import torch
 from scipy.stats import multivariate_normal
 
-from edgeuq.fit.heads.bayesian import bayes_by_backprop, normal_layer
 from edgeuq.fit.heads.examples import Encoded, Examples, TrainingSplit
-from edgeuq.fit.heads.problem import pose_problem
+from edgeuq.fit.heads.trainers import bayes_by_backprop, normal_layer
+from edgeuq.fit.tasks import pose_problem
 from edgeuq.graph.fitted_heads import head_graph
-from edgeuq.runtime.devices.providers import find_device
+from edgeuq.runtime.devices.discovery import find_device
 from edgeuq.runtime.devices.session import Session
 from edgeuq.tasks.regression.results import Gaussian
 from edgeuq.uncertainty.summary import Draws, Output

@@ -9,14 +9,12 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from edgeuq.graph.early_exit.stages import cut_stages, find_cuts
 from edgeuq.graph.edit import CONTRIB, producer
-from edgeuq.graph.int8.fixing import fix_scales, fixable_layers
-from edgeuq.graph.int8.grids import choose_grid
-from edgeuq.graph.int8.layers import as_layer
-from edgeuq.graph.int8.observing import Observed
-from edgeuq.graph.int8.rewriting import apply_scales, expose_levels
-from edgeuq.graph.int8.weights import PRODUCT_LEVELS, compensated
+from edgeuq.graph.exits import cut_stages, find_cuts
+from edgeuq.graph.int8.layers import PRODUCT_LEVELS, as_layer, compensated
+from edgeuq.graph.int8.ranges import Observed, choose_grid
+from edgeuq.graph.int8.rewrite import apply_scales, expose_levels
+from edgeuq.graph.int8.static import fix_scales, fixable_layers
 from edgeuq.graph.structure import work
 from tests.graph.tiny import Tiny, assert_close, run
 

@@ -5,8 +5,8 @@ import onnx
 import onnx_ir as ir
 import pytest
 
+from edgeuq.graph.passes.attention import limit_mask_fills
 from edgeuq.graph.passes.fp16 import to_half
-from edgeuq.graph.passes.mask_fills import limit_mask_fills
 from tests.graph.tiny import Tiny, assert_close
 
 LOWEST = float(np.finfo(np.float32).min)

@@ -2,10 +2,10 @@ import numpy as np
 import onnx_ir as ir
 import pytest
 
+from edgeuq.graph.int8.layers import PRODUCT_LEVELS
 from edgeuq.graph.int8.per_token import quantise
-from edgeuq.graph.int8.weights import PRODUCT_LEVELS
 from edgeuq.graph.passes.fp16 import to_half
-from edgeuq.graph.passes.gelu import reorder_gelu
+from edgeuq.graph.passes.peepholes import reorder_gelu
 from edgeuq.graph.structure import weighted_layers
 from tests.graph.tiny import WIDTH, Tiny, assert_close
 

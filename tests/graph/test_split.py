@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
-from edgeuq.graph.early_exit.stages import cut_stages, find_cuts
-from edgeuq.graph.splitting.cut import crossing, extract, names
-from edgeuq.graph.splitting.split import ENCODER_FILE, HEAD_FILE, head_share, split
+from edgeuq.graph.cut import crossing, extract, names
+from edgeuq.graph.exits import cut_stages, find_cuts
+from edgeuq.graph.split import ENCODER_FILE, HEAD_FILE, head_share, split
 from tests.graph.tiny import UNSEEN, WIDTH, Tiny, assert_close, operators, run
 
 DRAWS = 3

@@ -5,8 +5,7 @@ import onnx
 import onnx_ir as ir
 import onnxruntime
 
-from edgeuq.graph.passes.gelu import is_gelu, reorder_gelu
-from edgeuq.graph.passes.reshapes import drop_idle_reshapes
+from edgeuq.graph.passes.peepholes import drop_idle_reshapes, is_gelu, reorder_gelu
 from tests.graph.tiny import WIDTH, Tiny
 
 

@@ -15,7 +15,7 @@ import pytest
 
 from edgeuq.cli import main
 from edgeuq.monitor import Monitor, report
-from edgeuq.runtime.keywords import options_from
+from edgeuq.scoring.job import options_from
 from edgeuq.uncertainty.options import ScoreOptions
 from tests.deployed import foreign
 from tests.stored_bundles import RELEASED

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from edgeuq.monitor.sums import ODDS_RATIOS, Sums, highest_rates, thresholds_for
+from edgeuq.monitor.cusum import ODDS_RATIOS, Sums, highest_rates, thresholds_for
 from edgeuq.uncertainty.reference import BOTH_WAYS, marks_of
 
 

@@ -12,15 +12,15 @@ from sklearn.linear_model import LogisticRegression
 from edgeuq import EdgeuqWarning, OptionError, RowError
 from edgeuq.bundle import Head
 from edgeuq.calibration.method import split_rows
-from edgeuq.modalities.reading import read_all
+from edgeuq.modalities.sources import read_all
 from edgeuq.modalities.tabular.reader import NumberReader
-from edgeuq.pack.nodes.summary import FLOOR
+from edgeuq.pack.tasks.summary import FLOOR
 from edgeuq.tasks.multi_label import MultiLabel
 from edgeuq.tasks.multi_label.labels import read_label_lists
 from edgeuq.tasks.multi_label.metrics import recalls
 from edgeuq.tasks.multi_label.results import LabelLogits
 from edgeuq.tasks.multi_label.scaling import tune_scales
-from edgeuq.tasks.multi_label.sets import recall_limit
+from edgeuq.uncertainty.conformal import recall_limit
 from edgeuq.uncertainty.options import ScoreOptions
 from edgeuq.uncertainty.summary import Draws, Output
 from tests.fitting import calibrate_draws

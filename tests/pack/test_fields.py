@@ -6,9 +6,10 @@ import onnxruntime
 import pytest
 
 from edgeuq.graph.edit import IR_VERSION, OPSET, Builder, prune
-from edgeuq.pack.nodes.novelty import rank_of_log
-from edgeuq.pack.nodes.summary import FLOOR, DrawNodes, as_reported, nodes_of
-from edgeuq.pack.nodes.terms import Term
+from edgeuq.pack.novelty import rank_of_log
+from edgeuq.pack.tasks import NODES_OF_KIND
+from edgeuq.pack.tasks.summary import FLOOR, DrawNodes, as_reported
+from edgeuq.pack.terms import Term
 from edgeuq.tasks import OUTPUT_KINDS
 from edgeuq.uncertainty.conformal import Cover
 from edgeuq.uncertainty.novelty import rank, rank_table
@@ -42,7 +43,7 @@ def both(kind, samples, calibrator=None, names=(), covering=None, **output):
         return {name: read(name) for name in names} | covered
 
     def write(term):
-        nodes = nodes_of(kind)(DrawNodes(term, term.part(1, 0, 1), {}), output, calibrator)
+        nodes = NODES_OF_KIND[kind](DrawNodes(term, term.part(1, 0, 1), {}), output, calibrator)
         return fields(nodes, nodes.field)
 
     summary = OUTPUT_KINDS[kind](Draws(samples, samples[:, 0]), output, np.empty(0), calibrator)
@@ -56,7 +57,7 @@ def logits(rows=300, k=7, classes=5, largest=6, noise=0.5):
 
 
 def test_every_output_kind_can_be_packed():
-    assert len(set(map(nodes_of, OUTPUT_KINDS))) == len(OUTPUT_KINDS)
+    assert len({NODES_OF_KIND[kind] for kind in OUTPUT_KINDS}) == len(OUTPUT_KINDS)
 
 
 @pytest.mark.parametrize("calibrator", CALIBRATORS)

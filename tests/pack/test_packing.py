@@ -15,7 +15,7 @@ from edgeuq import EdgeuqError, EdgeuqWarning
 from edgeuq.calibration import calibrate
 from edgeuq.fit import fit_novelty
 from edgeuq.pack import assembly, pack
-from edgeuq.tasks.classification.pack import LogitsNodes
+from edgeuq.pack.tasks.classification import LogitsNodes
 from tests.blob_files import write_blobs
 from tests.blobs import blobs, sentences
 from tests.models import LABELS, mlp, quiet_export

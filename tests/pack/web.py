@@ -4,7 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
-from edgeuq.uncertainty.deferral import REASONS
+from edgeuq.uncertainty.limits import REASONS
 from tests.pack.reader import number_feed, read_settings, text_feed
 
 WEB = Path(__file__).parents[2] / "export/web"

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import edgeuq
-from edgeuq.uncertainty.deferral import REASONS
+from edgeuq.uncertainty.limits import REASONS
 
 HERE = Path(__file__).parent
 CASES = [

@@ -3,7 +3,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from edgeuq.modalities.modality import Prepared
-from edgeuq.runtime.engine.batching import plan_batches
+from edgeuq.runtime.batches import plan_batches
 
 
 @settings(derandomize=True, deadline=None)

@@ -14,8 +14,7 @@ import pytest
 
 import edgeuq
 from edgeuq import EdgeuqError
-from edgeuq.runtime.devices.installation import conflict_in, refuse_if_too_old
-from edgeuq.runtime.devices.providers import PROVIDERS, Device
+from edgeuq.runtime.devices.discovery import PROVIDERS, Device, conflict_in, refuse_if_too_old
 from tests.blobs import sentences
 from tests.manual import ROOT
 

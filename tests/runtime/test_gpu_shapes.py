@@ -11,11 +11,10 @@ from hypothesis import strategies as st
 
 import edgeuq
 from edgeuq.bundle import open_bundle
-from edgeuq.runtime.devices import providers, tensorrt
-from edgeuq.runtime.devices.installation import onnxruntime
-from edgeuq.runtime.devices.providers import PROVIDERS, Device
+from edgeuq.runtime.devices import discovery, tensorrt
+from edgeuq.runtime.devices.discovery import PROVIDERS, Device, onnxruntime
 from edgeuq.runtime.devices.session import Session, download
-from edgeuq.runtime.engine.running import Engine
+from edgeuq.runtime.engine import Engine
 from edgeuq.uncertainty.samplers import Sampling
 from tests.blobs import blobs, sentences
 from tests.stored_bundles import NUMBERS, TEXT, retrained
@@ -102,7 +101,7 @@ def test_every_row_is_in_one_batch_that_fits(count, k, budget):
 def asked(monkeypatch, tmp_path):
     """The providers that each session asks for, where the CPU answers for TensorRT."""
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    monkeypatch.setattr(providers, "_preload_cuda_libraries", lambda: None)
+    monkeypatch.setattr(discovery, "_preload_cuda_libraries", lambda: None)
     calls, real = [], onnxruntime().InferenceSession
 
     class Recording(real):

@@ -46,7 +46,7 @@ def test_the_encoder_runs_once_and_all_samples_take_one_call(text_bundle, monkey
 
 
 def test_memory_is_bounded_when_every_site_is_sampled(sampled_everywhere, monkeypatch):
-    monkeypatch.setattr("edgeuq.runtime.engine.heads._CACHED_VALUES", 2**20)
+    monkeypatch.setattr("edgeuq.runtime.heads._CACHED_VALUES", 2**20)
     model, peaks = edgeuq.load(sampled_everywhere), []
     for k in (100, 1000):
         tracemalloc.start()

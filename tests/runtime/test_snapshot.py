@@ -20,7 +20,7 @@ import pytest
 import edgeuq
 from edgeuq import BundleError, EdgeuqWarning
 from edgeuq.bench import bench, device_run
-from edgeuq.bundle import open_bundle, open_snapshot, private_copy, reading
+from edgeuq.bundle import open_bundle, open_snapshot, private_copy, reader
 from edgeuq.calibration import calibrate
 from edgeuq.scoring import score
 from tests.blobs import leaning_texts
@@ -153,7 +153,7 @@ def test_only_another_content_makes_it_stale(other, copy_of):
 
 @pytest.mark.parametrize("copied", ["encoder.onnx.data", "manifest.json", None])
 def test_a_reload_that_fails_leaves_it_as_it_was(copied, other, copy_of, monkeypatch):
-    monkeypatch.setattr(reading, "_ALWAYS_HASHED_BYTES", 0)
+    monkeypatch.setattr(reader, "_ALWAYS_HASHED_BYTES", 0)
     model = edgeuq.load(folder := copy_of(TEXT))
     before = model.version, answer(model, PLAIN)
     shutil.copyfile(other / copied, folder / copied) if copied else shutil.rmtree(folder)
@@ -168,7 +168,7 @@ def test_a_reload_that_fails_leaves_it_as_it_was(copied, other, copy_of, monkeyp
 def test_new_weights_under_an_old_manifest_do_not_load(large, other, copy_of, monkeypatch):
     folder = copy_of(TEXT)
     if large:
-        monkeypatch.setattr(reading, "_ALWAYS_HASHED_BYTES", 0)
+        monkeypatch.setattr(reader, "_ALWAYS_HASHED_BYTES", 0)
         os.utime(folder / "manifest.json", (0, 0))
     shutil.copyfile(other / "encoder.onnx.data", folder / "encoder.onnx.data")
     with pytest.raises(BundleError, match=f"{folder}/encoder.onnx.data does not match"):

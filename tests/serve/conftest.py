@@ -3,7 +3,7 @@ import threading
 import pytest
 import uvicorn
 
-from edgeuq.serve import batching, serve, service
+from edgeuq.serve import batcher, serve, service
 from tests.deployed import deploy
 from tests.serve.client import Client, wait_for
 
@@ -44,7 +44,7 @@ def serving(monkeypatch):
 @pytest.fixture
 def gate(monkeypatch, serving):
     """Holds the scoring thread at each batch until it is set. `sizes` has the batches' rows."""
-    opened, score_part = threading.Event(), batching.score_part
+    opened, score_part = threading.Event(), batcher.score_part
     opened.sizes = []
 
     def held(plan, rows, skips):
@@ -52,6 +52,6 @@ def gate(monkeypatch, serving):
         opened.wait()
         return score_part(plan, rows, skips)
 
-    monkeypatch.setattr(batching, "score_part", held)
+    monkeypatch.setattr(batcher, "score_part", held)
     yield opened
     opened.set()

@@ -18,8 +18,9 @@ import edgeuq
 from edgeuq import OptionError
 from edgeuq.calibration import calibrate
 from edgeuq.cli import main
-from edgeuq.serve import asking, serve
-from edgeuq.serve.listening import allowed_address
+from edgeuq.serve import requests as asking
+from edgeuq.serve import serve
+from edgeuq.serve.server import allowed_address
 from tests.deployed import classes, foreign
 from tests.serve.client import Client, nearly, wait_for
 from tests.stored_bundles import RELEASED, TEXT, overwrite, truncate

@@ -1,6 +1,6 @@
 import pytest
 
-from edgeuq.modalities.reading import read_all
+from edgeuq.modalities.sources import read_all
 from edgeuq.spelling import spelling_flags
 from edgeuq.tables import ReadOptions
 

@@ -10,7 +10,7 @@ import pytest
 
 from edgeuq import limits
 from edgeuq.errors import EdgeuqError, EdgeuqWarning, RowError
-from edgeuq.modalities.reading import read_all
+from edgeuq.modalities.sources import read_all
 from edgeuq.modalities.tabular.reader import NumberReader
 from edgeuq.modalities.text.reader import TextReader
 from edgeuq.tables.labels import match_labels

@@ -9,12 +9,12 @@ import pytest
 
 from edgeuq.modalities.image import Images
 from edgeuq.modalities.image.pixels import ImageSettings, prepare_image
-from edgeuq.modalities.reading import read_all
+from edgeuq.modalities.sources import read_all
 from edgeuq.modalities.tabular.reader import NumberReader
 from edgeuq.modalities.text.reader import TextReader
 from edgeuq.tables import ReadOptions
 from edgeuq.tables.labels import match_labels
-from edgeuq.tables.results.writing import open_results
+from edgeuq.tables.results.writer import open_results
 from edgeuq.tasks.regression import parse_targets
 from tests.fuzzing import damaged_bytes, damaged_json, fuzz
 

@@ -2,7 +2,7 @@ import pytest
 
 from edgeuq.errors import EdgeuqError, EdgeuqWarning
 from edgeuq.modalities.image import Images
-from edgeuq.modalities.reading import read_all
+from edgeuq.modalities.sources import read_all
 
 IMAGE = Images(None, ()).reader
 FILES = ["cat/a.png", "cat/old/b.JPG", "dog/c.jpeg"]

@@ -17,10 +17,10 @@ import edgeuq
 from edgeuq import EdgeuqWarning, OptionError, ReadOptions, RowError
 from edgeuq.bundle import open_bundle
 from edgeuq.modalities.image.values import image_rows
-from edgeuq.modalities.reading import read_rows, read_values
+from edgeuq.modalities.sources import read_rows, read_values
 from edgeuq.modalities.tabular.values import number_rows
-from edgeuq.modalities.text.values import text_rows
-from edgeuq.runtime.given_rows import as_written, read_given
+from edgeuq.modalities.text.reader import text_rows
+from edgeuq.runtime.inputs import as_written, read_given
 from edgeuq.scoring import score
 from edgeuq.tables.rows import row_hashes
 from edgeuq.tasks.multi_label.labels import read_label_lists

@@ -12,7 +12,7 @@ from edgeuq.errors import EdgeuqError
 from edgeuq.tables import Rows
 from edgeuq.tables.results.lines import ResultRows
 from edgeuq.tables.results.terminal import TerminalTable
-from edgeuq.tables.results.writing import open_results
+from edgeuq.tables.results.writer import open_results
 
 LABELS = ["no", '5% "yes"']
 FIELDS = {

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from edgeuq.errors import EdgeuqError
-from edgeuq.modalities.reading import read_all, read_chunks
+from edgeuq.modalities.sources import read_all, read_chunks
 from edgeuq.modalities.tabular.reader import NumberReader
 from edgeuq.modalities.text.reader import TextReader
 

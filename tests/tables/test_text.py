@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from edgeuq import limits
 from edgeuq.errors import EdgeuqError, EdgeuqWarning
-from edgeuq.modalities.reading import read_all, read_chunks
+from edgeuq.modalities.sources import read_all, read_chunks
 from edgeuq.modalities.tabular.reader import NumberReader
 from edgeuq.modalities.text.reader import TextReader
 

@@ -3,8 +3,8 @@ import pytest
 from scipy.stats import binom
 
 from edgeuq import EdgeuqError
-from edgeuq.uncertainty.deferral import RankedMistakes, deferral_threshold
-from edgeuq.uncertainty.support import binomial_cdf
+from edgeuq.uncertainty.evidence import binomial_cdf
+from edgeuq.uncertainty.limits import RankedMistakes, deferral_threshold
 
 # For an uncertainty u, uniform on [0, 1]: the chance of a mistake at u, and its mean up to u.
 WORLDS = {

@@ -11,7 +11,7 @@ from edgeuq.tasks.classification.metrics import (
 )
 from edgeuq.tasks.classification.metrics import expected_calibration_error as ece
 from edgeuq.tasks.regression.metrics import root_mean_squared_error
-from edgeuq.uncertainty.reliability import confidence_bins, reliability
+from edgeuq.uncertainty.metrics import confidence_bins, reliability
 
 
 @pytest.fixture(params=[2, 7])

@@ -9,9 +9,8 @@ from typing import Any
 import torch
 
 from edgeuq.errors import EdgeuqError
-from edgeuq.export.planning.assumptions import Assumption
-from edgeuq.export.sources.formats import is_hub_id
-from edgeuq.export.sources.hub import find_file
+from edgeuq.export.assumptions import Assumption
+from edgeuq.export.sources.files import find_file, is_hub_id
 from edgeuq.export.sources.libraries import explained, needs_package, quiet_transformers
 from edgeuq.export.sources.pretrained import (
     ASSET_FILES,

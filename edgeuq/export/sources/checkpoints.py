@@ -2,9 +2,10 @@
 
 from argparse import Namespace
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from numbers import Integral
 from pathlib import Path
 from types import ModuleType, SimpleNamespace
 from typing import Any
@@ -12,16 +13,15 @@ from typing import Any
 import torch
 
 from edgeuq.errors import EdgeuqError, OptionError
-from edgeuq.export.planning.assumptions import Assumption
-from edgeuq.export.sources.formats import is_hub_id
+from edgeuq.export.assumptions import Assumption
+from edgeuq.export.sources.files import is_hub_id
 from edgeuq.export.sources.pretrained import (
     build_classifier,
     describe_module,
     has_config,
     load_config,
 )
-from edgeuq.export.sources.source import Source
-from edgeuq.export.sources.stored_labels import stored_labels
+from edgeuq.export.sources.source import Source, StoredLabels
 from edgeuq.export.sources.user_code import build_module, find_factory, model_classes
 from edgeuq.export.sources.weights import (
     Weights,
@@ -38,6 +38,10 @@ _SETTINGS_KEYS = ("hyper_parameters", "hparams", "args")
 _AVERAGED_COUNT = "n_averaged"  # what torch's AveragedModel adds to the weights that it averages
 
 Saved = torch.nn.Module | Weights
+
+_BY_NAME = ("class_to_idx", "label2id", "label_to_idx", "class_indices")
+_BY_INDEX = ("idx_to_class", "id2label", "idx_to_label")
+_LISTS = ("classes", "class_names", "labels", "label_names")
 
 
 def load_checkpoint(
@@ -209,3 +213,24 @@ def _for_cpu(module: torch.nn.Module) -> torch.nn.Module:
     if getattr(config, "_attn_implementation", None) not in (None, "eager", "sdpa"):
         config._attn_implementation = "eager"
     return module.float().cpu().eval()
+
+
+def stored_labels(places: Iterable[Mapping[str, Any]]) -> StoredLabels | None:
+    """A mapping states the order. A list only suggests it."""
+    stored = {key: value for place in places for key, value in place.items()}
+    for key in (*_BY_NAME, *_BY_INDEX):
+        if isinstance(found := stored.get(key), Mapping) and found:
+            pairs = found.items() if key in _BY_INDEX else [(i, n) for n, i in found.items()]
+            names = {str(index): name for index, name in pairs}
+            if names.keys() == set(map(str, range(len(found)))):
+                return StoredLabels(tuple(str(names[str(index)]) for index in range(len(found))))
+    for key in _LISTS:
+        found = stored.get(key)
+        if isinstance(found, list | tuple) and found and all(map(_is_name, found)):
+            guess = Assumption(f"the outputs are in the order of the saved {key!r}", "--labels")
+            return StoredLabels(tuple(map(str, found)), (guess,))
+    return None
+
+
+def _is_name(value: object) -> bool:
+    return isinstance(value, str | Integral)

@@ -8,9 +8,13 @@ from typing import Any, NamedTuple
 
 import torch
 
-from edgeuq.export.planning.assumptions import Assumption
+from edgeuq.errors import EdgeuqError
+from edgeuq.export.assumptions import Assumption
 
 Model = str | os.PathLike[str] | torch.nn.Module  # as a user gives it
+
+# By argument name, which ATen's dropout, recurrent and attention operators share.
+INFERENCE_ARGUMENTS = {"train": False, "dropout_p": 0.0}
 
 
 class StoredLabels(NamedTuple):
@@ -54,3 +58,10 @@ class Source:
     texts: TextRules = TextRules()  # noqa: RUF009
     transform: OwnTransform | None = None
     assumed: tuple[Assumption, ...] = ()
+
+
+def batch_statistics_error(name: str) -> EdgeuqError:
+    return EdgeuqError(
+        f"{name} runs BatchNorm in training mode, so a row's result would depend on its batch. "
+        "Call model.eval() before tracing or exporting it, and save it again."
+    )

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from edgeuq.errors import EdgeuqError
-from edgeuq.export.planning.assumptions import Assumption
+from edgeuq.export.assumptions import Assumption
 from edgeuq.export.sources.libraries import explained, needs_package
 from edgeuq.export.sources.source import OwnTransform, Source, StoredLabels
 from edgeuq.export.sources.unsupported import untrained_classifier

@@ -1,7 +1,9 @@
 """An ONNX source. It takes the same path as a traced one, with ONNX Runtime as its reference."""
 
+import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx
@@ -11,18 +13,19 @@ from onnx_ir.passes import common as passes
 
 from edgeuq.arrays import Array
 from edgeuq.errors import EdgeuqError, first_line
-from edgeuq.export.checking.own_labels import check_own_labels
-from edgeuq.export.planning.assumptions import Assumption
+from edgeuq.export.assumptions import Assumption
 from edgeuq.export.sources.source import StoredLabels
-from edgeuq.export.tracing.onnx_reference import SavedGraph, open_graph
 from edgeuq.export.tracing.source_model import Argument, Captured, Feed, WantedOutput
 from edgeuq.graph.edit import OPSET, Builder, name_of, operand, prune
 from edgeuq.graph.passes.classical import class_names, expose_linear_layers, unzip_scores
+from edgeuq.graph.passes.fp16 import to_full_precision
 from edgeuq.graph.passes.free_batch import free_batch
-from edgeuq.graph.passes.full_precision import to_full_precision
 from edgeuq.graph.passes.outputs import join_outputs
 from edgeuq.graph.sites import SCOPE, mark_onnx_dropouts, marked, traced_scope
+from edgeuq.graph.storage import save_graph
 from edgeuq.modalities.modality import ModelInput
+from edgeuq.runtime.devices.discovery import find_device
+from edgeuq.runtime.devices.session import Session
 from edgeuq.spelling import option
 
 _BATCH_SCALED = ("DynamicQuantizeLinear", "DynamicQuantizeMatMul", "DynamicQuantizeLSTM")
@@ -180,3 +183,76 @@ def _load(path: Path) -> ir.Model:
 def _scope(node: ir.Node) -> str:
     """PyTorch's older exporter names a node `/layer.0/attention/MatMul`."""
     return traced_scope(node) or ".".join((node.name or "").split("/")[1:-1])
+
+
+class SavedGraph:
+    def __init__(self, model: ir.Model, scratch: Path) -> None:
+        unzip_scores(model.graph)
+        inputs = model.graph.inputs
+        self.outputs = [name_of(value) for value in model.graph.outputs]
+        self._dtypes = {name_of(each): each.dtype.numpy() for each in inputs if each.dtype}
+        first = inputs[0].shape[0] if inputs and inputs[0].shape else None
+        # How many rows it takes at once, where that is fixed.
+        self.rows: int | None = first if isinstance(first, int) and first > 0 else None
+        self._session = open_graph(model, scratch)
+
+    def run(self, feed: Feed, names: Sequence[str]) -> list[Array]:
+        count = len(next(iter(feed.values())))
+        if self.rows is None and count > 1:
+            # Some graphs declare a free batch size, and have a 1 in a Reshape all the same.
+            try:
+                results = self._run(feed, names)
+                if any(each.shape[:1] == (count,) for each in results):
+                    return results
+            except EdgeuqError:
+                self._run({name: array[:1] for name, array in feed.items()}, names)
+            self.rows = 1
+        size = self.rows or 1
+        positions = np.arange(-(-count // size) * size).reshape(-1, size) % count
+        parts = [self._run({name: feed[name][rows] for name in feed}, names) for rows in positions]
+        return [_joined(each, size)[:count] for each in zip(*parts, strict=True)]
+
+    def _run(self, feed: Feed, names: Sequence[str]) -> list[Array]:
+        typed = {
+            name: array.astype(self._dtypes.get(name, array.dtype)) for name, array in feed.items()
+        }
+        return list(map(_as_array, self._session.run(typed, names)))
+
+
+def open_graph(model: ir.Model, scratch: Path) -> Session:
+    path = Path(tempfile.mkdtemp(dir=scratch), "source.onnx")
+    save_graph(model, path)
+    return Session(path, find_device("cpu"), optimise=False)
+
+
+def _joined(parts: Sequence[Array], rows: int) -> Array:
+    has_batch_axis = parts[0].shape[:1] == (rows,)
+    return np.concatenate(parts) if has_batch_axis else np.stack(parts)
+
+
+def _as_array(result: Any) -> Array:
+    if isinstance(result, np.ndarray):
+        return result
+    return np.empty(0, object)  # a sequence, which is no candidate for the prediction
+
+
+def check_own_labels(
+    graph: ir.Graph, classes: Sequence[str], scores: Array, labels: Array | None
+) -> list[Assumption]:
+    """Refuses scores that are neither probabilities nor highest for the graph's own label."""
+    scores = scores.reshape(len(scores), -1)
+    if scores.shape[1] > 1 and scores.min() >= 0 and np.allclose(scores.sum(axis=1), 1, atol=1e-3):
+        return []
+    # Its scores are for pairs of classes, and its label is a vote: a few rows may agree by luck.
+    agrees = not any(node.op_type == "SVMClassifier" for node in graph)
+    if labels is not None and labels.size == len(scores):
+        best = scores.argmax(axis=1) if scores.shape[1] > 1 else (scores[:, 0] > 0).astype(int)
+        named = [classes[index] if index < len(classes) else None for index in best]
+        agrees &= named == list(map(str, labels.ravel().tolist()))
+    if not agrees:
+        raise EdgeuqError(
+            "The model's scores are not probabilities, and the highest need not be its own label. "
+            "Fit it inside scikit-learn's CalibratedClassifierCV, and convert that."
+        )
+    what = "the scores are not probabilities, and are read as logits"
+    return [Assumption(what, "--output-kind")]

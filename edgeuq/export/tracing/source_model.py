@@ -10,7 +10,7 @@ import torch
 from edgeuq.arrays import Array
 from edgeuq.bundle import Site
 from edgeuq.errors import EdgeuqError
-from edgeuq.export.planning.assumptions import Assumption
+from edgeuq.export.assumptions import Assumption
 from edgeuq.export.sources.source import StoredLabels
 from edgeuq.modalities.modality import ModelInput
 from edgeuq.spelling import option

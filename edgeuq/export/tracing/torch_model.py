@@ -10,7 +10,7 @@ import torch
 
 from edgeuq.arrays import Array
 from edgeuq.errors import EdgeuqError, first_line
-from edgeuq.export.planning.assumptions import Assumption
+from edgeuq.export.assumptions import Assumption
 from edgeuq.export.sources.source import StoredLabels
 from edgeuq.export.tracing.capture import capture
 from edgeuq.export.tracing.dropout_calls import (

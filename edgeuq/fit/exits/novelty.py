@@ -11,11 +11,11 @@ from edgeuq.bundle import Bundle, Manifest, Part, update_bundle
 from edgeuq.bundle.parts import pack_part
 from edgeuq.fit.distances import default_measure, fit_distances
 from edgeuq.runtime import fitted_parts
+from edgeuq.runtime.early_exit import EveryExitEngine, StagedEngine
 from edgeuq.runtime.encoded import hashes_of
-from edgeuq.runtime.engine.running import Engine
-from edgeuq.runtime.engine.staged import EveryExitEngine, StagedEngine
-from edgeuq.runtime.exit_parts import views_by_exit
-from edgeuq.runtime.given_rows import ShowStep, draw_all
+from edgeuq.runtime.engine import Engine
+from edgeuq.runtime.fitted_parts import views_by_exit
+from edgeuq.runtime.inputs import ShowStep, draw_all
 from edgeuq.tables import Rows
 from edgeuq.uncertainty.exits import NOVELTY_AT_EXIT, ExitNovelty
 from edgeuq.uncertainty.keyed import shuffled

@@ -11,14 +11,13 @@ import numpy as np
 import onnx_ir as ir
 
 from edgeuq.arrays import Array
-from edgeuq.fit.exits.threshold import Costs
-from edgeuq.graph.early_exit.exit_heads import ExitWeights
-from edgeuq.graph.early_exit.exits import Trunk
-from edgeuq.graph.early_exit.stages import Cut
-from edgeuq.graph.splitting.cut import names
+from edgeuq.fit.exits.thresholds import Costs
+from edgeuq.graph.cut import names
+from edgeuq.graph.exit_heads import ExitWeights
+from edgeuq.graph.exits import Cut, Trunk
 from edgeuq.graph.storage import save_graph
 from edgeuq.runtime.devices.session import Session, Tensor
-from edgeuq.runtime.engine.running import Engine
+from edgeuq.runtime.engine import Engine
 from edgeuq.runtime.plan import make_plan
 from edgeuq.tables import Rows
 from edgeuq.uncertainty.options import ScoreOptions

@@ -7,8 +7,8 @@ import numpy as np
 from edgeuq.arrays import Array
 from edgeuq.errors import OptionError, RowError
 from edgeuq.runtime.encoded import hashes_of
-from edgeuq.runtime.engine.running import Engine
-from edgeuq.runtime.given_rows import (
+from edgeuq.runtime.engine import Engine
+from edgeuq.runtime.inputs import (
     GivenRows,
     ShowStep,
     draw_all,
@@ -17,7 +17,7 @@ from edgeuq.runtime.given_rows import (
     require_truth,
 )
 from edgeuq.tables import ReadOptions, Rows
-from edgeuq.uncertainty.hold_out import HoldOut
+from edgeuq.uncertainty.evidence import HoldOut
 from edgeuq.uncertainty.samplers import Sampling
 
 _MIN_ROWS = 5  # on each side of a split

@@ -1,4 +1,8 @@
-"""What every head starts from: the rows in principal coordinates, and the Laplace posterior."""
+"""The Laplace approximation for one linear layer, with its prior set by marginal likelihood.
+
+The coordinates [rows, axes] must be uncorrelated, as those of a `Basis` are. The features'
+Kronecker factor is then diagonal already. Both priors come from MacKay's (1992) fixed point.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -8,14 +12,75 @@ from torch import Tensor
 
 from edgeuq.arrays import Array
 from edgeuq.fit.heads.examples import Encoded, Examples, TrainingSplit
-from edgeuq.fit.heads.posterior import Posterior
-from edgeuq.folders import module_for
-from edgeuq.tasks import TASK_OF_KIND
 from edgeuq.uncertainty.summary import Output
+
+_ROUNDS = 1000
+_LEAST, _MOST = 1e-10, 1e10  # bounds on a precision, for rows that are fitted exactly or not at all
 
 _ROUNDING = 1e-11  # an axis with less of the variance than this holds only float32's errors
 _LINEAR = 1e-3  # outputs are a linear function if it leaves under this share of their spread
 _DAMPING = 0.1  # of the mean variance: axes with less are not scaled up in full
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Posterior:
+    weights: Array  # [axes, outputs]
+    variances: Array  # [axes, outputs]: of the weights along each row of `rotation`
+    rotation: Array  # [outputs, outputs]
+    prior_precision: float
+    noise_variance: float = 0.0  # of a regression's targets
+
+
+def laplace_posterior(coordinates: Array, weights: Array, of_outputs: Array) -> Posterior:
+    """Around the trained weights, with a Kronecker-factored Gauss-Newton curvature.
+
+    `of_outputs` is the loss's curvature in the outputs, summed over the rows.
+    """
+    eigenvalues, vectors = np.linalg.eigh(of_outputs)
+    curvature = np.outer(np.square(coordinates).mean(axis=0), eigenvalues.clip(0))
+    precision, squared_length = 1.0, np.square(weights).sum()
+    for _ in range(_ROUNDS):
+        before, precision = precision, _ratio(_determined(curvature, precision), squared_length)
+        if np.isclose(before, precision, rtol=1e-9, atol=0):
+            break
+    return Posterior(
+        weights=weights,
+        variances=1 / (curvature + precision),
+        rotation=vectors.T,
+        prior_precision=precision,
+    )
+
+
+def regression_posterior(coordinates: Array, targets: Array) -> Posterior:
+    """Bayesian linear regression, for which the approximation is exact."""
+    squares, products = np.square(coordinates).sum(axis=0), targets @ coordinates
+    precision, noise_precision = 1.0, 1.0
+    for _ in range(_ROUNDS):
+        before = precision, noise_precision
+        weights = products / (squares + precision / noise_precision)
+        determined = _determined(noise_precision * squares, precision)
+        squared_error = targets @ targets - weights @ (2 * products - squares * weights)
+        precision = _ratio(determined, weights @ weights)
+        noise_precision = _ratio(len(targets) - determined, squared_error)
+        if np.allclose(before, (precision, noise_precision), rtol=1e-9, atol=0):
+            break
+    variances = 1 / (noise_precision * squares + precision)
+    return Posterior(
+        weights=(noise_precision * variances * products)[:, None],
+        variances=variances[:, None],
+        rotation=np.eye(1),
+        prior_precision=precision,
+        noise_variance=1 / noise_precision,
+    )
+
+
+def _determined(curvature: Array, precision: float) -> float:
+    """How many weights the data settle, rather than the prior."""
+    return float((curvature / (curvature + precision)).sum())
+
+
+def _ratio(count: float, squares: float) -> float:
+    return float(np.clip(count / max(squares, _LEAST), _LEAST, _MOST))
 
 
 @dataclass(frozen=True, eq=False)
@@ -106,17 +171,10 @@ class LastLayer:
 
 @dataclass(frozen=True)
 class HeadTraining:
-    """What a task's `fit.py` offers, as `TRAINING`."""
+    """What training a head needs of a task."""
 
     pose: Callable[[Encoded, Basis, Output], tuple[Output, Posterior]]
     targets: Callable[[Array, Output], Array]  # from the truth
     # From outputs [..., rows, width], targets and a noise variance: in nats, or on their scale.
     row_losses: Callable[[Output, Tensor, Tensor, float], Tensor]
     last_layer: Callable[[Problem], LastLayer]
-
-
-def pose_problem(examples: Examples, output: Output) -> Problem:
-    training: HeadTraining = module_for("fit", TASK_OF_KIND[output.kind]).TRAINING
-    basis = choose_basis(examples.known)
-    output, posterior = training.pose(examples.known.train, basis, output)
-    return Problem(examples, output, basis, posterior, training)

@@ -11,10 +11,10 @@ import numpy as np
 import onnx_ir as ir
 
 from edgeuq.arrays import Array
+from edgeuq.graph.cut import extract, names
 from edgeuq.graph.edit import CONTRIB, Builder, constant_of, name_of, operand, producer, take_over
 from edgeuq.graph.int8.layers import only_reader
 from edgeuq.graph.shapes import Shapes, exposing
-from edgeuq.graph.splitting.cut import extract, names
 
 _BIAS = 5  # among MultiHeadAttention's inputs
 _HIDDEN = -1e4  # a bias this low leaves a key no weight

@@ -11,9 +11,14 @@ import onnx_ir as ir
 
 from edgeuq.arrays import Array
 from edgeuq.graph.edit import CONTRIB, Builder, constant_of, name_of, operand, prune, take_over
-from edgeuq.graph.int8.layers import SMALLEST_WEIGHT, is_plain_product
-from edgeuq.graph.int8.weights import PRODUCT_LEVELS, STORED_LEVELS, per_channel
-from edgeuq.graph.passes.gelu import is_gelu
+from edgeuq.graph.int8.layers import (
+    PRODUCT_LEVELS,
+    SMALLEST_WEIGHT,
+    STORED_LEVELS,
+    is_plain_product,
+    per_channel,
+)
+from edgeuq.graph.passes.peepholes import is_gelu
 from edgeuq.graph.shapes import Shapes
 from edgeuq.graph.structure import weighted_layers
 

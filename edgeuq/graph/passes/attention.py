@@ -1,7 +1,12 @@
-"""Fusing attention that is written out step by step into one operator."""
+"""Attention: fused into one operator, and masked with a large finite value.
+
+Models mask with the lowest float, or with minus infinity. CUDA's fused attention scales the sum of
+mask and scores, which then overflows, and gives NaN.
+"""
 
 from collections.abc import Collection
 
+import numpy as np
 import onnx_ir as ir
 
 from edgeuq.graph.edit import CONTRIB, Builder, constant_of, operand, prune, take_over
@@ -10,6 +15,14 @@ from edgeuq.graph.sites import mark_of
 
 _BY_HEAD = [0, 2, 1, 3]  # from [batch, tokens, heads, width]
 _BY_HEAD_TRANSPOSED = [0, 2, 3, 1]
+
+# Either leaves a masked position a weight of exactly 0, and room to add a second mask.
+FILL_IN_FP32, FILL_IN_FP16 = -1e9, -3e4
+_MASK_INPUT = {"Softmax": 0, "MultiHeadAttention": 5}
+_CARRYING = frozenset(
+    "Add Cast CastLike Clip Concat Expand Gather Identity Max Min Mul Reshape Slice Squeeze Tile "
+    "Transpose Trilu Unsqueeze Where".split()
+)
 
 
 def fuse_attention(model: ir.Model, shapes: Shapes, sampled: Collection[str]) -> int:
@@ -102,3 +115,31 @@ def _made_by(value: ir.Value, op_type: str) -> ir.Node | None:
 def _only_user(node: ir.Node) -> ir.Node | None:
     users = node.outputs[0].consumers()
     return users[0] if len(users) == 1 else None
+
+
+def limit_mask_fills(model: ir.Model, lowest: float = FILL_IN_FP32) -> None:
+    """Raises to `lowest` the constants that reach a softmax without passing through a layer."""
+    build = Builder(model.graph)
+    waiting = [
+        (node, position)
+        for node in model.graph
+        if (position := _MASK_INPUT.get(node.op_type, len(node.inputs))) < len(node.inputs)
+    ]
+    visited: set[ir.Node] = set()
+    while waiting:
+        user, position = waiting.pop()
+        value = user.inputs[position]
+        if (constant := constant_of(value)) is not None:
+            if constant.dtype.kind == "f" and (constant < lowest).any():
+                limited = np.maximum(constant, constant.dtype.type(lowest))
+                user.replace_input_with(position, build.constant(limited))
+        elif value is not None and (node := value.producer()) and node not in visited:
+            visited.add(node)
+            if node.op_type in _CARRYING:
+                waiting += [(node, each) for each in range(len(node.inputs))]
+            elif node.op_type == "ConstantOfShape" and "value" in node.attributes:
+                fill = node.attributes["value"].as_tensor().numpy()
+                if fill.dtype.kind == "f" and fill.item() < lowest:
+                    limited = np.full_like(fill, lowest)
+                    node.attributes["value"] = ir.AttrTensor("value", ir.tensor(limited))
+    prune(model)

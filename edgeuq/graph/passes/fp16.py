@@ -6,7 +6,7 @@ import numpy as np
 import onnx_ir as ir
 
 from edgeuq.graph.edit import Builder, constant_of, downstream, name_of, operand, operands, prune
-from edgeuq.graph.passes.mask_fills import FILL_IN_FP16, limit_mask_fills
+from edgeuq.graph.passes.attention import FILL_IN_FP16, limit_mask_fills
 from edgeuq.graph.shapes import Shapes
 from edgeuq.graph.structure import EXACT, weighted_layers
 
@@ -20,6 +20,8 @@ _SAFE_IN_HALF = frozenset(
 _LOWEST_FILL = np.float32(FILL_IN_FP16)
 _LARGEST_ENTERING = 2.0**14  # a quarter of fp16's range, which leaves the next layer some room
 _FLOAT, _HALF = ir.DataType.FLOAT, ir.DataType.FLOAT16
+
+_HALVES = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 
 
 def to_half(model: ir.Model, shapes: Shapes, *, unbounded: bool = False) -> int:
@@ -125,3 +127,27 @@ def _statistics(graph: ir.Graph) -> set[ir.Value]:
         if squares or feeds_root:
             values.update(node.outputs)
     return values
+
+
+def to_full_precision(model: ir.Model) -> bool:
+    """Returns whether anything was in 16 bits."""
+    changed = False
+    for graph in model.graphs():
+        results = [value for node in graph for value in node.outputs]
+        for value in (*graph.inputs, *graph.initializers.values(), *results):
+            if value.const_value is not None and value.const_value.dtype in _HALVES:
+                value.const_value, changed = _widened(value.const_value), True
+            if value.dtype in _HALVES:
+                value.type, changed = ir.TensorType(ir.DataType.FLOAT), True
+        for node in graph:
+            for name, attribute in list(node.attributes.items()):
+                if attribute.type == ir.AttributeType.TENSOR and attribute.value.dtype in _HALVES:
+                    node.attributes[name] = ir.AttrTensor(name, _widened(attribute.value))
+                elif name in ("to", "dtype") and attribute.value in _HALVES:
+                    node.attributes[name] = ir.AttrInt64(name, int(ir.DataType.FLOAT))
+                    changed = True
+    return changed
+
+
+def _widened(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
+    return ir.tensor(tensor.numpy().astype(np.float32), name=tensor.name)

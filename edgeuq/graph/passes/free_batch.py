@@ -14,7 +14,7 @@ import onnx_ir as ir
 
 from edgeuq.arrays import Array
 from edgeuq.graph.edit import IR_VERSION, Builder, constant_of, name_of, operand, operands
-from edgeuq.runtime.devices.providers import find_device
+from edgeuq.runtime.devices.discovery import find_device
 from edgeuq.runtime.devices.session import Session
 
 _STATE_INPUTS = {"LSTM": (5, 6), "GRU": (5,), "RNN": (5,)}

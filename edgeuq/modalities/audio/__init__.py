@@ -6,8 +6,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from edgeuq.modalities.audio.clips import Clip
-from edgeuq.modalities.audio.values import USUAL_COLUMNS, clip_rows
+from edgeuq.modalities.audio.clips import USUAL_COLUMNS, Clip, clip_rows
 from edgeuq.modalities.audio.waveforms import AudioPreprocessor, AudioSettings, made_up_clip
 from edgeuq.modalities.files import FileReader
 from edgeuq.modalities.modality import Lengths, Locate, ModelInput

@@ -1,25 +1,37 @@
-"""From a file or an array to mono samples at a model's rate, reading no more than it takes."""
+"""From a file, an array or any Python value to mono samples at a model's rate."""
 
 import functools
 import io
+import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from numbers import Real
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
 
 from edgeuq.arrays import Array
-from edgeuq.errors import RowError, first_line, needs_extra
-from edgeuq.modalities.files import FileContent
+from edgeuq.errors import BadRowError, OptionError, RowError, first_line, needs_extra, warn
+from edgeuq.modalities.files import FileContent, FileReader
+from edgeuq.modalities.values import as_named, each_checked
+from edgeuq.tables import ReadOptions
 
 _BLOCK_VALUES = 2**16  # read at once, and at most as many again once resampled
 _MOST_STRETCH = 1000  # between two rates; beyond it, one of them is damaged or in kHz
 # Readers pass over a WAV file that ends early, and libsndfile tells of it only in its log.
 _MISSING_DATA = re.compile(r"^data : (\d+) \(should be (\d+)\)", re.MULTILINE)
 _UNKNOWN_SIZE = 0x7FFF0000  # and above: what a recorder writes that cannot seek back
+
+USUAL_COLUMNS = ("audio", "audiopath", "audiofile", "clip", "sound", "wav", "recording")
+
+_COLUMNS = FileReader("audio clip", {}, USUAL_COLUMNS)
+_MOST_CHANNELS = 8  # an axis this short is the channels
+_PCM = ("int8", "uint8", "int16", "int32")
+_LOUDEST = 16  # far past any overshoot of a filter, and far below a 16-bit recording's peak
+_TAKEN = "Pass paths, or arrays of [samples] or [samples, channels]"
 
 
 @dataclass(frozen=True, eq=False)
@@ -125,3 +137,68 @@ def _resampled(blocks: Iterable[Array], own_rate: int, rate: int) -> Iterator[Ar
     stream = soxr.ResampleStream(own_rate, rate, 1, "float32", "HQ")
     yield from map(stream.resample_chunk, blocks)
     yield stream.resample_chunk(np.zeros(0, np.float32), last=True)
+
+
+def clip_rows(values: Any, options: ReadOptions) -> list[Path | FileContent | Clip]:
+    if hasattr(values, "columns") and (table := as_named(values, None)):
+        values = table.column(table.input_places(_COLUMNS, options)[0])
+    rows = [values] if _is_one_clip(values) else list(values)
+    if rows and isinstance(rows[0], Real):  # a list of one clip's samples
+        rows = [rows]
+    clips = each_checked(rows, lambda position, row: _clip(row, options.sample_rate, position))
+    new = (clip for clip, row in zip(clips, rows, strict=True) if clip is not row)
+    if any(isinstance(clip, Clip) and _is_unscaled(clip.samples) for clip in new):
+        warn(
+            "Some clips have samples far outside -1 to 1, the range that files are read in. If "
+            "they are 16-bit values, pass them as int16, or divide them by 32768."
+        )
+    return clips
+
+
+def _is_one_clip(values: Any) -> bool:
+    if isinstance(values, str | bytes | os.PathLike | Mapping) or not isinstance(values, Iterable):
+        return True
+    shape = getattr(values, "shape", None)
+    if shape is None or (len(shape) == 1 and np.asarray(values).dtype.kind in "OU"):
+        return False
+    return len(shape) < 2 or (len(shape) == 2 and shape[1] <= _MOST_CHANNELS)
+
+
+def _clip(row: Any, sample_rate: Any, position: int) -> Path | FileContent | Clip:
+    if isinstance(row, Path | FileContent | Clip):
+        return row
+    if isinstance(row, str | os.PathLike):
+        return Path(row)
+    if isinstance(row, Mapping) and {"array", "sampling_rate"} <= row.keys():
+        row, sample_rate = row["array"], row["sampling_rate"]  # as Transformers' pipelines take it
+    samples = _samples(row, position)
+    if sample_rate is None:
+        raise OptionError(
+            "An array does not say how fast it was recorded. Add `sample_rate=`, in Hz; to "
+            "calibrate, fit or bench, add `reading=ReadOptions(sample_rate=...)`."
+        )
+    if not isinstance(sample_rate, Real) or not 1 <= float(sample_rate) < 2**31 or sample_rate % 1:
+        raise OptionError(f"`sample_rate` must be a whole number of Hz, not {sample_rate!r}.")
+    return Clip(samples, int(float(sample_rate)))
+
+
+def _samples(row: Any, position: int) -> Array:
+    try:
+        samples = np.asarray(row)
+    except (ValueError, TypeError, RuntimeError):  # ragged, or a tensor that NumPy cannot see
+        samples = np.array(None)
+    if not samples.ndim or samples.dtype.kind not in "fiu":
+        raise BadRowError(position, f"this {type(row).__name__} is not a clip. {_TAKEN}.")
+    if samples.dtype.kind != "f" and samples.dtype.name not in _PCM:
+        raise BadRowError(
+            position,
+            f"{samples.dtype} samples have no known range. Pass floats from -1 to 1, or one of "
+            f"{', '.join(_PCM)}.",
+        )
+    if samples.ndim > 2 or (samples.ndim == 2 and min(samples.shape) > _MOST_CHANNELS):
+        raise BadRowError(position, f"an array of {list(samples.shape)} is not a clip. {_TAKEN}.")
+    return samples.T if samples.ndim == 2 and samples.shape[1] > _MOST_CHANNELS else samples
+
+
+def _is_unscaled(samples: Array) -> bool:
+    return samples.dtype.kind == "f" and bool(_LOUDEST < samples.max(initial=0) < np.inf)

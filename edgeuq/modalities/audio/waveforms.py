@@ -9,9 +9,8 @@ import numpy as np
 
 from edgeuq.arrays import Array
 from edgeuq.errors import BadRowError, RowError
-from edgeuq.modalities.audio.clips import read_clip
+from edgeuq.modalities.audio.clips import clip_rows, read_clip
 from edgeuq.modalities.audio.filter_bank import FilterBank, LogMels
-from edgeuq.modalities.audio.values import clip_rows
 from edgeuq.modalities.modality import (
     MOST_VALUES,
     Lengths,

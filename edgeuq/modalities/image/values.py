@@ -11,7 +11,7 @@ import numpy as np
 from edgeuq.arrays import Array
 from edgeuq.errors import BadRowError, RowError
 from edgeuq.modalities.files import FileContent, FileReader
-from edgeuq.modalities.named_values import holds_rows, listed, one_column_rows
+from edgeuq.modalities.values import holds_rows, listed, one_column_rows
 from edgeuq.tables import ReadOptions
 
 IMAGE_NAMES = ("image", "imagepath", "imagefile", "img")

@@ -8,8 +8,8 @@ from typing import Any, ClassVar
 import numpy as np
 
 from edgeuq.modalities.modality import Lengths, Locate, ModelInput
+from edgeuq.modalities.tabular.preprocessor import NumberPreprocessor, NumberSettings
 from edgeuq.modalities.tabular.reader import NumberReader
-from edgeuq.modalities.tabular.scaling import NumberPreprocessor, NumberSettings
 from edgeuq.modalities.tabular.values import number_rows
 from edgeuq.modalities.tensors import made_up_shape, row_width, tensor_faults
 from edgeuq.tables import Inputs, ReadOptions

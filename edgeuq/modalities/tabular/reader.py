@@ -1,14 +1,15 @@
 """Finding the numbers of a row in a table, with or without a header."""
 
+import re
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from edgeuq.arrays import Array
 from edgeuq.errors import OptionError, RowError, warn
-from edgeuq.modalities.tabular.comments import named_by_comments
 from edgeuq.modalities.tabular.npy import open_npy
 from edgeuq.modalities.tabular.shapes import (
     RowShape,
@@ -24,6 +25,7 @@ from edgeuq.spelling import option
 from edgeuq.tables import ReadOptions
 from edgeuq.tables.columns import (
     LABEL_NAMES,
+    WEAK_LABEL_NAMES,
     Columns,
     SortedColumns,
     fold,
@@ -212,3 +214,48 @@ def _feature_columns(names: Sequence[str], features: Sequence[str]) -> list[int]
     if repeated := [name for name, places in found.items() if len(places) > 1]:
         raise RowError(f"Several columns are named {show(repeated[0])}. Rename all but one.")
     return [found[name][0] for name in features]
+
+
+def named_by_comments(
+    layout: Layout, comments: list[str], features: Sequence[str], options: ReadOptions
+) -> Layout:
+    """With the names that a comment gives, if any does. The nearest to the data comes first."""
+    wanted = set(map(fold, features))
+    asked = {fold(name) for name in (*options.keep, options.label_column) if name}
+    for comment in reversed(comments):
+        for separator, names in _splits(comment, layout.width):
+            folded = set(map(fold, names))
+            if features:
+                is_header = 2 * len(folded & wanted) > len(wanted)
+            else:
+                is_marked = bool(folded & {*LABEL_NAMES, *WEAK_LABEL_NAMES, *asked})
+                is_header = not is_data(names) and (
+                    is_marked or separator == layout.separator != " "
+                )
+            if is_header:
+                return replace(layout, names=names)
+    for comment in comments:
+        _refuse_another_order(comment, features)
+    return layout
+
+
+def _splits(comment: str, width: int) -> list[tuple[str, list[str]]]:
+    text = comment.lstrip("# ")
+    return [
+        (separator, names)
+        for part in (text.partition(":")[2].strip(), text)  # `columns: a b`
+        for separator in SEPARATORS + " "
+        if part and len(names := trimmed(split_line(part, separator))) == width
+    ]
+
+
+def _refuse_another_order(comment: str, features: Sequence[str]) -> None:
+    """A comment such as `c [m] a [s]` is no list of names, but shows that position misleads."""
+    found = (re.search(rf"(?<!\w){re.escape(name)}(?!\w)", comment, re.I) for name in features)
+    places = [match.start() for match in found if match]
+    if 2 * len(places) > len(features) and places != sorted(places):
+        raise RowError(
+            f"The comment {show(comment)} names the model's features in another order, but not "
+            "one for each column. Write the names alone, with commas between them; or add "
+            f"{option('--no-header')} to read the columns in the model's order."
+        )

@@ -10,9 +10,8 @@ import numpy as np
 from edgeuq import limits
 from edgeuq.arrays import Array
 from edgeuq.errors import EdgeuqError, RowError
-from edgeuq.spelling import option
+from edgeuq.spelling import is_offered, option
 from edgeuq.tables.numbers import Problems, first_unusable
-from edgeuq.tables.remedies import is_offered
 from edgeuq.tables.table import Cells, show, show_all
 
 

@@ -8,14 +8,13 @@ import numpy as np
 
 from edgeuq.arrays import Array
 from edgeuq.errors import RowError
-from edgeuq.modalities.checking import SomeRowsBad
-from edgeuq.modalities.named_values import Named, as_named, listed
 from edgeuq.modalities.tabular.reader import NumberReader, warn_of_order
 from edgeuq.modalities.tabular.shapes import RowShape, describe_row, wrong_width
+from edgeuq.modalities.values import Named, SomeRowsBad, as_named, listed
+from edgeuq.spelling import offering
 from edgeuq.tables import ReadOptions
 from edgeuq.tables.columns import fold
 from edgeuq.tables.numbers import NumberParser, first_unusable
-from edgeuq.tables.remedies import offering
 from edgeuq.tables.table import Decimals, show
 
 _DEFAULTS = ReadOptions()

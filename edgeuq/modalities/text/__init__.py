@@ -9,9 +9,8 @@ import numpy as np
 
 from edgeuq.modalities.modality import MOST_PADDING, Lengths, Locate, ModelInput
 from edgeuq.modalities.tensors import MADE_UP_ROWS
-from edgeuq.modalities.text.reader import TextReader
+from edgeuq.modalities.text.reader import TextReader, text_rows
 from edgeuq.modalities.text.tokens import TextPreprocessor, TextSettings
-from edgeuq.modalities.text.values import text_rows
 from edgeuq.tables import Inputs, ReadOptions
 
 __all__ = ["Text", "TextSettings"]

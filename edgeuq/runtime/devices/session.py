@@ -1,25 +1,27 @@
 """The one place where ONNX Runtime sessions are made and run."""
 
 import ctypes
+import os
+import sys
+import threading
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from edgeuq.arrays import Array
-from edgeuq.bundle.forking import watch_for_forks
+from edgeuq.backports import cached_property
 from edgeuq.errors import BundleError, DeviceError, EdgeuqError, first_line
+from edgeuq.forks import watch_for_forks
 from edgeuq.runtime.devices import tensorrt
-from edgeuq.runtime.devices.installation import onnxruntime
-from edgeuq.runtime.devices.process import PROCESS
-from edgeuq.runtime.devices.providers import Device
-from edgeuq.spelling import option
-from edgeuq.tables.remedies import is_offered
-from edgeuq.uncertainty.lazy import cached_property
+from edgeuq.runtime.devices.discovery import Device, onnxruntime
+from edgeuq.spelling import is_offered, option
 
 Tensor = Any  # a NumPy array, or an OrtValue that stays on the device
 
 # On a CPU, the fused operator takes several times as long as the two that it replaces.
 _SLOW_ON_CPU = ["SkipLayerNormFusion"]
+
+_PARALLELISM = "TOKENIZERS_PARALLELISM"
 
 
 class Session:
@@ -170,3 +172,43 @@ class Session:
 def download(tensor: Tensor) -> Array:
     array: Array = tensor.numpy() if isinstance(tensor, onnxruntime().OrtValue) else tensor
     return array
+
+
+class Process:
+    """What a forked child must know of its parent."""
+
+    def __init__(self) -> None:
+        # A fork waits for this, or the child could inherit ONNX Runtime's own locks held.
+        self.starting = threading.RLock()
+        self.has_started = False
+        self.had_other_threads = False
+        self.drivers: dict[str, int] = {}  # for each kind of device, the process that started it
+
+    def before_fork(self) -> None:
+        self.starting.acquire()
+        # `threading` does not know of threads that a server written in C has started.
+        self.had_other_threads = len(sys._current_frames()) > 1
+
+    def after_fork_in_child(self) -> None:
+        self.starting.release()
+        # `tokenizers` gives up its lost threads by itself, unless this variable insists on them.
+        if self.has_started and "tokenizers" in sys.modules and _PARALLELISM in os.environ:
+            os.environ[_PARALLELISM] = "false"
+
+    def claim(self, device: Device) -> None:
+        driver = "cuda" if device.provider.memory == "cuda" else device.kind
+        if self.drivers.setdefault(driver, os.getpid()) != os.getpid():
+            raise DeviceError(
+                f"The device {device} was started before this process was forked, and its driver "
+                "does not survive a fork. Call edgeuq.load only after the fork, start processes "
+                f'with the "spawn" method, or use {option("--device", "cpu")}.'
+            )
+
+
+PROCESS = Process()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=PROCESS.before_fork,
+        after_in_parent=PROCESS.starting.release,
+        after_in_child=PROCESS.after_fork_in_child,
+    )

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from edgeuq.errors import EdgeuqError
-from edgeuq.runtime.devices.providers import find_device, known_providers
+from edgeuq.runtime.devices.discovery import find_device, known_providers
 from edgeuq.runtime.devices.session import Session
 
 # The ONNX graph y = MatMul(x, x) for a 2 x 2 float x, serialised: `onnx` is not on the device.

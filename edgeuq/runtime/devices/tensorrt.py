@@ -7,7 +7,7 @@ from pathlib import Path
 
 from edgeuq.bundle import Bundle, Graph, HeadGraph
 from edgeuq.modalities.modality import Lengths, ModelInput
-from edgeuq.runtime.devices.installation import onnxruntime
+from edgeuq.runtime.devices.discovery import onnxruntime
 
 _PROFILE = "trt_profile_"
 _TYPICAL_TOKENS = 64

@@ -12,7 +12,7 @@ import ray
 import ray.data
 
 from edgeuq.errors import DeviceError, EdgeuqError, OptionError, first_line
-from edgeuq.runtime.devices.providers import find_device, known_providers
+from edgeuq.runtime.devices.discovery import find_device, known_providers
 from edgeuq.runtime.plan import ScorePlan
 from edgeuq.runtime.stream import OnProgress, Progress, Scored
 from edgeuq.scoring.cluster import remote

@@ -1,8 +1,7 @@
 """Rows whose cells are all empty. Between others they are missing rows; at the end, padding."""
 
 from edgeuq.errors import warn
-from edgeuq.spelling import option
-from edgeuq.tables.remedies import is_offered
+from edgeuq.spelling import is_offered, option
 
 _MOST_WARNINGS = 5
 

@@ -7,13 +7,14 @@ import os
 import select
 import stat
 import zlib
+from collections.abc import Iterator
 
 import webencodings
 
 from edgeuq import limits
 from edgeuq.errors import EdgeuqError, OptionError, RowError, first_line
 from edgeuq.spelling import option
-from edgeuq.tables.table import BLOCK_BYTES, BLOCK_ROWS
+from edgeuq.tables.table import BLOCK_BYTES, BLOCK_ROWS, Block, Table
 
 _GZIP_MAGIC = b"\x1f\x8b"
 # A program that has just filled the pipe needs a moment to fill it again. A person does not.
@@ -171,3 +172,11 @@ def _file_size(stream: io.BufferedReader) -> int | None:
     except OSError:
         return None
     return status.st_size if stat.S_ISREG(status.st_mode) else None
+
+
+def read_text_lines(lines: Lines) -> Table:
+    def blocks() -> Iterator[Block]:
+        while batch := lines.take():
+            yield Block([list(filter(str.strip, batch))], {}, lines.fraction_read)
+
+    return Table(None, 1, blocks())

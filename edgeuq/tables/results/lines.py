@@ -1,4 +1,7 @@
-"""Results as lines of JSON or CSV. One template formats each row, since that is the fast way."""
+"""Results as lines of JSON or CSV, and as the plain values that a reader of those would get.
+
+One template formats each row, since that is the fast way.
+"""
 
 import json
 import math
@@ -164,3 +167,30 @@ def _csv(value: Any) -> str:
     if _FORMULA.match(text) and not _NUMBER.fullmatch(text.strip(" ")):
         text = "'" + text
     return '"' + text.replace('"', '""') + '"' if _NEEDS_QUOTES.search(text) else text
+
+
+def as_records(
+    rows: Sequence[int],
+    fields: Mapping[str, Array],
+    labels: Sequence[str],
+    top_classes: int | None = None,
+) -> list[dict[str, Any]]:
+    columns = [_plain(values, labels, top_classes) for values in fields.values()]
+    names = ("row", *fields)
+    return [dict(zip(names, cells, strict=True)) for cells in zip(rows, *columns, strict=True)]
+
+
+def _plain(values: Array, labels: Sequence[str], top_classes: int | None = None) -> list[Any]:
+    if top_classes and values.ndim == 2 and values.dtype != bool:
+        return [
+            dict(zip((labels[at] for at in order), _plain(top, labels), strict=True))
+            for order, top in zip(*top_of(values, top_classes), strict=True)
+        ]
+    cells: list[Any] = values.tolist()
+    if values.ndim == 2 and values.dtype == bool:
+        return [list(compress(labels, row)) for row in cells]
+    if values.ndim == 2:
+        return [dict(zip(labels, _plain(row, labels), strict=True)) for row in values]
+    if values.dtype.kind == "f":
+        return [float(FLOAT % cell) if math.isfinite(cell) else None for cell in cells]
+    return cells

@@ -21,8 +21,9 @@ from edgeuq.tasks.classification.results import SET_RULES, Logits
 from edgeuq.tasks.task import Labels
 from edgeuq.uncertainty.calibration import Calibration, CalibrationOptions
 from edgeuq.uncertainty.conformal import Cover, class_limits, conformal_limit
+from edgeuq.uncertainty.metrics import binned_gap, confidence_bins
 from edgeuq.uncertainty.options import ScoreOptions, check_choice
-from edgeuq.uncertainty.reliability import binned_gap, confidence_bins
+from edgeuq.uncertainty.reference import HIGH, MOSTLY_HIGH
 from edgeuq.uncertainty.summary import Output, Summary
 
 
@@ -32,6 +33,7 @@ class Classification:
     kinds: Mapping[str, type[Summary]] = {"logits": Logits, "dirichlet": Dirichlet}
     lists_labels = False
     fittable: tuple[str, ...] = ("ensemble", "laplace", "bbb", "prior")
+    marks: Mapping[str, Sequence[float]] = {"novelty": HIGH, "least_confidence": MOSTLY_HIGH}
     why_not_defer: str | None = None
 
     def check_scoring(self, options: ScoreOptions) -> None:
@@ -105,6 +107,14 @@ class Classification:
         else:
             limits = conformal_limit(fit.nonconformity, options.coverage)
         return Cover(limits, fit.sets, options.keep_top)
+
+    def answers(self, prediction: Array, labels: Labels) -> Array:
+        names, places = np.unique(prediction, return_inverse=True)
+        indices = np.array([labels.index(name) for name in names], int)[places]
+        return np.asarray(indices[:, None] == np.arange(len(labels)))
+
+    def count_answers(self, labels: Labels) -> int:
+        return len(labels)
 
     def outcomes(self, summary: Logits, truth: Array) -> dict[str, Array]:
         return {

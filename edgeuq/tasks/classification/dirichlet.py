@@ -7,9 +7,9 @@ its precision. A calibrator moves the mean and keeps the precision.
 import numpy as np
 
 from edgeuq.arrays import Array
+from edgeuq.backports import cached_property
 from edgeuq.tasks.classification.results import Logits
 from edgeuq.uncertainty.distributions import entropy
-from edgeuq.uncertainty.lazy import cached_property
 from edgeuq.uncertainty.summary import Output
 
 _SHIFT = 10  # from here on, the digamma series below is good to 1e-12

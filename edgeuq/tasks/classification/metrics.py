@@ -7,7 +7,7 @@ float64, whatever the input's precision.
 import numpy as np
 
 from edgeuq.arrays import Array
-from edgeuq.uncertainty.reliability import BINS, binned_gap, confidence_bins
+from edgeuq.uncertainty.metrics import BINS, binned_gap, confidence_bins
 
 
 def accuracy(predicted: Array, labels: Array, weights: Array | None = None) -> float:

@@ -6,11 +6,11 @@ from typing import cast
 import numpy as np
 
 from edgeuq.arrays import Array
+from edgeuq.backports import cached_property
 from edgeuq.tasks.classification.biases import apply_biases
 from edgeuq.tasks.classification.curves import apply_curve, gaps_below_top
 from edgeuq.uncertainty.conformal import Cover
 from edgeuq.uncertainty.distributions import entropy, quick_mean_softmax, softmax
-from edgeuq.uncertainty.lazy import cached_property
 from edgeuq.uncertainty.summary import PREDICTED, Output, Summary
 
 _FEW_NUMBERS = 32  # on which NumPy's calls cost more than Python's loop

@@ -13,11 +13,11 @@ from edgeuq.tasks.multi_label.labels import read_label_lists
 from edgeuq.tasks.multi_label.metrics import f1_scores, gaps_by_bin
 from edgeuq.tasks.multi_label.results import LabelLogits, true_labels
 from edgeuq.tasks.multi_label.scaling import FAMILIES, label_losses, tune_scales
-from edgeuq.tasks.multi_label.sets import recall_limit
 from edgeuq.tasks.task import Labels
 from edgeuq.uncertainty.calibration import Calibration, CalibrationOptions
-from edgeuq.uncertainty.conformal import Cover, class_limits
+from edgeuq.uncertainty.conformal import Cover, class_limits, recall_limit
 from edgeuq.uncertainty.options import ScoreOptions, check_choice
+from edgeuq.uncertainty.reference import HIGH, MOSTLY_HIGH
 from edgeuq.uncertainty.summary import Output, Summary
 
 
@@ -27,6 +27,7 @@ class MultiLabel:
     kinds: Mapping[str, type[Summary]] = {"multi-label": LabelLogits}
     lists_labels = True
     fittable: tuple[str, ...] = ("ensemble", "laplace", "bbb")
+    marks: Mapping[str, Sequence[float]] = {"novelty": HIGH, "least_confidence": MOSTLY_HIGH}
     why_not_defer: str | None = None
 
     def check_scoring(self, options: ScoreOptions) -> None:
@@ -95,6 +96,13 @@ class MultiLabel:
         else:
             limits = recall_limit(fit.nonconformity, is_label, options.coverage)
         return Cover(limits, keep_top=options.keep_top)
+
+    def answers(self, prediction: Array, labels: Labels) -> Array:
+        """The last is that of a row without any label."""
+        return np.column_stack([prediction, ~prediction.any(axis=1)])
+
+    def count_answers(self, labels: Labels) -> int:
+        return len(labels) + 1
 
     def outcomes(self, summary: LabelLogits, truth: Array) -> dict[str, Array]:
         return {

@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from edgeuq.arrays import Array
-from edgeuq.uncertainty.reliability import BINS, confidence_bins
+from edgeuq.uncertainty.metrics import BINS, confidence_bins
 
 
 def f1_scores(hits: Array, sizes: Array) -> dict[str, float]:

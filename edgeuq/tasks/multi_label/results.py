@@ -7,9 +7,9 @@ Applied to each sample instead, a scale could tip a label whose samples lie on b
 import numpy as np
 
 from edgeuq.arrays import Array
+from edgeuq.backports import cached_property
 from edgeuq.uncertainty.conformal import Cover
 from edgeuq.uncertainty.distributions import entropy, log_sigmoid, sigmoid
-from edgeuq.uncertainty.lazy import cached_property
 from edgeuq.uncertainty.summary import PREDICTED, Output, Summary
 
 

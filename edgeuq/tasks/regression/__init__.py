@@ -19,6 +19,7 @@ from edgeuq.tasks.task import Labels
 from edgeuq.uncertainty.calibration import Calibration, CalibrationOptions
 from edgeuq.uncertainty.conformal import Cover, conformal_limit
 from edgeuq.uncertainty.options import ScoreOptions
+from edgeuq.uncertainty.reference import BOTH_WAYS, HIGH, MOSTLY_HIGH
 from edgeuq.uncertainty.summary import Output, Summary
 
 _LEVELS = (0.05, 0.5, 0.95)
@@ -35,6 +36,11 @@ class Regression:
     }
     lists_labels = False
     fittable: tuple[str, ...] = ("ensemble", "laplace", "bbb", "gaussian", "quantile")
+    marks: Mapping[str, Sequence[float]] = {
+        "novelty": HIGH,
+        "std": MOSTLY_HIGH,
+        "prediction": BOTH_WAYS,
+    }
 
     @property
     def why_not_defer(self) -> str:
@@ -118,6 +124,12 @@ class Regression:
         if options.coverage is None:
             return None
         return Cover(conformal_limit(fit.nonconformity, options.coverage))
+
+    def answers(self, prediction: Array, labels: Labels) -> Array:
+        return np.zeros((len(prediction), 0), bool)
+
+    def count_answers(self, labels: Labels) -> int:
+        return 0
 
     def outcomes(self, summary: Distribution, truth: Array) -> dict[str, Array]:
         return {"error": truth - summary.prediction, "std": summary.std}

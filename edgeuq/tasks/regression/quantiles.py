@@ -10,10 +10,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from edgeuq.arrays import Array
+from edgeuq.backports import cached_property
 from edgeuq.errors import OptionError
 from edgeuq.tasks.regression.results import Distribution
 from edgeuq.uncertainty.distributions import normal_scores
-from edgeuq.uncertainty.lazy import cached_property
 
 
 def are_levels(levels: Sequence[float]) -> bool:

@@ -9,9 +9,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from edgeuq.arrays import Array
+from edgeuq.backports import cached_property
 from edgeuq.uncertainty.conformal import Cover
 from edgeuq.uncertainty.distributions import normal_scores
-from edgeuq.uncertainty.lazy import cached_property
 from edgeuq.uncertainty.summary import Output, Summary
 
 # In units of the target's stored scale. Rows that claim no spread get intervals of one width.

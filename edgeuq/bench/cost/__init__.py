@@ -1,1 +1,0 @@
-"""What the answers cost in time and memory, and on which machine."""

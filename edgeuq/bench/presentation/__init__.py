@@ -1,1 +1,0 @@
-"""Results as tables, charts, sentences and a page."""

@@ -1,1 +1,0 @@
-"""How good the answers are: each row's outcome, the figures, and their intervals."""

@@ -1,1 +1,0 @@
-"""From a captured graph to a written bundle."""

@@ -1,1 +1,0 @@
-"""Checking a written bundle against its source."""

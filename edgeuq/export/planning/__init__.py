@@ -1,1 +1,0 @@
-"""Working out what a model takes and what its outputs mean."""

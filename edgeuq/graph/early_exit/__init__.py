@@ -1,1 +1,0 @@
-"""Cutting an encoder into stages, with an exit after each."""

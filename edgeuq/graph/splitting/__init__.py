@@ -1,1 +1,0 @@
-"""Cutting a model into an encoder and a head that takes masks."""

@@ -1,0 +1,223 @@
+"""What is watched: the reference and each promise, as yes-or-no events with a bound on each."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from edgeuq.arrays import Array
+from edgeuq.errors import warn
+from edgeuq.monitor.cusum import highest_rates
+from edgeuq.monitor.state import Condition
+from edgeuq.monitor.tasks import WATCHES, Fields
+from edgeuq.runtime import fitted_parts
+from edgeuq.runtime.plan import ResultRules
+from edgeuq.uncertainty.calibration import Calibration
+from edgeuq.uncertainty.conformal import conformal_rank
+from edgeuq.uncertainty.evidence import CONFIDENCE
+from edgeuq.uncertainty.reference import Reference, marks_of_ranks
+
+_RISK = 1 - CONFIDENCE  # that the rows behind a bound were an unlucky sample
+_FEWEST_TO_FALL = 10  # an answer with fewer reference rows could vanish, and prove nothing
+_MOST_DRAWN = 6
+
+
+class Event(NamedTuple):
+    """It reads: `moved`: since about row 9, 3 of 4 `among` `happened`, `against`."""
+
+    moved: str
+    happened: str
+    against: str
+    condition: Condition
+    bound: float  # the highest rate that is no change
+    among: str = "rows"
+
+
+@dataclass(frozen=True, eq=False)
+class Subject:
+    what: str
+    title: str
+    events: Sequence[Event]
+    # [rows, events], from the fields and the truth. NaN where a row says nothing of an event.
+    hits: Callable[[Fields, Array], Array]
+    needs_labels: bool = False
+    drawn: Sequence[int] = range(_MOST_DRAWN)  # the events that a summary keeps a history of
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "drawn", [at for at in self.drawn if at < len(self.events)])
+
+
+def subjects_of(rules: ResultRules, fit: Calibration, reference: Reference) -> list[Subject]:
+    profile = reference.raw if rules.options.raw else reference.calibrated
+    marks = {name: (table, reference.rows) for name, table in profile.marks.items()}
+    if not rules.novelty or fit.novelty_file != rules.novelty_file:
+        marks.pop("novelty", None)
+        marks = _novelty_by_its_own_ranks(rules) | marks
+    risk = _RISK / (len(marks) + bool(len(profile.answers)))
+    subjects = [_of_number(name, table, rows, risk) for name, (table, rows) in marks.items()]
+    if len(profile.answers):
+        subjects.append(_of_answers(rules, profile.answers, reference.rows, risk))
+    return [*subjects, *_of_coverage(rules, fit), *_of_limits(rules)]
+
+
+def share_text(share: float) -> str:
+    return f"{share:.0%}" if share >= 0.1 or not share else f"{100 * share:.2g}%"
+
+
+def _novelty_by_its_own_ranks(rules: ResultRules) -> dict[str, tuple[Array, int]]:
+    """For a fit that the calibration did not measure. Its held-out rows serve if they are the
+    calibration's. Others may be training rows, which are more familiar than any new row is."""
+    if not (novelty := rules.novelty):
+        return {}
+    held_out = novelty.ranked_only
+    seen = fitted_parts.calibration_hashes(rules.bundle, rules.sampling)
+    if held_out is not None and 2 * np.isin(held_out, seen).sum() > len(held_out):
+        levels = rules.bundle.manifest.task.marks["novelty"]
+        return {"novelty": (marks_of_ranks(novelty.held_out_rows, levels), novelty.held_out_rows)}
+    warn(
+        "Novelty is not watched, since it was fitted after the calibration or on its rows. On "
+        "rows that `fit novelty` was not fitted on, run: "
+        f"{fitted_parts.calibrate_command(rules.bundle, rules.sampling)}"
+    )
+    return {}
+
+
+def _of_number(field: str, marks: Array, rows: int, risk: float) -> Subject:
+    sides, cuts, counts = marks
+    bounds = highest_rates(counts, rows, risk / len(counts))
+    what = "confidence" if field == "least_confidence" else field
+    events = []
+    for side, cut, count, bound in zip(sides, cuts, counts, bounds, strict=True):
+        # Enough digits to tell the cuts apart, also where they crowd together near 1.
+        nearest = min((abs(cut - other) for other in cuts if other != cut), default=0) or abs(cut)
+        decimals = max(0, 1 - math.floor(math.log10(min(nearest, abs(cut)) or 1)))
+        rises, shown = (side > 0, cut) if what == field else (side < 0, 1 - cut)
+        events.append(
+            _in_reference(
+                f"The {what} {'rose' if rises else 'fell'}",
+                f"had a {what} {'above' if rises else 'under'} {shown:,.{min(decimals, 12)}f}",
+                Condition(int(side), level=float(cut), expected=float(count / rows)),
+                bound,
+            )
+        )
+    return Subject(
+        what,
+        what.capitalize(),
+        events,
+        lambda fields, _: sides * fields[field][:, None] > sides * cuts,
+    )
+
+
+def _of_answers(rules: ResultRules, counts: Array, rows: int, risk: float) -> Subject:
+    labels, task = rules.bundle.manifest.labels, rules.bundle.manifest.task
+    # Of two answers that exclude each other, one's fall is the other's rise.
+    may_fall = len(counts) > 2
+    common = np.flatnonzero((counts >= _FEWEST_TO_FALL) & may_fall)
+    every = np.append(counts, rows - counts[common])
+    bounds = highest_rates(every, rows, risk / (len(counts) * (1 + may_fall)))
+    changes = [(1, at) for at in range(len(counts))] + [(-1, at) for at in common]
+    events = []
+    for (side, at), count, bound in zip(changes, every, bounds, strict=True):
+        label = labels[at] if at < len(labels) else None
+        name = "no label" if label is None else repr(label)
+        moved, given = ("more common", "given") if side > 0 else ("rarer", "not given")
+        told = f"The prediction {name} became {moved}", f"were {given} {name}"
+        events.append(
+            _in_reference(*told, Condition(side, label, None, float(count / rows)), bound)
+        )
+
+    def hits(fields: Fields, truth: Array) -> Array:
+        given = task.answers(fields["prediction"], labels)
+        return np.hstack([given, ~given[:, common]])
+
+    return Subject("prediction", "Mix of predictions", events, hits, drawn=_commonest(counts))
+
+
+def _of_coverage(rules: ResultRules, fit: Calibration) -> Iterator[Subject]:
+    """Coverage holds on average over calibration files, so this file's own may be a bit lower."""
+    if (coverage := rules.options.coverage) is None:
+        return
+    labels, task = rules.bundle.manifest.labels, rules.bundle.manifest.task
+    watch = WATCHES[task.name]
+    counts, allowed = watch.coverage_rows(fit, labels), 1 - coverage
+    bounds = {}
+    for rows in set(counts.tolist()):
+        beyond = np.array([rows - conformal_rank(rows, coverage)])
+        has_limit = beyond[0] >= 0  # or else the label is in every set
+        bounds[rows] = highest_rates(beyond, rows, _RISK / len(counts))[0] if has_limit else allowed
+    events = [
+        Event(
+            "The promise of coverage is broken",
+            "were not covered",
+            f"where a coverage of {coverage} allows {share_text(allowed)}",
+            Condition(1, labels[at] if fit.per_class else None, float(coverage), float(allowed)),
+            max(bounds[rows], allowed),
+            f"labelled rows of {labels[at]!r}" if fit.per_class else "labelled rows",
+        )
+        for at, rows in enumerate(counts.tolist())
+    ]
+    yield Subject(
+        "coverage",
+        "Rows that are not covered",
+        events,
+        lambda fields, truth: watch.uncovered(fields, truth, fit.per_class),
+        needs_labels=True,
+        drawn=_commonest(counts),
+    )
+
+
+def _of_limits(rules: ResultRules) -> Iterator[Subject]:
+    """The limits on errors and misses have their confidence already, and are their own bounds."""
+    if (deferral := rules.deferral) is None:
+        return
+    labels, task = rules.bundle.manifest.labels, rules.bundle.manifest.task
+    watch = WATCHES[task.name]
+
+    def wrong(fields: Fields, truth: Array) -> Array:
+        differs = task.answers(fields["prediction"], labels) != watch.true_answers(truth, labels)
+        return np.where(fields["defer"], np.nan, differs.any(axis=1))[:, None]
+
+    def missed(fields: Fields, truth: Array) -> Array:
+        given = task.answers(fields["prediction"], labels)[:, list(deferral.miss_limits)]
+        is_true = watch.true_answers(truth, labels)[:, list(deferral.miss_limits)]
+        return np.where(is_true, ~given & ~fields["defer"][:, None], np.nan)
+
+    if (limit := rules.options.max_error) is not None:
+        event = _within_limit("errors", "were wrong", limit, limit, "accepted rows with a label")
+        yield Subject("max-error", "Errors among accepted rows", [event], wrong, needs_labels=True)
+    if deferral.miss_limits:
+        events = [
+            _within_limit(
+                "misses", "were missed", each, each, f"labelled rows of {labels[at]!r}", labels[at]
+            )
+            for at, each in deferral.miss_limits.items()
+        ]
+        yield Subject("max-miss", "Misses", events, missed, needs_labels=True)
+    if rules.novelty and (level := deferral.novel_above) is not None:
+        rows = rules.novelty.held_out_rows
+        (bound,) = highest_rates(marks_of_ranks(rows, [level])[2], rows, _RISK)
+        yield Subject(
+            "max-novelty",
+            "Rows deferred as novel",
+            [_within_limit("novelty", "were deferred as novel", 1 - level, bound, "rows")],
+            lambda fields, _: (fields["defer_reason"] == "novel")[:, None],
+        )
+
+
+def _in_reference(moved: str, happened: str, condition: Condition, bound: float) -> Event:
+    against = f"against {share_text(condition.expected)} of the calibration rows"
+    return Event(moved, happened, against, condition, float(bound))
+
+
+def _within_limit(
+    on: str, happened: str, allowed: float, bound: float, among: str, label: str | None = None
+) -> Event:
+    moved, against = f"The limit on {on} is exceeded", f"where it allows {share_text(allowed)}"
+    condition = Condition(label=label, expected=float(allowed))
+    return Event(moved, happened, against, condition, float(bound), among)
+
+
+def _commonest(counts: Array) -> list[int]:
+    return [int(at) for at in np.argsort(-counts, kind="stable")[:_MOST_DRAWN]]

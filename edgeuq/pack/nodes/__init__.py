@@ -1,1 +1,0 @@
-"""The sums that `score` does in NumPy, as ONNX nodes."""

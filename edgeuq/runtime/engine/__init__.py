@@ -1,1 +1,0 @@
-"""From prepared rows to draws: batches, the encoder, the heads and early exit."""

@@ -1,0 +1,189 @@
+"""The rows and labels that a fit or a bench is given, from a file or from memory."""
+
+import math
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from edgeuq.arrays import Array
+from edgeuq.bundle import Manifest
+from edgeuq.errors import RowError, warn
+from edgeuq.modalities.sources import read_all, read_rows
+from edgeuq.runtime.encoded import EncodedRows, draw
+from edgeuq.runtime.engine import Engine, Method, warn_of_truncation
+from edgeuq.spelling import option
+from edgeuq.tables import ReadOptions, Rows
+from edgeuq.tables.labels import label_columns, label_list_cells
+from edgeuq.tables.table import Block, show_all
+from edgeuq.uncertainty.summary import Draws
+
+# A file; or `(inputs, labels)`, or inputs alone, in any form that `Predictor.score` takes.
+GivenRows: TypeAlias = str | os.PathLike[str] | tuple[Any, Any] | Any
+# Called with a step's name, and the share of it that is done, where known.
+ShowStep = Callable[[str, float | None], None]
+
+
+def file_of(given: GivenRows) -> Path | None:
+    return Path(given) if isinstance(given, str | os.PathLike) else None
+
+
+def name_of_rows(given: GivenRows) -> str:
+    return str(file_of(given) or "the given rows")
+
+
+def read_given(
+    given: GivenRows,
+    manifest: Manifest,
+    reading: ReadOptions | None,
+    *,
+    labelled: bool = True,
+    takes_encoded: bool = True,
+) -> Rows:
+    reading, several = reading or ReadOptions(), manifest.listed_labels
+    if path := file_of(given):
+        reader = manifest.modality.reader
+        rows = read_all(path, reader, reading, labelled=labelled, several=several)
+    else:
+        rows = _read_memory(given, manifest, reading, labelled, takes_encoded)
+    if rows.errors:
+        warn(
+            f"Skipped {len(rows.errors):,} of the rows in {name_of_rows(given)}. "
+            f"{rows.errors[min(rows.errors)]}"
+        )
+    return rows
+
+
+def _read_memory(
+    given: Any, manifest: Manifest, reading: ReadOptions, labelled: bool, takes_encoded: bool
+) -> Rows:
+    if isinstance(given, tuple) and (len(given) != 2 or isinstance(given[1], str)):
+        raise RowError("A tuple is read as (inputs, labels). Give rows alone as a list.")
+    inputs, labels = given if isinstance(given, tuple) else (given, None)
+    if not isinstance(inputs, EncodedRows):
+        rows = read_rows(inputs, manifest.modality, reading)
+    elif takes_encoded:
+        rows = Rows.numbered(inputs)
+    else:
+        raise RowError("This needs to run the encoder itself. Pass rows that are not encoded.")
+    if not len(rows):
+        why = rows.errors[min(rows.errors)] if rows.errors else "Pass at least one."
+        raise RowError(f"There are no rows. {why}")
+    if not labelled or labels is None:
+        return rows
+    written = as_written(labels, len(rows) + len(rows.errors), manifest.listed_labels)
+    return replace(rows, labels=[written[number - 1] for number in rows.numbers.tolist()])
+
+
+def as_written(labels: Any, count: int, several: Sequence[str] = ()) -> list[str]:
+    """Labels in memory as a file would hold them. `several` is as for `read_chunks`."""
+    return several_labels_each(labels, count, several) if several else one_label_each(labels, count)
+
+
+def read_truth(rows: Rows, manifest: Manifest) -> Array | None:
+    """The rows' labels as the model's task reads them. None without labels."""
+    if rows.labels is None:
+        return None
+    return manifest.task.read_truth(rows.labels, rows.numbers, manifest.labels)
+
+
+def require_truth(rows: Rows, manifest: Manifest, given: GivenRows) -> Array:
+    if (truth := read_truth(rows, manifest)) is not None:
+        return truth
+    remedy = (
+        f"Add a column of them, or name theirs with {option('--label-column')}"
+        if file_of(given)
+        else "Pass (inputs, labels)"
+    )
+    raise RowError(f"Found no labels in {name_of_rows(given)}. {remedy}.")
+
+
+def draw_all(
+    engine: Engine, rows: Rows, methods: tuple[Method, ...], views: Sequence[str], show: ShowStep
+) -> list[Draws]:
+    count, done = len(rows), 0
+
+    def advance(size: int) -> None:
+        nonlocal done
+        done += size
+        show(f"Encoding {count:,} rows", min(done / count, 1))
+
+    with rows.naming_bad_rows():
+        drawn = draw(engine, rows.inputs, methods, views, advance)
+    if not isinstance(rows.inputs, EncodedRows):  # whose encoding gave the warning
+        warn_of_truncation(engine, drawn[0].truncated, count)
+    return drawn
+
+
+def one_label_each(labels: Any, count: int) -> list[str]:
+    values = np.asarray(labels, object)
+    if values.shape not in ((count,), (count, 1)):
+        raise RowError(
+            f"There are {count:,} rows, but the labels have shape {list(values.shape)}. "
+            "Give one name, index or target for each row."
+        )
+    return [str(_plain(value)) for value in values.ravel().tolist()]
+
+
+def several_labels_each(labels: Any, count: int, several: Sequence[str]) -> list[str]:
+    cells = _cells(labels, several)
+    if len(cells) != count:
+        raise RowError(
+            f"There are {count:,} rows, but labels for {len(cells):,}. Give a list of names or "
+            f"indices for each row, or an array of 0 and 1 of shape [{count}, {len(several)}]."
+        )
+    return label_list_cells(Block([cells]), 0, {})
+
+
+def _cells(labels: Any, several: Sequence[str]) -> list[Any]:
+    names = list(labels if isinstance(labels, Mapping) else getattr(labels, "columns", ()))
+    if own := label_columns([str(name) for name in names], several, labelled=True):
+        columns = [_plain(labels[names[at]]) for at in own.values()]
+        if all(isinstance(cells, list) and len(cells) == len(columns[0]) for cells in columns):
+            return [dict(zip(own, row, strict=True)) for row in zip(*columns, strict=True)]
+    if len(names) == 1:
+        labels = labels[names[0]]
+    elif isinstance(labels, Mapping) or names != list(range(len(names))):
+        raise RowError(
+            f"The labels' columns are {show_all(names)}. Give one of equal length for each of "
+            f"{show_all(several)}."
+        )
+    labels = labels.toarray() if hasattr(labels, "toarray") else labels  # SciPy's sparse arrays
+    rows = _plain(np.asarray(labels) if hasattr(labels, "__array__") else labels)
+    if not isinstance(rows, list):
+        return [rows]
+    if not _are_marks(rows, len(several), is_array=getattr(labels, "ndim", 0) == 2):
+        return [None if isinstance(row, float) and math.isnan(row) else row for row in rows]
+    if len(rows[0]) != len(several):
+        raise RowError(
+            f"The labels have {len(rows[0])} columns of 0 and 1, and the model has "
+            f"{len(several)} labels. Give one column for each of {show_all(several)}."
+        )
+    return [dict(zip(several, row, strict=True)) for row in rows]
+
+
+def _are_marks(rows: list[Any], width: int, is_array: bool) -> bool:
+    """Whether each row is a 0 or a 1 for each label, and not a list of indices."""
+    if not all(isinstance(row, list) for row in rows) or len({*map(len, rows)}) != 1:
+        return False
+    if not all(isinstance(cell, int | float) for row in rows for cell in row):
+        return False
+    if is_array and len(rows[0]) == width:
+        return True
+    if not all(cell in (0, 1) for row in rows for cell in row):
+        return False
+    return any(len({*row}) < len(row) or bool in map(type, row) for row in rows)
+
+
+def _plain(value: Any) -> Any:
+    """With lists for arrays, tuples and sets, and Python's numbers for NumPy's."""
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if isinstance(value, Mapping):
+        return {str(key): _plain(each) for key, each in value.items()}
+    if isinstance(value, Iterable) and not isinstance(value, str | bytes):
+        items = [_plain(each) for each in value]
+        return sorted(items, key=str) if isinstance(value, Set) else items
+    return value

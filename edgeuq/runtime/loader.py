@@ -1,0 +1,139 @@
+"""Putting a bundle on a device, and checking that it computes there what it did at export."""
+
+import io
+import threading
+from contextlib import suppress
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from edgeuq.arrays import DAMAGED_FILE, Array
+from edgeuq.bundle import Bundle, BundlePath, open_snapshot
+from edgeuq.errors import (
+    BundleError,
+    DeviceError,
+    EdgeuqError,
+    OptionError,
+    first_line,
+    warn,
+)
+from edgeuq.runtime.devices.discovery import (
+    PROVIDERS,
+    find_device,
+    is_built_in,
+    onnxruntime,
+    wheel_conflict,
+)
+from edgeuq.runtime.early_exit import StagedEngine
+from edgeuq.runtime.engine import Engine
+from edgeuq.spelling import is_offered, option
+
+EXPECTED = "@outputs"  # the key of the stored outputs, beside the inputs' names
+# As a share of the largest output. Rounding stays well inside; saturation lands far outside.
+_TOLERANCE = {"fp32": 1e-3, "fp16": 0.05, "int8": 0.1}
+
+
+class LoadOptions(NamedTuple):
+    """Each field is the argument of `edgeuq.load` with the same name."""
+
+    device: str = "auto"
+    threads: int | None = None
+    max_batch_tokens: int | None = None
+    early_exit: bool = False
+
+
+def open_to_run(named: BundlePath) -> Bundle:
+    """A snapshot. Its copy needs no interpreter, so ONNX Runtime is imported meanwhile."""
+
+    def import_runtime() -> None:
+        with suppress(EdgeuqError):  # opening the engine raises it again
+            onnxruntime()
+
+    importing = threading.Thread(target=import_runtime)
+    importing.start()
+    try:
+        return open_snapshot(named)
+    finally:
+        importing.join()
+
+
+def open_engine(bundle: Bundle, options: LoadOptions) -> Engine:
+    """This holds the bundle, so that neither the engine nor its caller sees it change."""
+    bundle.hold()
+    with bundle.loading():
+        return _open_engine(bundle, options)
+
+
+def _open_engine(bundle: Bundle, options: LoadOptions) -> Engine:
+    counts = {"--threads": options.threads, "--max-batch-tokens": options.max_batch_tokens}
+    for flag, count in counts.items():
+        if count is not None and count < 1:
+            raise OptionError(f"{option(flag)} must be at least 1, not {count}.")
+    if options.early_exit and bundle.manifest.early_exit is None:
+        raise OptionError(
+            f"{bundle.name} has no exits, which {option('--early-exit')} needs. Add them with: "
+            "edgeuq fit exits DATA --holdout NEW_ROWS"
+        )
+    device = options.device
+    if device == "auto":
+        device = "cpu"
+        if is_built_in(PROVIDERS["cuda"]) and bundle.manifest.precision != "int8":
+            try:
+                return _open_engine(bundle, options._replace(device="cuda"))
+            except EdgeuqError as error:
+                warn(f"Using the CPU. {error}")
+        elif conflict := wheel_conflict():
+            warn(f"Using the CPU. {conflict}")
+    on_cuda = device.lower().partition(":")[0] in ("cuda", "tensorrt")
+    if on_cuda and bundle.manifest.precision == "int8":
+        raise DeviceError(
+            f"{bundle.name} is int8, and CUDA has no kernel for its integer products, so it "
+            f"would run on the CPU. Export with {option('--precision', 'fp16')} for a GPU, or use "
+            f"{option('--device', 'cpu')}."
+        )
+    engine_class = StagedEngine if options.early_exit else Engine
+    engine = engine_class(bundle, find_device(device), options.threads, options.max_batch_tokens)
+    if bundle.manifest.precision == "int8" or engine.device.kind != "cpu":
+        self_check(engine)
+    return engine
+
+
+def self_check(engine: Engine) -> None:
+    manifest = engine.bundle.manifest
+    if manifest.self_check is None:
+        return
+    path = engine.bundle.folder / manifest.self_check
+    try:
+        with np.load(io.BytesIO(engine.bundle.read(path.name)), allow_pickle=False) as stored:
+            feed = {item.name: stored[item.name] for item in manifest.inputs}
+            expected = stored[EXPECTED]
+    except DAMAGED_FILE as error:
+        raise BundleError(
+            f"Cannot read {path}: {first_line(error)}. Check it with `edgeuq info --verify`."
+        ) from error
+    widths = [feed[i.name].shape[i.growing_axis] for i in manifest.inputs if i.growing_axis]
+    tokens = engine.modality.lengths.tokens_in(max(widths, default=0))
+    _compare(engine, feed, tokens, expected)
+    engine.check_length = partial(_check_length, feed, tokens, expected)
+
+
+def _check_length(
+    feed: dict[str, Array], stored_tokens: int, expected: Array, engine: Engine, tokens: int
+) -> None:
+    """Padding changes no output, but a GPU has other kernels for long texts, which may be wrong."""
+    if engine.shapes is not None and engine.shapes.widens and tokens > stored_tokens:
+        _compare(engine, engine.shapes.widened(feed, tokens), tokens, expected)
+
+
+def _compare(engine: Engine, feed: dict[str, Array], tokens: int, expected: Array) -> None:
+    difference = float(np.abs(engine.full_pass(feed, tokens) - expected).max())
+    tolerance = _TOLERANCE[engine.bundle.manifest.precision]
+    if not difference <= tolerance * max(float(np.abs(expected).max()), 1):
+        on_cpu = f" with {option('--device', 'cpu')}" if is_offered("--device") else ""
+        length = f" at {tokens} tokens" if tokens else ""
+        raise DeviceError(
+            f"On {engine.device}, {engine.bundle.name} does not give the outputs stored at its "
+            f"export: they differ by {difference:.3g}{length}. Check it with `edgeuq info "
+            f"--verify`; if it is intact, use an fp32 bundle{on_cpu} on this machine."
+        )

@@ -1,0 +1,107 @@
+"""From a table's cells to a model's inputs, with each bad cell named by row and column."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import compress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from edgeuq.errors import RowError
+from edgeuq.spelling import is_offered, option
+from edgeuq.tables.columns import Columns
+from edgeuq.tables.labels import label_columns, label_list_cells
+from edgeuq.tables.numbers import Problems, label_of_table
+from edgeuq.tables.reader import Converter, RowReader
+from edgeuq.tables.rows import ReadOptions, Rows
+from edgeuq.tables.table import Block, Table, show, show_all
+
+
+def table_chunks(
+    table: Table,
+    reader: RowReader,
+    options: ReadOptions,
+    labelled: bool,
+    folder: Path,
+    several: Sequence[str] = (),
+) -> Iterator[Rows]:
+    """`several` names the model's labels, where a row may have any number of them."""
+    own = {} if options.label_column else label_columns(table.names or (), several, labelled)
+    columns = reader.columns(replace(table, set_aside=tuple(own.values())), options, labelled)
+    if not set(own.values()).isdisjoint(columns.inputs):  # features that are named as labels are
+        own = {}
+    convert: Converter | None = None
+    first_row = 1
+    for block in table.blocks:
+        count = block.row_count
+        if not count:
+            continue
+        convert = convert or reader.converter(block, table, columns, folder)
+        inputs, problems = convert(block)
+        labels = None
+        if several and labelled and (own or columns.label is not None):
+            labels = _listed_labels(block, None if own else columns.label, own, several)
+        elif columns.label is not None:
+            cells = block.columns[columns.label]
+            labels = [label_of_table(_label_text(cell), table) for cell in cells]
+        reasons = _reasons(table, block, columns, problems, None if several else labels)
+        errors = {first_row + at: f"Row {first_row + at}{reasons[at]}" for at in sorted(reasons)}
+
+        rows = np.arange(first_row, first_row + count)
+        if errors and options.on_error == "stop":
+            row = min(errors)
+            skip = f", or add {option('--on-error', 'skip')}" if is_offered("--on-error") else ""
+            raise RowError(f"{errors[row]}{skip}.", row)
+        if errors:
+            good = ~np.isin(rows, list(errors))
+            rows = rows[good]
+            inputs = list(compress(inputs, good)) if isinstance(inputs, list) else inputs[good]
+            labels = None if labels is None else list(compress(labels, good))
+        yield Rows(
+            rows,
+            inputs,
+            labels,
+            {name: list(block.columns[at]) for name, at in columns.kept.items()},
+            {row: f"{message}." for row, message in errors.items()},
+            block.fraction_read,
+        )
+        first_row += count
+
+
+def _listed_labels(
+    block: Block, column: int | None, own: dict[str, int], several: Sequence[str]
+) -> list[str]:
+    marks = None if column is None else block.columns[column]
+    if not isinstance(marks, np.ndarray):
+        return label_list_cells(block, column, own)
+    if marks.shape[1:] != (len(several),):  # a NumPy file's 0 or 1 for each label
+        raise RowError(
+            f"Each row's labels have shape {list(marks.shape[1:])}, and the model has "
+            f"{len(several)} labels. Save a 0 or a 1 for each of {show_all(several)}."
+        )
+    places = {label: at for at, label in enumerate(several)}
+    return label_list_cells(Block(marks.T.tolist()), None, places)
+
+
+def _reasons(
+    table: Table, block: Block, columns: Columns, problems: Problems, labels: list[str] | None
+) -> dict[int, str]:
+    """For each bad row's position, what follows "Row N" in its message."""
+
+    def reason(column: int, problem: str) -> str:
+        has_columns = table.names or table.width > 1
+        return (
+            f", column {show(columns.names[column])}: {problem}" if has_columns else f": {problem}"
+        )
+
+    reasons: dict[int, str] = {}
+    if columns.label is not None and labels:
+        missing = reason(columns.label, "the label is missing. Fill it in")
+        reasons = {at: missing for at, label in enumerate(labels) if not label}
+    reasons |= {at: reason(columns.inputs[nth], why) for at, (nth, why) in problems.items()}
+    return reasons | {at: f": {why}" for at, why in block.broken.items()}
+
+
+def _label_text(cell: Any) -> str:
+    return "" if cell is None else str(cell).strip()
