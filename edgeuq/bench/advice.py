@@ -1,4 +1,4 @@
-"""What to do: the cheapest way of scoring that is as good as the best, its promise and its price."""
+"""What to do: the cheapest way to score that is as good as the best, its promise and its price."""
 
 import shlex
 from collections.abc import Iterator, Mapping, Sequence

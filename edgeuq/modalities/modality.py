@@ -25,6 +25,7 @@ Width = TypeVar("Width", int, Array)
 Locate = Callable[[str], Path]  # a file of the bundle, by its name
 
 
+@dataclass(frozen=True, kw_only=True)
 class Preprocess:
     """A modality's part of the manifest. Each has a frozen dataclass of its own."""
 

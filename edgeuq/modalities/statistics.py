@@ -1,7 +1,7 @@
 """Cheap statistics of a model's input, which show what its features are trained to ignore.
 
 They are read from the input tensors, so a packed graph can compute them too; it mirrors this file
-in `pack/nodes/statistics.py`. A novelty fit stores their ranges, so they are part of the format.
+in `pack/novelty.py`. A novelty fit stores their ranges, so they are part of the format.
 """
 
 from collections.abc import Mapping

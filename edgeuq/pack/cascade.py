@@ -1,4 +1,4 @@
-"""Early exit as one graph, which mirrors `runtime/engine/staged.py`.
+"""Early exit as one graph, which mirrors `runtime/early_exit.py`.
 
 After each exit, the rows that go on are gathered, and an If runs the rest only if there are any.
 Their answers are then written over the exit's own. So a batch of any size skips what it can.

@@ -62,7 +62,7 @@ class Method:
 
 
 class Engine:
-    early_exit = False  # see staged.py
+    early_exit = False  # see early_exit.py
 
     def __init__(
         self,

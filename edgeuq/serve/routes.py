@@ -17,7 +17,7 @@ from starlette.routing import Route
 from edgeuq.errors import EdgeuqError, OptionError, RowError, first_line
 from edgeuq.serve import inference_protocol, metrics, requests
 from edgeuq.serve.inference_protocol import HEADER_LENGTH, MODEL_VERSION
-from edgeuq.serve.modalities import REQUEST_INPUTS
+from edgeuq.serve.modalities import REQUEST_INPUTS, TensorLayout
 from edgeuq.serve.requests import Admission, Answer, Asked, Refusal, json_object
 from edgeuq.serve.service import Served, Service
 from edgeuq.tables.results.lines import JsonLines
@@ -219,7 +219,7 @@ def _results(answer: Answer, served: Served) -> bytes:
     return f'{{"results": [{results}]{warnings}}}\n'.encode(errors="replace")
 
 
-def _input_layout(served: Served) -> requests.TensorLayout:
+def _input_layout(served: Served) -> TensorLayout:
     modality = served.plan.engine.modality
     return REQUEST_INPUTS[modality.settings.kind].tensor(modality)
 
