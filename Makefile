@@ -38,7 +38,7 @@ test-quick: .venv/installed $(GPU_WHEEL) $(if $(shell command -v npm),$(WEB_MODU
 test-rest: test-slow test-vision test-web test-floors
 
 test-slow: .venv/installed
-	$(BIN)/pytest -q -m slow
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --dist loadfile -m slow
 
 test-vision: .venv-vision/installed
 	$(VISION_BIN)/pytest -q tests/export/in_vision_environment.py

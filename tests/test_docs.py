@@ -25,7 +25,6 @@ RELEASED = ROOT / "tests/released/format-1"
 ELSEWHERE = re.compile(r"distilbert/|MODEL|DATA/|sst2-test|export/web|\bray\b|cuda|^serve |triton")
 # test_tutorials.py runs the tutorials, with their own models. The reference has only signatures.
 WITH_EXAMPLES = [p for p in PAGES if p.parent.name != "tutorials" and p.name != "reference.md"]
-SLOW_TO_RUN = ("bench.md", "early-exit.md")
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
 
@@ -78,13 +77,9 @@ def examples(page):
 
 
 @pytest.mark.filterwarnings("ignore::edgeuq.EdgeuqWarning")
+@pytest.mark.slow
 @pytest.mark.parametrize(
-    "page",
-    [
-        pytest.param(page, id=page.name, marks=[pytest.mark.slow] * (page.name in SLOW_TO_RUN))
-        for page in WITH_EXAMPLES
-        if any(examples(page))
-    ],
+    "page", [p for p in WITH_EXAMPLES if any(examples(p))], ids=lambda p: p.name
 )
 def test_examples_run(page, run_cli, tmp_path, monkeypatch, hurried):
     hurry_exits(monkeypatch)

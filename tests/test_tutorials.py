@@ -1,7 +1,6 @@
 """The demo, the README and the tutorials run as printed, and print what they show."""
 
 import re
-import runpy
 import subprocess
 import sys
 
@@ -11,12 +10,12 @@ from tests.manual import ROOT, blocks
 from tests.terminal import Terminal
 
 NUMBER = re.compile(r"(?<=version )\w+|-?\d[\d,]*(\.\d+)?(e-\d+)?")
-MEMORY = {}
+pytestmark = pytest.mark.slow
 
 
-@pytest.fixture(params=["in-process", pytest.param("in-bash", marks=pytest.mark.slow)])
-def terminal(request, tmp_path, monkeypatch, hurried):
-    opened = Terminal(tmp_path, monkeypatch, None if request.param == "in-bash" else MEMORY)
+@pytest.fixture
+def terminal(tmp_path, monkeypatch):
+    opened = Terminal(tmp_path, monkeypatch)
     yield opened
     opened.close()
 
@@ -57,11 +56,8 @@ def figure(pattern, printed):
     return float(re.search(pattern.replace("#", r"([\d,.]+)"), printed)[1].replace(",", ""))
 
 
-def test_the_demo(terminal, request, capfd):
-    if "in-bash" in request.node.name:
-        subprocess.run([sys.executable, "examples/demo.py"], check=True)
-    else:
-        runpy.run_path("examples/demo.py")["tell"](terminal.type)
+def test_the_demo(terminal, capfd):
+    subprocess.run([sys.executable, "examples/demo.py"], check=True)
     printed = "".join(capfd.readouterr())
     assert len(printed.splitlines()) <= 45
     assert re.search(r"Senate bill is overdue +billing +0\.9.* yes +novel", printed)

@@ -1,4 +1,4 @@
-"""What every modality provides. docs/architecture.md says how to add one."""
+"""What every modality provides. docs/dev/architecture.md says how to add one."""
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -25,7 +25,6 @@ Width = TypeVar("Width", int, Array)
 Locate = Callable[[str], Path]  # a file of the bundle, by its name
 
 
-@dataclass(frozen=True, kw_only=True)
 class Preprocess:
     """A modality's part of the manifest. Each has a frozen dataclass of its own."""
 

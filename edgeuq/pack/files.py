@@ -8,6 +8,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import onnx
 import onnx_ir as ir
 from google.protobuf.message import DecodeError
@@ -100,7 +101,7 @@ def _are_our_settings(path: Path) -> bool:
 def describe(model: ir.Model, plan: ScorePlan, targets: Targets) -> dict[str, Any]:
     """What a reader without Python must know to feed the file. docs/pack.md describes it."""
     manifest, options = plan.bundle.manifest, plan.options
-    preprocess = asdict(manifest.preprocess)
+    preprocess = msgspec.to_builtins(manifest.preprocess)
     preprocess |= {setting: path.name for setting, path in targets.companions.items()}
     sampling, is_random = plan.method.sampling, SAMPLERS[plan.method.head.sampler].random
     misses = plan.deferral.miss_limits if plan.deferral else {}

@@ -1,4 +1,4 @@
-"""What every task provides. docs/architecture.md says how to add one."""
+"""What every task provides. docs/dev/architecture.md says how to add one."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Protocol

@@ -184,7 +184,6 @@ def test_a_module_with_its_own_spectrogram_matches_on_clean_tones(listener_bundl
     )
 
 
-@pytest.mark.slow
 def test_a_module_of_any_length_is_sampled_over_its_frames(tmp_path):
     model = sounds.Listener(size=256, window=200, hop=80).eval()
     result = quiet_export(
@@ -196,7 +195,7 @@ def test_a_module_of_any_length_is_sampled_over_its_frames(tmp_path):
     check_guarantees(result.path, model, rows, lambda row: model(torch.tensor(row["array"])[None]))
 
 
-@pytest.mark.parametrize("precision", ["int8", pytest.param("fp16", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("precision", ["int8", "fp16"])
 def test_a_reduced_precision_leaves_the_spectrogram_alone(tmp_path, listener_bundle, precision):
     clips = [tone(200 * n, 0.2, 16000) / n**2 for n in range(1, 13)]
     reduced = quiet_export(
@@ -287,7 +286,6 @@ def test_the_wav2vec2_family_matches(tmp_path, architecture):
     check_guarantees(bundle, model, rows, through(model, extractor))
 
 
-@pytest.mark.slow
 def test_a_wav2vec2_that_takes_a_mask_matches_its_padded_batch(tmp_path):
     changes = {"feat_extract_norm": "layer", "do_stable_layer_norm": True}
     model, _ = sounds.waveform_classifier(**changes, use_weighted_layer_sum=True)

@@ -19,13 +19,8 @@ def contents(folder):
     return {str(p.relative_to(folder)): p.read_bytes() for p in folder.rglob("*") if p.is_file()}
 
 
-@pytest.mark.parametrize(
-    "number",
-    [
-        signal.SIGTERM,
-        *(pytest.param(n, marks=pytest.mark.slow) for n in (signal.SIGINT, signal.SIGKILL)),
-    ],
-)
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGKILL])
+@pytest.mark.slow
 def test_an_interrupted_export_leaves_the_earlier_bundle(number, mlp_bundle, copy_of, tmp_path):
     bundle = copy_of(mlp_bundle)
     (tmp_path / "slow.py").write_text("import time\ntime.sleep(120)\n")

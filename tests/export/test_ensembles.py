@@ -77,7 +77,6 @@ def test_fitting_never_discards_the_members(bundle):
         fit_head("ensemble", "unread.csv", bundle)
 
 
-@pytest.mark.slow
 def test_transformers_that_differ_in_their_classifier_share_an_encoder(run_cli, tmp_path):
     first = transformer("bert", num_hidden_layers=1)
     members = {"a": first, "b": nudged(first, lambda m: m.classifier, 1)}

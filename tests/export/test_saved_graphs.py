@@ -71,7 +71,6 @@ class Logits(torch.nn.Module):
         return self.model(input_ids, attention_mask, token_type_ids).logits
 
 
-@pytest.mark.slow
 def test_a_folder_laid_out_as_optimum_does(tmp_path):
     model, tokenizer = transformer("bert"), word_tokenizer()
     names = ["input_ids", "attention_mask", "token_type_ids"]

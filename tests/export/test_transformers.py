@@ -38,16 +38,8 @@ def reference(model):
     return logits_of
 
 
-SLOW_TO_TRACE = ("deberta-v2", "electra", "modernbert")
-
-
-@pytest.mark.parametrize(
-    "architecture",
-    [
-        pytest.param(name, marks=[pytest.mark.slow] * (name in SLOW_TO_TRACE))
-        for name in TRANSFORMERS
-    ],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("architecture", TRANSFORMERS)
 def test_guarantees_hold(architecture, transformer_bundle):
     bundle, model = transformer_bundle(architecture), transformer(architecture)
     pairs = [] if architecture == "gpt2" else [(TEXTS[2], TEXTS[5]), (TEXTS[5], TEXTS[1])]
@@ -101,7 +93,6 @@ def test_all_has_the_distribution_of_train_mode(sampled_everywhere):
     np.testing.assert_allclose(ours.std(0), theirs.std(0), rtol=0.06)
 
 
-@pytest.mark.slow
 def test_blocks_adds_the_last_blocks(tmp_path):
     folder = save_transformer("deberta-v2", tmp_path, num_hidden_layers=3)
     result = quiet_export(folder, tmp_path / "m.edgeuq", sample="blocks:2")
@@ -115,7 +106,6 @@ def test_blocks_adds_the_last_blocks(tmp_path):
     check_guarantees(result.path, model, TEXTS, reference(model))
 
 
-@pytest.mark.slow
 def test_rate_zero_is_said_and_can_be_given_a_rate(tmp_path):
     from edgeuq.export import export
 
@@ -158,7 +148,6 @@ class Wrapper(torch.nn.Module):
         return {"scores": self.out(self.drop(mean)), "states": states}
 
 
-@pytest.mark.slow
 def test_a_wrapper_with_tokenizer_settings_left_on(tmp_path):
     saved = word_tokenizer().backend_tokenizer
     saved.enable_truncation(8)

@@ -27,6 +27,7 @@ from edgeuq.scoring.cluster.connection import STARTS_DASHBOARD, connected, impor
 from tests.blobs import sentences
 
 pytestmark = [
+    pytest.mark.slow,
     pytest.mark.skipif(sys.platform != "linux", reason="processes are found in /proc"),
     pytest.mark.filterwarnings("ignore::DeprecationWarning:ray"),
 ]
@@ -171,7 +172,6 @@ def test_results_equal_the_local_ones_though_a_worker_is_killed(
     assert ours == [str(each.message) for each in local_warnings]
 
 
-@pytest.mark.slow
 def test_images_travel_as_bytes_and_keep_their_names(
     address, mlp_bundle, copy_of, tmp_path, monkeypatch
 ):
@@ -196,7 +196,6 @@ def test_images_travel_as_bytes_and_keep_their_names(
     assert table("ray.csv")[40]["error"].startswith(f"Row 41: {folder / '40.png'} is not an image")
 
 
-@pytest.mark.slow
 def test_the_first_bad_row_stops_the_job_and_the_old_output_stays(
     address, mlp_bundle, run_cli, tmp_path
 ):
@@ -212,7 +211,6 @@ def test_the_first_bad_row_stops_the_job_and_the_old_output_stays(
     assert {path.name: path.read_text() for path in tmp_path.iterdir()} == files
 
 
-@pytest.mark.slow
 def test_an_endless_input_is_read_a_bounded_way_ahead(address, mlp_bundle, tmp_path, monkeypatch):
     from edgeuq.tables import Rows
 
@@ -236,7 +234,6 @@ def test_an_endless_input_is_read_a_bounded_way_ahead(address, mlp_bundle, tmp_p
     assert ahead == [3] * 10
 
 
-@pytest.mark.slow
 def test_by_address_a_line_is_answered_as_it_arrives_and_ctrl_c_is_quiet(address, text_bundle):
     flags = ["--engine", "ray", "--address", address, "--workers", "1"]
     with subprocess.Popen(
