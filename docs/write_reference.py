@@ -20,6 +20,7 @@ INTRODUCTION = """\
 
 This page lists every public name, and [Python](python.md) shows them in use. It is written from the
 docstrings by `python docs/write_reference.py`, so edit those and not this.
+`edgeuq.__version__` is the release.
 
 A keyword means what the [flag](commands.md) of the same name does, so `max_error=` is `--max-error`.
 These types recur:

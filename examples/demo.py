@@ -20,12 +20,12 @@ def run_in_shell(command):
     return done.stdout
 
 
-def tell(run):
+def tell():
     log = []
 
     def step(command, shown=False):
         print(f"$ {command}", flush=True)
-        output = run(command)
+        output = run_in_shell(command)
         log.append(f"$ {command}\n{output}")
         print(output if shown else "", end="", flush=True)
 
@@ -73,4 +73,4 @@ if __name__ == "__main__":
     os.chdir(Path(__file__).resolve().parent.parent)
     os.environ["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
     os.environ.pop("EDGEUQ_BUNDLE", None)  # or the demo would calibrate that bundle
-    tell(run_in_shell)
+    tell()

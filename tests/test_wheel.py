@@ -41,7 +41,7 @@ def test_the_wheel_holds_edgeuq_alone(wheel):
     assert {name.split("/")[0].split("-")[0] for name in names} == {"edgeuq"}
     files = (each for each in (ROOT / "edgeuq").rglob("*.*") if "__pycache__" not in each.parts)
     in_checkout = {each.relative_to(ROOT).as_posix() for each in files}
-    assert {"edgeuq/py.typed", "edgeuq/bench/presentation/report.html.jinja"} <= in_checkout
+    assert {"edgeuq/py.typed", "edgeuq/bench/report.html.jinja"} <= in_checkout
     assert in_checkout <= set(names)
 
 

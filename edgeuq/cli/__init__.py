@@ -26,5 +26,5 @@ def main(debug: bool) -> None:
     """
 
 
-for command in (export, score, bench, report, calibrate, fit, pack, monitor, serve, info, devices):
-    main.add_command(command)
+for each in (export, score, bench, report, calibrate, fit, pack, monitor, serve, info, devices):
+    main.add_command(each)

@@ -1,12 +1,8 @@
 """One decision a row from the three limits, and the thresholds that keep them.
 
-That threshold is the loosest whose accepted rows have few enough errors, by split fixed-sequence
-testing (Angelopoulos et al. 2021, "Learn then Test"). One set of rows lays out the thresholds and
-another tests them, so each test is exact, and stopping at the first failure needs no correction
-for their number.
-
-This is Neyman-Pearson classification (Tong, Feng and Li 2018): the floor on the label's
-probability is an order statistic of the rows that truly have it.
+The threshold on uncertainty is the loosest whose accepted rows have few enough errors, by split
+fixed-sequence testing (Angelopoulos et al. 2021, "Learn then Test"). The floor on a label's
+probability is an order statistic of the rows that truly have it (Tong, Feng and Li 2018).
 """
 
 import bisect

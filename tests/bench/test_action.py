@@ -141,5 +141,5 @@ def test_a_file_of_the_first_release_gives_the_promise_that_it_judged(fitted, tm
         for measure in method["calibrated"]["measures"].values():
             for name in ("max_error", "accepted", "accepted_error"):  # which that release lacked
                 del measure["metrics"][name]
-    (tmp_path / "earlier.json").write_text(json.dumps(stored))
+    (tmp_path / "earlier.json").write_text(json.dumps(stored | {"format_version": 1}))
     assert actions(read_results(tmp_path / "earlier.json")) == actions(fitted[2])

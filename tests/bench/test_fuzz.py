@@ -35,7 +35,7 @@ def test_a_damaged_result_file(fitted, workshop, tmp_path, monkeypatch):
     [
         ('"reliability":', '"error_low":', "intervals of softmax are incomplete"),
         ('"name": "softmax"', '"name": "\\ud800"', "cannot be a method's name"),
-        ('"timings": ', f'"timings": {10**30}', r"latency\.timings"),
+        ('"timings": ', f'"timings": {10**30}', "holds 10+, which is too large"),
     ],
 )
 def test_what_the_page_could_not_draw_is_refused(fitted, tmp_path, old, new, message):

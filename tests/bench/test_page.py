@@ -155,7 +155,7 @@ def test_different_data_is_never_pooled(workshop):
     [
         (lambda text: text[:200], "not JSON, or is cut short"),
         (lambda text: "[1]", "does not hold edgeuq results"),
-        (lambda text: text.replace('version": 1', 'version": 3'), "format 3.*Upgrade"),
+        (lambda text: text.replace('version": 3', 'version": 4'), "format 4.*Upgrade"),
         (lambda text: text.replace('"timings": 20', '"timings": "20"'), r"latency\.timings"),
         (lambda text: json.dumps(json.loads(text) | {"runs": []}), "measurements are missing"),
     ],

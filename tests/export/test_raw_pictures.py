@@ -89,7 +89,12 @@ def test_the_users_keys_change_the_sources_own_settings(keys, changes, tmp_path)
 )
 def test_a_wrong_setting_stops_the_export_and_is_named(wrong, step, tmp_path, monkeypatch):
     optimum_folder(tmp_path)
-    monkeypatch.setattr(image_export, "_with_keys", lambda s, _: dataclasses.replace(s, **wrong))
+    plan = image_export._in_its_layout
+    monkeypatch.setattr(
+        image_export,
+        "_in_its_layout",
+        lambda model, s: plan(model, dataclasses.replace(s, **wrong)),
+    )
     with pytest.raises(EdgeuqError, match=f"no bundle was written: its {step} differs .*Bit"):
         exported(tmp_path, tmp_path)
     assert not (tmp_path / "m.edgeuq").exists()

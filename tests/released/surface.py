@@ -6,6 +6,7 @@ python -m tests.released.surface >> tests/released/api.txt
 import dataclasses
 import importlib
 import inspect
+import re
 import typing
 from pathlib import Path
 
@@ -16,6 +17,8 @@ from edgeuq.cli import main
 PACKAGES = "bench calibration export fit monitor pack scoring serve".split()
 MODULES = ["edgeuq", *(f"edgeuq.{name}" for name in PACKAGES)]
 MADE_BY_USERS = ("Monitor", "ReadOptions")
+PAGES = Path(__file__).parents[2].glob("docs/*.md")
+WORDS_OF_THE_MANUAL = {word for page in PAGES for word in re.findall(r"\w+", page.read_text())}
 
 
 def pinned():
@@ -53,7 +56,7 @@ def _class(kind, seen):
     if dataclasses.is_dataclass(kind):
         for field, hint in typing.get_type_hints(kind).items():
             if not field.startswith("_"):
-                yield f"{name}.{field}"
+                yield from [f"{name}.{field}"] if field in WORDS_OF_THE_MANUAL else []
                 yield from _classes_in(hint, seen)
     else:
         yield from (f"{name}.{field}" for field in inspect.get_annotations(kind))

@@ -153,7 +153,7 @@ def test_telemetry_is_off_unless_the_user_has_chosen(value, monkeypatch):
     monkeypatch.delenv("ORT_DISABLE_TELEMETRY", raising=False)
     # The import is blocked, so that a choice to send telemetry is never acted on.
     code = """
-import os, sys, contextlib, edgeuq.runtime.devices.installation as wheels
+import os, sys, contextlib, edgeuq.runtime.devices.discovery as wheels
 sys.modules["onnxruntime"] = None
 with contextlib.suppress(Exception): wheels.onnxruntime()
 print(os.environ["ORT_DISABLE_TELEMETRY"])"""

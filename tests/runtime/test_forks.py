@@ -126,8 +126,8 @@ finally:
 def test_a_child_is_told_that_a_gpu_does_not_survive_the_fork(run_parent):
     code = """
 import pytest
-from edgeuq.runtime.devices import providers
-providers.PROVIDERS["gpu"] = providers.PROVIDERS["cpu"]
+from edgeuq.runtime.devices import discovery
+discovery.PROVIDERS["gpu"] = discovery.PROVIDERS["cpu"]
 model = load(TEXT, device="gpu")
 
 def refused():

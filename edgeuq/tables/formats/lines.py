@@ -86,8 +86,10 @@ class Lines:
 
     def _fill(self) -> None:
         data = self._read()
+        # The decoder waits for three bytes, which a first line of one character never sends.
+        is_whole = self._ended or (not self._decoded and data[1:] == b"\n")
         try:
-            text = self._decoder.decode(data, final=self._ended)
+            text = self._decoder.decode(data, final=is_whole)
         except UnicodeDecodeError as error:
             raise self._undecodable(error.object[: error.start]) from error
         except UnicodeError as error:
