@@ -143,7 +143,8 @@ class _Scratch:
             with suppress(OSError):  # it is in use, or another user's
                 _remove_if_abandoned(other)
         self.path = Path(tempfile.mkdtemp(prefix=_PREFIX, dir=parent))
-        self._claim = (self.path / _CLAIM).open("xb")
+        # A buffer has a lock, which a fork could inherit from a thread that is closing the file.
+        self._claim = (self.path / _CLAIM).open("xb", buffering=0)
         self.remove = weakref.finalize(self, _remove, self.path, self._claim)
         with suppress(OSError):  # where nothing can lock, nobody else removes it either
             _lock(self._claim)
