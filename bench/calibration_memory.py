@@ -21,7 +21,7 @@ FEATURES = 64
 # In a process of its own, which has never loaded PyTorch.
 MEASURE = """
 import sys
-from edgeuq.bench.cost.machine import proc_field
+from edgeuq.bench.machine import proc_field
 from edgeuq.calibration import calibrate
 calibrate(*sys.argv[1:3], method="mc", k=int(sys.argv[3]))
 print(int(proc_field("self/status", "VmHWM").split()[0]) / 1024)

@@ -28,7 +28,7 @@ from edgeuq.fit.exits.thresholds import Trade, with_uncertainty
 from edgeuq.pack import pack
 from edgeuq.runtime.inputs import read_given, read_truth
 from edgeuq.runtime.loader import LoadOptions, open_engine
-from edgeuq.uncertainty.evidence import shows_rate
+from edgeuq.uncertainty.evidence import Tally
 from edgeuq.uncertainty.exits import DISSENT, EXIT
 from edgeuq.uncertainty.metrics import auroc
 from edgeuq.uncertainty.samplers import Sampling
@@ -143,7 +143,9 @@ def shuffled(folder: Path, bundle: Path, threads: int | None) -> dict:
     student = model.score([*held, *test])
     margins = np.diff(np.sort(student.samples[:, 0])[:, -2:])[:, 0]
     differs, count = student.prediction != full, len(held)
-    allowed = max(each for each in range(count) if shows_rate(each, count, 1 - plan.agreement))
+    allowed = max(
+        each for each in range(count) if Tally.of_rows(each, count).shows(1 - plan.agreement)
+    )
 
     def agreements(order: np.ndarray) -> tuple[float, float]:
         """On the rows that were not drawn, and on all."""

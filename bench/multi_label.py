@@ -17,7 +17,6 @@ import edgeuq
 from edgeuq.bench import evaluate
 from edgeuq.bundle import open_bundle
 from edgeuq.calibration import calibrate
-from edgeuq.calibration.method import split_rows
 from edgeuq.export import export
 from edgeuq.runtime.inputs import read_given, read_truth
 from edgeuq.uncertainty.metrics import auroc
@@ -35,9 +34,8 @@ def parity(source: Path, texts: list[str], found: np.ndarray) -> float:
 
 
 def thresholds(scores: edgeuq.Scores, truth: np.ndarray) -> tuple[float, float]:
-    """The least probability in a set of the threshold rows, and MAPIE's threshold for them."""
-    rows = split_rows(len(truth))[1]
-    rows = rows[truth[rows].any(axis=1)]
+    """The least probability in a set of the calibration rows, and MAPIE's threshold for them."""
+    rows = np.flatnonzero(truth.any(axis=1))
     chances = scores.probabilities[rows]
     reference = MultiLabelClassificationController(
         predict_function=lambda at: chances[at[:, 0]],

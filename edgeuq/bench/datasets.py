@@ -7,19 +7,32 @@ import numpy as np
 
 from edgeuq.bench.results import Data
 from edgeuq.bundle import Manifest
-from edgeuq.runtime.inputs import GivenRows, file_of, name_of_rows, read_given, read_truth
+from edgeuq.runtime.inputs import (
+    GivenGroups,
+    GivenRows,
+    file_of,
+    name_of_rows,
+    read_given,
+    with_truth,
+)
 from edgeuq.runtime.plan import ScorePlan, rows_at_once
 from edgeuq.tables import ReadOptions, Rows
 from edgeuq.tables.rows import row_hashes
 
 
 def read_dataset(
-    given: GivenRows, manifest: Manifest, options: ReadOptions | None, *, labelled: bool = True
+    given: GivenRows,
+    manifest: Manifest,
+    options: ReadOptions | None,
+    *,
+    labelled: bool = True,
+    groups: GivenGroups = None,
 ) -> Rows:
-    rows = read_given(given, manifest, options, labelled=labelled, takes_encoded=False)
-    truth = read_truth(rows, manifest) if labelled else None
+    rows = read_given(
+        given, manifest, options, labelled=labelled, takes_encoded=False, groups=groups
+    )
     name = path.absolute().name if (path := file_of(given)) else name_of_rows(given)
-    return Rows(rows.numbers, rows.inputs, truth=truth, source=name)
+    return replace(with_truth(rows, manifest), labels=None, kept={}, errors={}, source=name)
 
 
 def generate_dataset(manifest: Manifest) -> Rows:

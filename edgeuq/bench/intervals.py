@@ -3,12 +3,14 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from statistics import NormalDist
 
 import numpy as np
 
 from edgeuq.arrays import Array
 from edgeuq.bench.results import Estimate
+from edgeuq.uncertainty.evidence import Groups, effective_rows
 
 LEVEL = 0.95
 _Z = NormalDist().inv_cdf((1 + LEVEL) / 2)
@@ -30,17 +32,27 @@ class Resampled:
         return Estimate(self.value, min(low, self.value), max(high, self.value))
 
 
-def bootstrap(statistics: Callable[[Array], dict[str, float]], *sizes: int) -> dict[str, Resampled]:
-    """Resample each of some consecutive groups of rows. `statistics` takes the rows' positions.
+def bootstrap(
+    statistics: Callable[[Array], dict[str, float]], *sizes: int, groups: Groups = None
+) -> dict[str, Resampled]:
+    """Resample each of some consecutive sets of rows. `statistics` takes the rows' positions.
 
-    Equal sizes always get the same resamples, so any two results are paired. A statistic that
-    is NaN on the rows themselves is left out.
+    `groups` are the first set's, which are drawn whole. Equal sizes and groups always get the same
+    resamples, so any two results are paired. A statistic that is NaN on the rows is left out.
     """
-    random = np.random.default_rng(0)
-    groups = list(zip(np.cumsum(sizes).tolist(), sizes, strict=True))
+    random, starts = np.random.default_rng(0), np.cumsum([0, *sizes]).tolist()
+    own = None if groups is None else np.unique(groups, return_inverse=True)[1]
+
+    def drawn(start: int, end: int) -> Array:
+        if start or own is None:
+            return random.integers(start, end, end - start)
+        count = int(own.max()) + 1
+        times = np.bincount(random.integers(count, size=count), minlength=count)
+        return np.repeat(np.arange(end), times[own])
+
     count = np.clip(_RESAMPLED_ROWS // sum(sizes), _FEWEST_RESAMPLES, _MOST_RESAMPLES)
     replicates = [
-        statistics(np.concatenate([random.integers(end - size, end, size) for end, size in groups]))
+        statistics(np.concatenate([drawn(*ends) for ends in pairwise(starts)]))
         for _ in range(count)
     ]
     return {
@@ -50,9 +62,9 @@ def bootstrap(statistics: Callable[[Array], dict[str, float]], *sizes: int) -> d
     }
 
 
-def share(happened: Array) -> Estimate:
+def share(happened: Array, groups: Groups = None) -> Estimate:
     """Wilson's interval, which unlike a bootstrap keeps its width at a share of 0 or 1."""
-    value, weight = float(happened.mean()), _Z**2 / len(happened)
+    value, weight = float(happened.mean()), _Z**2 / effective_rows(happened, groups)
     centre = (value + weight / 2) / (1 + weight)
     radius = math.sqrt(weight * value * (1 - value) + weight**2 / 4) / (1 + weight)
     return Estimate(value, max(min(centre - radius, value), 0), min(max(centre + radius, value), 1))
@@ -65,7 +77,7 @@ def median(values: Array) -> Estimate:
     return Estimate(float(np.median(values)), float(ordered[outside]), float(ordered[-1 - outside]))
 
 
-def calibration_error(bin_of_row: Array, gaps: Array) -> Estimate:
+def calibration_error(bin_of_row: Array, gaps: Array, groups: Groups = None) -> Estimate:
     """ECE, give or take the summed error of its bins, which bounds its own error.
 
     Noise only ever adds to ECE, so a percentile interval would miss a calibrated model's 0.
@@ -74,15 +86,17 @@ def calibration_error(bin_of_row: Array, gaps: Array) -> Estimate:
     observed = np.bincount(bin_of_row, gaps) / len(gaps)
 
     def error(rows: Array) -> dict[str, float]:
-        resampled = np.bincount(bin_of_row[rows], gaps[rows], bins) / len(gaps)
+        resampled = np.bincount(bin_of_row[rows], gaps[rows], bins) / len(rows)
         return {"error": np.abs(resampled - observed).sum()}
 
-    return within_noise(float(np.abs(observed).sum()), error, len(gaps))
+    return within_noise(float(np.abs(observed).sum()), error, len(gaps), groups)
 
 
-def within_noise(value: float, error: Callable[[Array], dict[str, float]], rows: int) -> Estimate:
+def within_noise(
+    value: float, error: Callable[[Array], dict[str, float]], rows: int, groups: Groups = None
+) -> Estimate:
     """A share, give or take the `error` that a resample of the rows seldom exceeds."""
-    radius = float(np.quantile(bootstrap(error, rows)["error"].replicates, LEVEL))
+    radius = float(np.quantile(bootstrap(error, rows, groups=groups)["error"].replicates, LEVEL))
     return Estimate(value, max(value - radius, 0.0), min(value + radius, 1.0))
 
 

@@ -19,7 +19,14 @@ from edgeuq.bundle import Bundle, open_bundle
 from edgeuq.errors import OptionError, RowError, warn
 from edgeuq.runtime.devices.discovery import find_device
 from edgeuq.runtime.early_exit import STAGED_METHODS
-from edgeuq.runtime.inputs import GivenRows, ShowStep, file_of, name_of_rows
+from edgeuq.runtime.inputs import (
+    GivenGroups,
+    GivenRows,
+    ShowStep,
+    file_of,
+    name_of_rows,
+    with_groups,
+)
 from edgeuq.spelling import option
 from edgeuq.tables import ReadOptions
 from edgeuq.uncertainty.options import check_share
@@ -31,6 +38,7 @@ def bench(
     bundle: FilePath | Sequence[FilePath] = (),
     *,
     ood: GivenRows | None = None,
+    groups: GivenGroups = None,
     output: FilePath | None = None,
     device: str | Sequence[str] = "auto",
     method: str | Sequence[str] = (),
@@ -66,7 +74,7 @@ def bench(
     samplings = _samplings(opened, _several(method), _several(k), seed, dropout_rate)
     if early_exit is not False:
         _add_early_exit(samplings, opened, required=bool(early_exit))
-    entrants = _entrants(opened, samplings, data, ood, reading)
+    entrants = _entrants(opened, samplings, data, ood, *with_groups(reading, groups))
     settings = Settings(
         threads=threads, max_batch_tokens=max_batch_tokens, coverage=coverage, max_error=max_error
     )
@@ -167,7 +175,8 @@ def _entrants(
     samplings: dict[str, list[Sampling]],
     data: GivenRows | None,
     ood: GivenRows | None,
-    reading: ReadOptions | None,
+    reading: ReadOptions,
+    groups: GivenGroups,
 ) -> list[Entrant]:
     manifests = [bundle.manifest for bundle in bundles.values()]
     if data is not None and len({(each.task.name, each.preprocess.kind) for each in manifests}) > 1:
@@ -180,7 +189,9 @@ def _entrants(
             name,
             bundle,
             samplings[name],
-            generate_dataset(manifest) if data is None else read_dataset(data, manifest, reading),
+            generate_dataset(manifest)
+            if data is None
+            else read_dataset(data, manifest, reading, groups=groups),
             None if ood is None else read_dataset(ood, manifest, reading, labelled=False),
         )
         for (name, bundle), manifest in zip(bundles.items(), manifests, strict=True)

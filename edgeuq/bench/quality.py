@@ -16,12 +16,15 @@ from edgeuq.bench.tasks import JUDGES
 from edgeuq.bench.tasks.judge import Judgement, Outcomes, PerRow, Reduce, deferral_figures
 from edgeuq.errors import OptionError
 from edgeuq.runtime.fitted_parts import read_calibration
-from edgeuq.runtime.inputs import ShowStep, as_written
+from edgeuq.runtime.inputs import ShowStep, as_written, read_groups
 from edgeuq.runtime.plan import ScorePlan, make_rules
 from edgeuq.tables import Rows
+from edgeuq.tables.rows import row_hashes
 from edgeuq.tasks import TASK_OF_KIND
+from edgeuq.tasks.task import Task, kinds_of, read_open_truth
 from edgeuq.uncertainty import metrics
-from edgeuq.uncertainty.limits import ErrorTests
+from edgeuq.uncertainty.evidence import Groups
+from edgeuq.uncertainty.groups import copies_among, find_groups
 from edgeuq.uncertainty.scores import Scores
 
 
@@ -44,15 +47,25 @@ def measure_quality(
 
     known = _gather_outcomes(plans, data, task.reduce, advance)
     novel = _gather_outcomes(plans, ood, task.reduce, advance) if ood else None
-    judgements = []
+    judgements, grouped = [], _with_groups(known[0], data, manifest.task)
     for at, outcomes in enumerate(known):
         on_progress("resampling", at / len(known))
+        outcomes = replace(grouped, measures=outcomes.measures, answers=outcomes.answers)
         judgement = Judgement(Quality())
         if data.truth is not None:
             judgement = task.judge(outcomes, data.truth, manifest.labels, False)
             judgement = _with_limits(judgement, outcomes, plans[at], max_error)
         judgements.append(_with_ood(judgement, outcomes, novel[at]) if novel else judgement)
     return judgements
+
+
+def _with_groups(first: Outcomes, data: Rows, task: Task) -> Outcomes:
+    """By the first plan alone, so that all plans get the same resamples."""
+    if data.truth is None or data.unknown is None:
+        return replace(first, groups=data.groups)
+    copies = copies_among(row_hashes(data.inputs), data.truth)
+    found = find_groups(data.groups, copies, kinds_of(task, data.truth), first.answers["misfit"])
+    return replace(first, groups=found.groups, unknown=data.unknown != "")
 
 
 def _with_limits(
@@ -62,7 +75,7 @@ def _with_limits(
         return judgement
     measures = dict(judgement.quality.measures)
     for name, limit in error_limits(plan, max_error).items():
-        figures = measures[name].metrics | limit.figures(outcomes.measures[name], judgement.wrong)
+        figures = measures[name].metrics | limit.figures(outcomes, name, judgement.wrong)
         measures[name] = dataclasses.replace(measures[name], metrics=figures)
     quality = dataclasses.replace(judgement.quality, measures=measures)
     return dataclasses.replace(judgement, quality=quality)
@@ -71,7 +84,7 @@ def _with_limits(
 def _with_ood(judgement: Judgement, known: Outcomes, novel: Outcomes) -> Judgement:
     measures, resampled = dict(judgement.quality.measures), dict(judgement.resampled)
     for name, uncertainty in known.measures.items():
-        found = _finding_novel_rows(uncertainty, novel.measures[name])
+        found = _finding_novel_rows(uncertainty, novel.measures[name], known.groups)
         resampled |= {(metric, name): each for metric, each in found.items()}
         before = measures.get(name, MeasureQuality())
         figures = before.metrics | {metric: each.estimate() for metric, each in found.items()}
@@ -79,7 +92,7 @@ def _with_ood(judgement: Judgement, known: Outcomes, novel: Outcomes) -> Judgeme
     return Judgement(dataclasses.replace(judgement.quality, measures=measures), resampled)
 
 
-def _finding_novel_rows(known: Array, novel: Array) -> dict[str, Resampled]:
+def _finding_novel_rows(known: Array, novel: Array, groups: Groups) -> dict[str, Resampled]:
     levels = metrics.tie_levels(np.concatenate([known, novel]))
     is_novel = np.arange(len(levels)) >= len(known)
     return bootstrap(
@@ -89,6 +102,7 @@ def _finding_novel_rows(known: Array, novel: Array) -> dict[str, Resampled]:
         },
         len(known),
         len(novel),
+        groups=groups,
     )
 
 
@@ -125,7 +139,13 @@ def _in_one_pass(
         for at, plan in enumerate(plans):
             scores = plan.summarise(draws[plan.method.sampling])
             measures[at].append({name: getattr(scores, name) for name in plan.measures})
-            answers[at].append({} if piece.truth is None else reduce(scores, piece.truth))
+            answers[at].append({})
+            if piece.truth is not None:
+                task, raw = plan.bundle.manifest.task, scores._summary.uncalibrated()
+                answers[at][-1] = reduce(scores, piece.truth) | {
+                    "misfit": task.misfit(raw, piece.truth),
+                    "cut": np.isin(np.arange(len(piece)), prepared.truncated_rows),
+                }
     return [Outcomes(_joined(m), _joined(a)) for m, a in zip(measures, answers, strict=True)]
 
 
@@ -137,10 +157,13 @@ def _joined(pieces: list[PerRow]) -> PerRow:
 class ErrorLimit:
     max_error: float
     uncertain_above: float
+    defers_cut: bool
 
-    def figures(self, uncertainty: Array, wrong: Array) -> dict[str, Estimate]:
+    def figures(self, outcomes: Outcomes, measure: str, wrong: Array) -> dict[str, Estimate]:
         limit = Estimate(self.max_error, self.max_error, self.max_error)
-        return {"max_error": limit} | deferral_figures(uncertainty <= self.uncertain_above, wrong)
+        accepted = outcomes.measures[measure] <= self.uncertain_above
+        accepted &= ~(outcomes.answers["cut"] & self.defers_cut)
+        return {"max_error": limit} | deferral_figures(accepted, wrong, outcomes.groups)
 
 
 def error_limits(plan: ScorePlan, asked: float) -> dict[str, ErrorLimit]:
@@ -153,20 +176,21 @@ def error_limits(plan: ScorePlan, asked: float) -> dict[str, ErrorLimit]:
         return {}
     limits = {}
     for measure in (name for name in plan.measures if name in fit.measures):
-        tests = ErrorTests(*fit.ranked(measure))
+        tests = fit.error_tests(measure)
         level = asked if tests.threshold(asked) is not None else tests.least_error(asked)
         options = replace(plan.options, measure=measure, max_error=level)
         with suppress(OptionError):  # novelty was fitted again since, and its thresholds are void
             deferral = make_rules(plan.bundle, plan.sampling, options).deferral
             if level and deferral and deferral.uncertain_above is not None:
-                limits[measure] = ErrorLimit(level, deferral.uncertain_above)
+                limits[measure] = ErrorLimit(level, deferral.uncertain_above, deferral.defers_cut)
     return limits
 
 
-def evaluate(scores: Scores, labels: Any, measures: Any = None) -> Quality:
+def evaluate(scores: Scores, labels: Any, measures: Any = None, *, groups: Any = None) -> Quality:
     """Every figure of the bench but latency, with 95% intervals, for these measures or for all.
 
-    `labels` holds each row's class, as a name or an index, or its target.
+    `labels` holds each row's class, as a name or an index, or its target. `groups` has a value
+    for each row, which is the same for rows that belong together.
     """
     chosen = [measures] if isinstance(measures, str) else measures
     names = scores.measures if chosen is None else [name.replace("-", "_") for name in chosen]
@@ -174,10 +198,12 @@ def evaluate(scores: Scores, labels: Any, measures: Any = None) -> Quality:
         raise OptionError(
             f"These scores have no measure {unknown[0]}. Choose from: {', '.join(scores.measures)}."
         )
-    return _judge(scores, labels, {name: getattr(scores, name) for name in names}).quality
+    return _judge(scores, labels, {name: getattr(scores, name) for name in names}, groups).quality
 
 
-def compare(scores: Scores, baseline: Scores, labels: Any) -> dict[str, Estimate]:
+def compare(
+    scores: Scores, baseline: Scores, labels: Any, *, groups: Any = None
+) -> dict[str, Estimate]:
     """Each figure of `scores` less that of `baseline` on the same rows, with a paired interval.
 
     Figures that rank rows, such as `error_auroc`, rank them by each one's `uncertainty`.
@@ -185,7 +211,7 @@ def compare(scores: Scores, baseline: Scores, labels: Any) -> dict[str, Estimate
     if (len(scores), scores.labels) != (len(baseline), baseline.labels):
         raise OptionError("These scores differ in their rows or classes. Score the same rows.")
     own, other = (
-        _judge(each, labels, {"": each.uncertainty} if each.measures else {}).resampled
+        _judge(each, labels, {"": each.uncertainty} if each.measures else {}, groups).resampled
         for each in (scores, baseline)
     )
     return {
@@ -197,9 +223,10 @@ def compare(scores: Scores, baseline: Scores, labels: Any) -> dict[str, Estimate
     }
 
 
-def _judge(scores: Scores, labels: Any, measures: dict[str, Any]) -> Judgement:
-    task, count = TASK_OF_KIND[scores._summary.output.kind], len(scores)
-    written = as_written(labels, count, scores.labels if task.lists_labels else ())
-    truth = task.read_truth(written, np.arange(1, count + 1), scores.labels)
-    judge = JUDGES[task.name]
-    return judge.judge(Outcomes(measures, judge.reduce(scores, truth)), truth, scores.labels, True)
+def _judge(scores: Scores, labels: Any, measures: dict[str, Any], groups: Any) -> Judgement:
+    task, rows = TASK_OF_KIND[scores._summary.output.kind], Rows.numbered(range(len(scores)))
+    written = as_written(labels, len(rows), scores.labels if task.lists_labels else ())
+    truth, unknown = read_open_truth(task, written, rows.numbers, scores.labels)
+    judge, groups = JUDGES[task.name], None if groups is None else read_groups(groups, rows, None)
+    outcomes = Outcomes(measures, judge.reduce(scores, truth), groups, unknown != "")
+    return judge.judge(outcomes, truth, scores.labels, True)

@@ -56,7 +56,10 @@ def parse_json(content: bytes) -> Any:
 
 
 def decode(kind: type[T], stored: Any) -> T:
-    value = msgspec.convert(stored, kind, dec_hook=_own_type)
+    try:
+        value = msgspec.convert(stored, kind, dec_hook=_own_type)
+    except msgspec.ValidationError as error:  # which is no ValueError in msgspec 0.19
+        raise ValueError(str(error)) from error
     _refuse_unknown_fields(stored, value, "$")
     return value
 

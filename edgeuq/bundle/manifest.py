@@ -7,12 +7,15 @@ import itertools
 import math
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from edgeuq.limits import MAX_SAMPLES
 from edgeuq.modalities import MODALITIES, Modality, Preprocess
 from edgeuq.modalities.modality import MOST_PADDING, MOST_VALUES, ModelInput
+from edgeuq.modalities.tabular import NumberSettings
+from edgeuq.modalities.tabular.values import are_feature_names
+from edgeuq.modalities.tensors import row_width
 from edgeuq.tasks import OUTPUT_KINDS, TASK_OF_KIND, Task
 from edgeuq.uncertainty.samplers import Noise
 from edgeuq.uncertainty.summary import Output
@@ -136,6 +139,7 @@ class Manifest:
     labels: tuple[str, ...]  # empty for regression
     inputs: tuple[ModelInput, ...]
     preprocess: Preprocess
+    columns: tuple[str, ...] = ()  # the features' names, where only a fit has shown them
     encoders: tuple[Encoder, ...]
     heads: dict[str, Head]  # by method name
     early_exit: EarlyExit | None = None
@@ -147,8 +151,22 @@ class Manifest:
     files: dict[str, StoredFile] = field(default_factory=dict)
 
     @property
+    def settings(self) -> Preprocess:
+        """`preprocess`, with the names of any columns that have been seen since."""
+        if self.columns and isinstance(self.preprocess, NumberSettings):
+            return replace(self.preprocess, features=self.columns)
+        return self.preprocess
+
+    @property
     def modality(self) -> Modality:
-        return MODALITIES[self.preprocess.kind](self.preprocess, self.inputs)
+        return MODALITIES[self.preprocess.kind](self.settings, self.inputs)
+
+    def with_columns(self, names: tuple[str, ...]) -> "Manifest":
+        """The first names that it sees are the ones that it keeps."""
+        is_unnamed = isinstance(self.settings, NumberSettings) and not self.settings.features
+        if is_unnamed and are_feature_names(names, row_width(self.inputs)):
+            return replace(self, columns=names)
+        return self
 
     @property
     def task(self) -> Task:

@@ -45,6 +45,11 @@ def _count_held_out_rows(novelty: Stored) -> None:
     novelty.setdefault("held_out_rows", round(farthest / (1 - farthest)))
 
 
+def _plan_with_tuning_rows(calibration: Stored) -> None:
+    """Its first rows tuned the calibrator and planned the tests, and only the rest were tested."""
+    calibration["planning_rows"] = len(calibration["mistakes"]) - len(calibration["truth"])
+
+
 def _give_deferral_to_its_measure(results: Stored) -> None:
     """Only the default measure was judged, at the limit that was asked for."""
     limit = dict.fromkeys(("value", "low", "high"), results["settings"]["max_error"])
@@ -79,8 +84,11 @@ def _replace_hash_of_wording(state: Stored, identity: Stored) -> None:
     """
     fits = tuple(identity[name] for name in ("calibration_file", "novelty_file", "raw", "measure"))
     words = [(what, list(_words(what, events))) for what, events in identity["events"].items()]
-    expected = hashlib.sha256(ascii((fits, words)).encode()).hexdigest()[:16]
-    state["identity"] = identity if state["identity"] == expected else None
+    stored, state["identity"] = state["identity"], None
+    for watched in (words, [each for each in words if each[0] != "novelty"]):  # it might not be
+        if stored == hashlib.sha256(ascii((fits, watched)).encode()).hexdigest()[:16]:
+            events = {what: identity["events"][what] for what, _ in watched}
+            state["identity"] = identity | {"events": events}
 
 
 def _words(what: str, events: list[Any]) -> Iterator[tuple[str, str, str]]:
@@ -116,6 +124,7 @@ def _words(what: str, events: list[Any]) -> Iterator[tuple[str, str, str]]:
 _STEPS: dict[tuple[str, int], Callable[..., None]] = {
     ("novelty", 1): _count_held_out_rows,
     ("edgeuq-results", 1): _give_deferral_to_its_measure,
+    ("calibration", 2): _plan_with_tuning_rows,
     ("edgeuq-bundle", 2): _state_each_parts_format,
     ("edgeuq-monitor-state", 2): _replace_hash_of_wording,
     ("encoded rows", 2): _read_settings_from_their_repr,

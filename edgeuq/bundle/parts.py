@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import hashlib
 import io
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -15,7 +15,7 @@ from edgeuq.bundle import migrate
 from edgeuq.bundle.documents import decode
 from edgeuq.bundle.manifest import Manifest, Part
 from edgeuq.bundle.reader import Bundle, BundlePath
-from edgeuq.bundle.writer import check_replaceable, content_name, update_bundle
+from edgeuq.bundle.writer import Change, check_replaceable, content_name, update_bundle
 from edgeuq.errors import BundleError, EdgeuqError, first_line
 
 T = TypeVar("T")
@@ -40,18 +40,29 @@ def check_output(bundle: Bundle, output: BundlePath, force: bool) -> Path | None
 
 
 def store_parts(
-    bundle: Bundle, packed: list[tuple[Part, bytes]], output: Path | None, force: bool
+    bundle: Bundle,
+    packed: Sequence[tuple[Part, bytes]],
+    output: Path | None,
+    force: bool,
+    *,
+    columns: tuple[str, ...] = (),
+    files: Mapping[str, bytes] | None = None,
+    first: Change = lambda manifest: manifest,
 ) -> Bundle:
-    """Add parts in one swap. Each replaces any of its kind that was fitted to the same thing."""
+    """Add parts in one swap. Each replaces any of its kind that was fitted to the same thing.
+
+    `columns` are those of the rows. `first` makes any other change, which may need `files`.
+    """
     new = tuple(part for part, _ in packed)
     replaced = [(part.kind, part.fitted_to) for part in new]
 
     def change(manifest: Manifest) -> Manifest:
+        manifest = first(manifest).with_columns(columns)
         kept = [part for part in manifest.parts if (part.kind, part.fitted_to) not in replaced]
         return dataclasses.replace(manifest, parts=(*kept, *new))
 
-    files = {part.file: content for part, content in packed}
-    return update_bundle(bundle, files, change, output=output, force=force)
+    contents = {part.file: content for part, content in packed} | dict(files or {})
+    return update_bundle(bundle, contents, change, output=output, force=force)
 
 
 def read_part(bundle: Bundle, part: Part, fit_class: type[T]) -> T:

@@ -129,7 +129,7 @@ class PrivateCopy:
             path.unlink(missing_ok=True)
             raise
         if not isinstance(earlier := self._files.get(name), bytes):
-            self._files[name] = path.open("rb")
+            self._files[name] = path.open("rb", buffering=0)
             if earlier is not None:
                 earlier.close()
 

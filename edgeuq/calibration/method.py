@@ -8,45 +8,44 @@ from typing import Any
 import numpy as np
 
 from edgeuq.arrays import Array
-from edgeuq.backports import catch_warnings
 from edgeuq.bundle import Head
-from edgeuq.calibration.choices import choose_novelty_share, is_clearly_lower, miscounts_labels
-from edgeuq.errors import EdgeuqWarning
+from edgeuq.calibration.hybrid import choose_novelty_share
 from edgeuq.tasks import TASK_OF_KIND
-from edgeuq.tasks.task import Labels, Task
-from edgeuq.uncertainty.calibration import Calibration, CalibrationOptions
-from edgeuq.uncertainty.evidence import MIN_ROWS_TO_TUNE, HoldOut
+from edgeuq.tasks.task import Labels, Task, is_near_chance, kinds_of
+from edgeuq.uncertainty.calibration import Calibration, CalibrationOptions, Tuned
+from edgeuq.uncertainty.evidence import Groups, effective_rows
 from edgeuq.uncertainty.exits import DISSENT, EXIT, ExitScales, fit_exit_scales
+from edgeuq.uncertainty.groups import Grouping, find_groups, folds_of
+from edgeuq.uncertainty.keyed import shuffled
 from edgeuq.uncertainty.limits import Chances, likeliest
 from edgeuq.uncertainty.novelty import EVEN_MIX, Novelty, mixed
 from edgeuq.uncertainty.reference import ProfileRows, Reference
 from edgeuq.uncertainty.samplers import Sampling
-from edgeuq.uncertainty.summary import Draws, Summary
+from edgeuq.uncertainty.summary import PREDICTED, Draws, Summary
 
-_TUNING_VALUES = 2**23  # past this many, the first tuning rows stand for the rest
-_VALUES_AT_ONCE = 2**20
+_TUNING_VALUES = 2**23  # past this many, a random part of the rows stands for the rest
+MIN_ROWS_TO_TUNE = 40
+_NO_BETTER = 0.95  # an RMSE of this share of the targets' spread is that of guessing
+
+Columns = dict[str, dict[str, Array]]  # by topic and by name, with the rows first
 
 
 @dataclass(frozen=True, kw_only=True)
 class CalibratedMethod:
-    """What `calibrate` did. `before` and `after` are measured on the threshold rows."""
+    """What `calibrate` did."""
 
     method: str
     k: int  # how many samples a row has
     calibrator: str  # the one that was chosen, in words
-    tuning_rows: int  # how many rows chose and fitted the calibrator
-    threshold_rows: int  # how many others set the thresholds
+    tuning_rows: int  # how many rows chose and fitted the calibrator: all, unless they are too few
+    threshold_rows: int  # how many set the thresholds: all
+    groups: int  # how many groups those form, where a row that stands alone is one
+    grouped_by: str  # `column`, `copies` or `neighbours`; empty if every row stands alone
+    effective_rows: int  # how many independent rows they are worth
     before: Mapping[str, float]  # each figure by its name, such as NLL, without the calibrator
     after: Mapping[str, float]  # the same figures with it
-    nll_with_bias: float | None = None  # only where `auto` finds that biases would clearly help
+    nll_with_bias: float | None = None  # only where `auto` found that biases are needed
     novelty_share: float | None = None  # novelty's share of `hybrid`, where this chose it
-
-
-def split_rows(count: int) -> tuple[Array, Array]:
-    """The positions of the tuning rows and of the threshold rows: a fixed random half each."""
-    share = 0.5 if count >= MIN_ROWS_TO_TUNE else 0
-    thresholds, tuning = HoldOut("calibration", share).split(count)
-    return tuning, thresholds
 
 
 class MethodFit:
@@ -62,147 +61,203 @@ class MethodFit:
         truth: Array,
         labels: tuple[str, ...],
         options: CalibrationOptions = CalibrationOptions(),  # noqa: B008
-        novelty: Novelty | None = None,
         full_depth: int = 0,
+        *,
+        groups: Groups = None,
+        copies: Groups = None,
+        unknown: Array | None = None,
     ) -> None:
-        """With `full_depth`, the draws are of early exit, and hold its views."""
-        self._full_depth, self._routes = full_depth, np.zeros((2, len(truth)))
+        """With `full_depth`, the draws are of early exit, and hold its views.
+
+        `groups` are those that the user named. `unknown` marks rows with a label that the model
+        lacks.
+        """
+        count = len(truth)
+        self._full_depth, self._routes = full_depth, np.zeros((2, count))
         self._exit_scales: ExitScales | None = None
         self._method, self._head, self._truth = sampling.method, head, truth
-        self._labels, self._options, self._novelty = np.array(labels, np.str_), options, novelty
+        self._labels, self._options = np.array(labels, np.str_), options
         self._task = TASK_OF_KIND[head.output.kind]
-        self._tuning, self._thresholds = split_rows(len(truth))
-        self._order = np.concatenate([self._tuning, self._thresholds])
-        self._places = self._order.argsort()  # of each row, in that order
-        self._samples = np.empty(0)
-        self._calibrator: Array | None = None
-        self._biases: Array | None = None  # the calibrator that `auto` may advise, but never takes
         self._has_labels = not self._task.why_not_defer
-        self._name, self._k = "none", 1
+        self._keeps_prediction = self._has_labels and options.calibrator != "bias"
         self._stored_truth = self._task.stored_truth(truth)
-        self._nonconformity = np.zeros(self._stored_truth.shape)
+        self._unknown = np.zeros(count, bool) if unknown is None else unknown
+        self._named, self._copies, self._grouping = groups, copies, Grouping()
+        self._order = shuffled(count, "calibration")
+        self._places = self._order.argsort()  # of each row, in that order
+        self._samples, self._k = np.empty(0), 1
+        self._misfit, self._cut = np.zeros(count), np.zeros(count, bool)
+        self._tuned = Tuned(None, "none")
+        self._folds = np.zeros(count, int)
+        self._without_fold: dict[int, Array] = {}  # the calibrator, as the other folds give it
+        self._own: Columns = defaultdict(dict)
+        self._out_of_fold: Columns = defaultdict(dict)
         self.reference_rows = ReferenceRows(self._task, labels)
-        self._columns: defaultdict[str, defaultdict[str, list[Array]]] = defaultdict(
-            lambda: defaultdict(list)
-        )
 
     def gather(self, rows: slice, draws: Draws) -> None:
-        samples = self._task.tuning_samples(self._summary(draws, None), len(self._tuning) or 1)
+        raw, count = self._summary(draws, None), len(self._truth)
+        samples = self._task.tuning_samples(raw, count)
         if not rows.start:
-            count = min(len(self._tuning), max(_TUNING_VALUES // samples[0].size, MIN_ROWS_TO_TUNE))
-            self._samples = np.empty((count, *samples.shape[1:]), samples.dtype)
+            kept = min(count, max(_TUNING_VALUES // samples[0].size, MIN_ROWS_TO_TUNE))
+            self._samples = np.empty((kept, *samples.shape[1:]), samples.dtype)
         places = self._places[rows]
         is_kept = places < len(self._samples)
         self._samples[places[is_kept]] = samples[is_kept]
+        self._misfit[rows] = self._task.misfit(raw, self._truth[rows])
+        self._cut[rows][list(draws.cut)] = True
         if self._full_depth:
             self._routes[:, places] = draws.views[EXIT], draws.views[DISSENT]
 
     def tune(self) -> None:
         samples, self._samples = self._samples, np.empty(0)
-        if len(samples):
-            samples = self._on_one_scale(samples) if self._full_depth else samples
-            raw, truth = (
-                self._summary(Draws(samples, samples[:, 0]), None),
-                self._truth[self._tuning],
-            )
-            self._calibrator, self._name = self._task.tune(
-                raw, truth[: len(samples)], self._options.calibrator
-            )
-            if self._options.calibrator == "auto" and self._has_labels and self._miscounts(samples):
-                with catch_warnings(action="ignore", category=EdgeuqWarning):
-                    self._biases, _ = self._task.tune(raw, truth[: len(samples)], "bias")
+        kinds = kinds_of(self._task, self._truth)
+        self._grouping = find_groups(self._named, self._copies, kinds, self._misfit)
+        if len(self._truth) < MIN_ROWS_TO_TUNE:
+            return
+        groups, kept = self._grouping.groups, self._order[: len(samples)]
+        groups = np.arange(len(self._truth)) if groups is None else groups
+        samples = self._on_one_scale(samples) if self._full_depth else samples
+        raw, family = self._summary(Draws(samples, samples[:, 0]), None), self._options.calibrator
+        tuned = self._task.tune(raw, self._truth[kept], family, groups[kept])
+        if tuned.refit:
+            self._folds = folds_of(groups[self._order])[self._places]
+            folds = np.unique(self._folds).tolist()
+            self._without_fold = {each: tuned.refit(self._folds[kept] != each) for each in folds}
+        self._tuned = tuned._replace(refit=None)  # which holds the samples
 
     def _on_one_scale(self, samples: Array) -> Array:
         exits, dissents = self._routes[:, : len(samples)]
         views, logits = {EXIT: exits.astype(int), DISSENT: dissents}, samples.mean(axis=1)
-        truth = self._truth[self._tuning[: len(samples)]]
-        self._exit_scales = fit_exit_scales(logits, views[EXIT], dissents, truth, self._full_depth)
+        truth = self._truth[self._order[: len(samples)]]
+        at = truth >= 0
+        known = logits[at], views[EXIT][at], dissents[at], truth[at]
+        self._exit_scales = fit_exit_scales(*known, self._full_depth)
         return self._exit_scales.apply(Draws(samples, logits, views)).samples
 
-    def _miscounts(self, samples: Array) -> bool:
-        pieces = np.array_split(samples, min(1 + samples.size // _VALUES_AT_ONCE, len(samples)))
-        summaries = (self._summary(Draws(each, each[:, 0]), self._calibrator) for each in pieces)
-        truth = self._stored_truth[self._tuning[: len(samples)]]
-        return miscounts_labels((each.probabilities for each in summaries), truth)
+    def judge(self, rows: slice, draws: Draws, novelty: Novelty | None = None) -> None:
+        places, self._k = np.arange(len(self._truth))[rows], draws.samples.shape[1]
+        summary, truth = self.calibrated(draws), self._truth[rows]
+        found, own = self._outcomes(summary, truth), self._head.measures()
+        if novelty is not None:
+            found["measures"] |= novelty.fields(self._method, summary, own, 0.0)  # `finish` mixes
+        self.reference_rows.add(summary, self._head.sampler != "none", found["measures"])
+        found["before"] = self._task.outcomes(summary.uncalibrated(), truth)
+        if self._has_labels:
+            labels, of_labels = likeliest(summary.passed_over)
+            found["chances"] = {"labels": labels, "of_labels": of_labels}
+        self._keep(self._own, places, found)
+        for fold, calibrator in self._without_fold.items():
+            if len(at := np.flatnonzero(self._folds[rows] == fold)):
+                unseen = self._summary(self._scaled(draws.take(at)), calibrator)
+                self._keep(self._out_of_fold, places[at], self._outcomes(unseen, truth[at]))
 
-    def judge(self, rows: slice, draws: Draws) -> None:
-        draws = self._exit_scales.apply(draws) if self._exit_scales else draws
-        summary, truth = self._summary(draws, self._calibrator), self._truth[rows]
-        self._k, own = draws.samples.shape[1], self._head.measures()
-        measures = {measure: getattr(summary, measure) for measure in own}
-        if self._novelty is not None:
-            measures |= self._novelty.fields(self._method, summary, own, 0.0)  # `finish` mixes
-        self.reference_rows.add(summary, self._head.sampler != "none", measures)
-        scores = summary.nonconformity(truth, self._options.sets)
-        # A piece's longest list of labels may be shorter than the file's.
-        self._nonconformity[(rows, *map(slice, scores.shape[1:]))] = scores
-        found = {
-            "measures": measures,
+    def calibrated(self, draws: Draws) -> Any:
+        """The summary of any rows, as the tuned calibration gives it."""
+        return self._summary(self._scaled(draws), self._tuned.calibrator)
+
+    def _outcomes(self, summary: Summary, truth: Array) -> Columns:
+        tests = {"nonconformity": summary.nonconformity(truth, self._options.sets)}
+        if self._has_labels:
+            true_labels = self._task.stored_truth(truth).reshape(len(truth), -1)
+            tests["of_truth"] = np.take_along_axis(summary.passed_over, true_labels, axis=1)
+        return {
+            "measures": {name: getattr(summary, name) for name in self._head.measures()},
+            "tests": tests,
             "rows": {"mistakes": summary.mistakes(truth)},
-            "before": self._task.outcomes(summary.uncalibrated(), truth),
             "after": self._task.outcomes(summary, truth),
         }
-        if self._has_labels:
-            passed_over, true_labels = summary.passed_over, self._stored_truth[rows]
-            of_truth = np.take_along_axis(passed_over, true_labels.reshape(len(truth), -1), axis=1)
-            labels, of_labels = likeliest(passed_over)
-            found["chances"] = {"of_truth": of_truth, "labels": labels, "of_labels": of_labels}
-        if self._biases is not None:
-            found["biases"] = self._task.outcomes(self._summary(draws, self._biases), truth)
-        for group, columns in found.items():
+
+    def _keep(self, kept: Columns, places: Array, found: Columns) -> None:
+        for topic, columns in found.items():
             for name, values in columns.items():
-                self._columns[group][name].append(values)
+                shape = values.shape[1:]
+                # A piece's longest list of labels may be shorter than the file's.
+                widest = (topic == "tests" and self._stored_truth.shape[1:]) or shape
+                if name not in kept[topic]:
+                    kept[topic][name] = np.zeros((len(self._truth), *widest), values.dtype)
+                index: Any = places, *map(slice, shape)
+                kept[topic][name][index] = values
+
+    def _fair(self, topic: str) -> dict[str, Array]:
+        """Out of fold where the calibrator could flatter its rows. A block of ties stays one."""
+        own, unseen = self._own[topic], self._out_of_fold[topic]
+        return own | {
+            name: np.where(_are_tied(own[name], self._folds), own[name], values)
+            for name, values in unseen.items()
+        }
 
     def finish(self, novelty_file: str = "") -> tuple[Calibration, CalibratedMethod]:
-        mistakes = self._joined("rows", self._order)["mistakes"]
-        measures, share = self._joined("measures", self._order), None
+        tuned, groups, count = self._tuned, self._grouping.groups, len(self._truth)
+        mistakes = (self._out_of_fold["rows"] or self._own["rows"])["mistakes"] | self._unknown
+        measures, share = self._fair("measures"), None
         if "hybrid" in measures:
-            doubt, novelty, tuning = measures["hybrid"], measures["novelty"], len(self._tuning)
-            if self._has_labels:
-                share = choose_novelty_share(doubt[:tuning], novelty[:tuning], mistakes[:tuning])
+            doubt, novelty = measures["hybrid"], measures["novelty"]
+            share = choose_novelty_share(doubt, novelty, mistakes) if self._has_labels else None
             measures["hybrid"] = mixed(doubt, novelty, EVEN_MIX if share is None else share)
-        is_tuned, after = self._calibrator is not None, self._joined("after", self._thresholds)
-        losses = self._joined("biases", self._thresholds).get("nll")
-        biases_help = losses is not None and is_clearly_lower(losses, after["nll"])
+        before = self._task.figures(self._own["before"])
+        after = self._task.figures(self._out_of_fold["after"] or self._own["after"])
         fit = Calibration(
-            calibrator=np.empty(0) if self._calibrator is None else self._calibrator,
+            calibrator=np.empty(0) if tuned.calibrator is None else tuned.calibrator,
             sets=self._options.sets,
             per_class=self._options.per_class,
-            nonconformity=self._nonconformity[self._thresholds],
-            truth=self._stored_truth[self._thresholds],
+            nonconformity=self._fair("tests")["nonconformity"],
+            truth=self._stored_truth,
             mistakes=mistakes,
             measures=measures,
             novelty_file=novelty_file,
             novelty_share=EVEN_MIX if share is None else share,
-            raw_information=is_tuned and "mutual_information" in measures,
-            biased=is_tuned and self._options.calibrator == "bias",
+            raw_information=tuned.calibrator is not None and "mutual_information" in measures,
+            biased=tuned.biased,
+            keeps_prediction=self._keeps_prediction,
             exit_scales=self._exit_scales,
+            groups=groups,
+            cut=self._cut,
+            near_chance=self._is_near_chance(next(iter(before.values()))),
         )
+        worth = effective_rows(mistakes if self._has_labels else self._misfit, groups)
         return fit, CalibratedMethod(
             method=self._method,
             k=self._k,
-            calibrator=self._name,
-            tuning_rows=len(self._tuning),
-            threshold_rows=len(self._thresholds),
-            before=self._task.figures(self._joined("before", self._thresholds)),
-            after=self._task.figures(after),
-            nll_with_bias=float(losses.mean()) if losses is not None and biases_help else None,
+            calibrator=tuned.name,
+            tuning_rows=count if count >= MIN_ROWS_TO_TUNE else 0,
+            threshold_rows=count,
+            groups=count if groups is None else len(np.unique(groups)),
+            grouped_by=self._grouping.by,
+            effective_rows=round(worth),
+            before=before,
+            after=after,
+            nll_with_bias=after["NLL"] if tuned.biased and self._keeps_prediction else None,
             novelty_share=share,
         )
 
     def chances(self, calibration_file: str) -> Chances | None:
         """What a limit on misses needs beside the calibration. None where there are no labels."""
-        if not (columns := self._joined("chances", self._order)):
+        if not self._has_labels:
             return None
-        columns["of_truth"] = columns["of_truth"][len(self._tuning) :]
-        return Chances(calibration_file=calibration_file, **columns)
+        of_truth = self._fair("tests")["of_truth"]
+        return Chances(calibration_file=calibration_file, of_truth=of_truth, **self._own["chances"])
+
+    def _is_near_chance(self, figure: float) -> bool:
+        if self._has_labels:
+            return is_near_chance(figure, self._labels.tolist())
+        return bool(figure > _NO_BETTER * self._truth.std())
+
+    def _scaled(self, draws: Draws) -> Draws:
+        return self._exit_scales.apply(draws) if self._exit_scales else draws
 
     def _summary(self, draws: Draws, calibrator: Array | None) -> Any:
-        output = self._head.output
-        return self._task.kinds[output.kind](draws, output, self._labels, calibrator, True)
+        output, kind = self._head.output, self._task.kinds[self._head.output.kind]
+        return kind(draws, output, self._labels, calibrator, True, self._keeps_prediction)
 
-    def _joined(self, group: str, rows: Array) -> dict[str, Array]:
-        return {name: np.concatenate(pieces)[rows] for name, pieces in self._columns[group].items()}
+
+def _are_tied(values: Array, folds: Array) -> Array:
+    """With rows of several other folds, which neither copies nor chance give."""
+    rounded = values.astype(np.float32)
+    blocks = np.unique(rounded, return_inverse=True)[1].reshape(len(values), -1)
+    seen = np.zeros((blocks.max() + 1, folds.max() + 1), bool)
+    seen[blocks, folds[:, None]] = True
+    is_shared = (seen.sum(axis=1) > 2)[blocks].reshape(values.shape)
+    return np.asarray(is_shared & (values != PREDICTED) & (rounded != 1))
 
 
 class ReferenceRows:

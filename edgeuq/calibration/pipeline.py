@@ -1,31 +1,41 @@
 """From labelled rows to stored calibrations, with one pass through the encoder."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from typing import Any
 
 import numpy as np
 
 from edgeuq.arrays import Array
-from edgeuq.bundle import Bundle, BundlePath, Manifest, open_snapshot
+from edgeuq.bundle import Bundle, BundlePath, Part, open_snapshot
 from edgeuq.bundle.parts import check_output, pack_part, store_parts
-from edgeuq.calibration.method import CalibratedMethod, MethodFit
+from edgeuq.calibration.method import MIN_ROWS_TO_TUNE, CalibratedMethod, MethodFit
 from edgeuq.calibration.passes import RepeatedDraws
-from edgeuq.errors import BundleError, warn
+from edgeuq.calibration.replacement import refuse_slip, replaced_by, warn_of_lost_promises
+from edgeuq.errors import RowError, warn
 from edgeuq.runtime import fitted_parts
 from edgeuq.runtime.encoded import hashes_of
 from edgeuq.runtime.engine import Engine, Method
 from edgeuq.runtime.fitted_parts import read_exit_novelty
-from edgeuq.runtime.inputs import GivenRows, ShowStep, read_given, require_truth
+from edgeuq.runtime.inputs import (
+    GivenGroups,
+    GivenRows,
+    ShowStep,
+    name_of_rows,
+    no_labels,
+    read_given,
+    with_groups,
+    with_truth,
+)
 from edgeuq.runtime.loader import LoadOptions, open_engine
 from edgeuq.spelling import option
 from edgeuq.tables import ReadOptions, Rows
-from edgeuq.tables.table import show_some
 from edgeuq.tasks.task import warn_if_near_chance
 from edgeuq.uncertainty.calibration import Calibration, CalibrationOptions
-from edgeuq.uncertainty.evidence import MIN_ROWS_TO_TUNE, highest_quantile, least_rate
 from edgeuq.uncertainty.exits import DISSENT, EXIT
-from edgeuq.uncertainty.limits import ErrorTests
-from edgeuq.uncertainty.novelty import Novelty
+from edgeuq.uncertainty.groups import are_common_inputs, copies_among, numbered
+from edgeuq.uncertainty.novelty import MIN_ROWS, Novelty
 from edgeuq.uncertainty.samplers import Sampling
 
 
@@ -33,6 +43,7 @@ def calibrate(
     data: GivenRows,
     bundle: BundlePath = None,
     *,
+    groups: GivenGroups = None,
     method: str | Sequence[str] = (),
     k: int | Sequence[int] = 20,
     seed: int = 0,
@@ -51,8 +62,9 @@ def calibrate(
 ) -> list[CalibratedMethod]:
     """Calibrate the methods named, or all, on labelled rows that the model was not trained on.
 
-    The fits go into the bundle, or into a copy at `output`. Each replaces an earlier one for the
-    same sampling options, of which `early_exit` is one.
+    `groups` says which rows come from one recording, patient or machine. The fits go into the
+    bundle, or into a copy at `output`. Each replaces an earlier one for the same sampling options,
+    of which `early_exit` is one.
     """
     opened, options = open_snapshot(bundle), CalibrationOptions(calibrator, sets, per_class)
     opened.manifest.task.check_calibration(options)
@@ -60,79 +72,106 @@ def calibrate(
     engine = open_engine(opened, LoadOptions(device, threads, max_batch_tokens, early_exit))
     names = [method] if isinstance(method, str) else method or engine.methods
     methods = _methods(engine, names, k if isinstance(k, Sequence) else [k], seed, dropout_rate)
-    rows = read_given(data, opened.manifest, reading)
-    truth = require_truth(rows, opened.manifest, data)
-    if len(truth) < MIN_ROWS_TO_TUNE:
-        warn(
-            f"{len(truth)} rows are too few to tune a calibrator, so the outputs stay as they "
-            f"are. Give at least {MIN_ROWS_TO_TUNE}, and better several hundred."
-        )
-    _warn_of_heads_fitted_to(rows, opened, methods)
-    if early_exit:
-        _warn_of_exits_fitted_to(rows, opened)
-    novelty = _novelty_new_to(rows, opened, early_exit)
+    rows, hashes, is_common = _read(data, groups, opened, reading)
+    assert rows.truth is not None and rows.unknown is not None
+    novelty = read_exit_novelty(opened) if early_exit else fitted_parts.read_novelty(opened)
+    if novelty and not is_common:
+        _refuse_rows_that_shaped(novelty, hashes, opened, early_exit)
     views = (*(novelty.reads if novelty else ()), *(EXIT, DISSENT) * early_exit)
     drawn = RepeatedDraws(engine, rows, methods, views, on_progress)
     labels, depth = opened.manifest.labels, opened.manifest.full_depth * early_exit
-    fits = [
-        MethodFit(each.sampling, each.head, truth, labels, options, novelty, depth)
+    known = {"groups": rows.groups, "copies": copies_among(hashes, rows.truth)}
+    known["unknown"] = rows.unknown != ""
+    fits = {
+        replace(each.sampling, early_exit=early_exit): MethodFit(
+            each.sampling, each.head, rows.truth, labels, options, depth, **known
+        )
         for each in methods
-    ]
+    }
+    distances, cut_rows = [], 0
     for piece, draws in drawn:
-        for fit, its_draws in zip(fits, draws, strict=True):
+        for fit, its_draws in zip(fits.values(), draws, strict=True):
             fit.gather(piece, its_draws)
-    for chosen, fit in zip(methods, fits, strict=True):
-        on_progress(f"Calibrating {chosen.sampling.method}", None)
+        if novelty and novelty.ranked_among != "holdout":
+            distances.append(novelty.distance(draws[0].views))
+        cut_rows += len(draws[0].cut)
+    for sampling, fit in fits.items():
+        on_progress(f"Calibrating {sampling.method}", None)
         fit.tune()
+
+    parts, novelty_file = [], fitted_parts.novelty_file(opened, early_exit)
+    if novelty and distances and len(rows) >= MIN_ROWS:
+        ranked = novelty.ranked(np.concatenate(distances), rows.groups, cut_rows)
+        if novelty.ranked_among == "training" or ranked.held_out_rows > novelty.held_out_rows:
+            novelty = replace(ranked, ranked_among="calibration")
+            parts.append(fitted_parts.novelty_anew(opened, novelty, hashes, early_exit))
+            novelty_file = parts[0][0].file
     for piece, draws in drawn:
-        for fit, its_draws in zip(fits, draws, strict=True):
-            fit.judge(piece, its_draws)
-    hashes, novelty_file = hashes_of(rows.inputs), fitted_parts.novelty_file(opened, early_exit)
-    parts, reports, calibrations = [], [], []
-    for chosen, fit in zip(methods, fits, strict=True):
-        calibration, report = fit.finish(novelty_file if novelty else "")
-        key = fitted_parts.calibration_key(opened, chosen.sampling)
-        parts.append(pack_part(fitted_parts.CALIBRATION, key, calibration, hashes))
-        file = parts[-1][0].file
-        reference = fit.reference_rows.reference(file)
-        parts.append(pack_part(fitted_parts.REFERENCE, key, reference, hashes[:0]))
-        if chances := fit.chances(file):
-            parts.append(pack_part(fitted_parts.CHANCES, key, chances, hashes[:0]))
+        for fit, its_draws in zip(fits.values(), draws, strict=True):
+            fit.judge(piece, its_draws, novelty)
+
+    new, reports = {}, []
+    for sampling, fit in fits.items():
+        calibration, report = fit.finish(novelty_file)
+        new[sampling] = replace(calibration, common_inputs=is_common)
+        key = fitted_parts.calibration_key(opened, sampling)
+        key |= {fitted_parts.NOVELTY: novelty_file} if novelty_file and early_exit else {}
+        parts += _packed(key, new[sampling], fit, hashes)
         reports.append(report)
-        calibrations.append(calibration)
+    earlier = replaced_by(opened, new)
+    if not (force or target):
+        refuse_slip(opened, earlier, new)
+    if len(rows) < MIN_ROWS_TO_TUNE:
+        warn(
+            f"{len(rows)} rows are too few to tune a calibrator, so the outputs stay as they "
+            f"are. Give at least {MIN_ROWS_TO_TUNE}, and better several hundred."
+        )
     warn_if_near_chance(*next(iter(reports[0].before.items())), labels)
-    store_parts(opened, parts, target, force)
-    _advise_biases(reports)
-    _warn_of_lost_promises(opened, methods, calibrations)
+    lapse = partial(fitted_parts.without_lapsed_gates, new=[part for part, _ in parts])
+    store_parts(opened, parts, target, force, columns=rows.columns, first=lapse)
+    warn_of_lost_promises(opened, earlier, new)
     return reports
 
 
-def _advise_biases(reports: Sequence[CalibratedMethod]) -> None:
-    for report in [each for each in reports if each.nll_with_bias is not None][:1]:
-        warn(
-            "The model gives some labels too much or too little probability, as after training "
-            f"with class weights. {option('--calibrator', 'bias')} would bring the NLL of "
-            f"{report.method} from {report.after['NLL']:.3f} to {report.nll_with_bias:.3f}. It "
-            "may change predictions, so it is used only if you ask for it."
+def _read(
+    data: GivenRows, groups: GivenGroups, bundle: Bundle, reading: ReadOptions | None
+) -> tuple[Rows, Array, bool]:
+    """The rows that are new to the model, their hashes, and whether any file would hold them."""
+    reading, groups = with_groups(reading, groups)
+    rows = with_truth(read_given(data, bundle.manifest, reading, groups=groups), bundle.manifest)
+    if rows.truth is None:
+        raise no_labels(data)
+    hashes = hashes_of(rows.inputs)
+    if are_common_inputs(hashes, rows.truth):
+        return rows, hashes, True
+    new = np.flatnonzero(~fitted_parts.are_training_rows(bundle, hashes))
+    if len(new) == len(rows):
+        return rows, hashes, False
+    seen = f"{len(rows) - len(new):,} of the {len(rows):,} rows in {name_of_rows(data)}"
+    if len(new) < min(len(rows) / 2, MIN_ROWS_TO_TUNE):
+        raise RowError(
+            f"`edgeuq fit` had {seen} as training rows. A model finds those too easy, so they "
+            "can promise nothing. Calibrate on rows that it never saw, such as a fit's "
+            f"{option('--holdout')}."
         )
+    if len(new) < (1 - fitted_parts.CHANCE_OVERLAP) * len(rows):
+        warn(f"Left out {seen}, which `edgeuq fit` had as training rows.")
+    rows = rows.take(new)
+    return (
+        replace(rows, groups=None if rows.groups is None else numbered(rows.groups)),
+        hashes[new],
+        False,
+    )
 
 
-def _warn_of_lost_promises(
-    earlier: Bundle, methods: Sequence[Method], calibrations: Sequence[Calibration]
-) -> None:
-    names_by_loss: dict[str, list[str]] = {}
-    novelty_file = fitted_parts.novelty_file(earlier, methods[0].sampling.early_exit)
-    for method, later in zip(methods, calibrations, strict=True):
-        with suppress(BundleError):  # a damaged one promised nothing
-            if replaced := fitted_parts.read_calibration(earlier, method.sampling):
-                lost = "; ".join(lost_promises(replaced, later, earlier.manifest, novelty_file))
-                names_by_loss.setdefault(lost, []).append(method.sampling.method)
-    for lost, names in names_by_loss.items():
-        if lost:
-            warn(
-                f"For {', '.join(dict.fromkeys(names))}, this calibration is weaker than the one "
-                f"that it replaces: {lost}."
-            )
+def _packed(
+    key: dict[str, Any], calibration: Calibration, fit: MethodFit, hashes: Array
+) -> Iterator[tuple[Part, bytes]]:
+    yield (own := pack_part(fitted_parts.CALIBRATION, key, calibration, hashes))
+    reference = fit.reference_rows.reference(own[0].file)
+    yield pack_part(fitted_parts.REFERENCE, key, reference, hashes[:0])
+    if chances := fit.chances(own[0].file):
+        yield pack_part(fitted_parts.CHANCES, key, chances, hashes[:0])
 
 
 def _methods(
@@ -150,96 +189,12 @@ def _methods(
     return tuple(distinct.values())
 
 
-def _warn_of_heads_fitted_to(rows: Rows, bundle: Bundle, methods: Sequence[Method]) -> None:
-    for name in dict.fromkeys(method.sampling.method for method in methods):
-        seen = fitted_parts.rows_seen_in_fitting(bundle, rows.inputs, fitted_parts.HEAD, name)
-        if seen > fitted_parts.CHANCE_OVERLAP * len(rows):
-            warn(
-                f"`fit {name}` used {seen:,} of these rows, so no guarantee holds for "
-                f"{option('--method', name)}. Calibrate it on new rows."
-            )
-
-
-def _warn_of_exits_fitted_to(rows: Rows, bundle: Bundle) -> None:
-    seen = fitted_parts.rows_seen_in_fitting(bundle, rows.inputs, fitted_parts.EXITS)
-    if seen > fitted_parts.CHANCE_OVERLAP * len(rows):
-        warn(
-            f"`fit exits` used {seen:,} of these rows, so no guarantee is exact with "
-            f"{option('--early-exit')}. Calibrate on new rows."
+def _refuse_rows_that_shaped(fit: Novelty, hashes: Array, bundle: Bundle, early_exit: bool) -> None:
+    seen = np.isin(hashes, fitted_parts.novelty_hashes(bundle, early_exit))
+    seen &= ~np.isin(hashes, hashes[:0] if fit.ranked_only is None else fit.ranked_only)
+    if seen.mean() > fitted_parts.CHANCE_OVERLAP:
+        raise RowError(
+            f"`fit novelty` used {seen.sum():,} of these rows, and the bundle does not say that it "
+            "only held them out. Calibrate on other rows, or first run: edgeuq fit novelty TRAIN "
+            "--holdout DATA"
         )
-
-
-def _novelty_new_to(rows: Rows, bundle: Bundle, early_exit: bool) -> Novelty | None:
-    """The novelty fit, unless these rows shaped it, and so cannot set thresholds on it."""
-    fit = read_exit_novelty(bundle) if early_exit else fitted_parts.read_novelty(bundle)
-    kind = fitted_parts.EXIT_NOVELTY if early_exit else fitted_parts.NOVELTY
-    seen = fitted_parts.rows_seen_in_fitting(bundle, rows.inputs, kind)
-    if fit and fit.ranked_only is not None:
-        seen -= int(np.isin(hashes_of(rows.inputs), fit.ranked_only).sum())
-    if seen <= fitted_parts.CHANCE_OVERLAP * len(rows):
-        return fit
-    warn(
-        f"`fit novelty` used {seen:,} of these rows, so {option('--max-error')} will not go with "
-        f"{option('--max-novelty')}, novelty or hybrid. If the model was trained on them too, no "
-        "guarantee holds: calibrate on new rows."
-    )
-    return None
-
-
-def lost_promises(
-    earlier: Calibration, later: Calibration, manifest: Manifest, novelty_file: str
-) -> Iterator[str]:
-    """As clauses. `novelty_file` is the bundle's present fit."""
-    if earlier.per_class and not later.per_class:
-        yield f"coverage no longer holds for each class, without {option('--per-class')}"
-    if earlier.sets == "aps" != later.sets:
-        yield f"a set can now be empty, without {option('--sets', 'aps')}"
-    if earlier.biased and not later.biased:
-        yield f"the biases are gone, without {option('--calibrator', 'bias')}"
-    counts = [_label_counts(fit, len(manifest.labels)) for fit in (earlier, later)]
-    rows = [np.count_nonzero((_listed(fit) >= 0).any(axis=1)) for fit in (earlier, later)]
-    per_class = earlier.per_class and later.per_class
-    before, now = (highest_quantile(int(n)) for n in (map(min, counts) if per_class else rows))
-    if now < before:
-        scope = " for every class" if per_class else ""
-        yield f"{option('--coverage')} now reaches {now}{scope}, where it reached {before}"
-    if not manifest.task.why_not_defer:
-        yield from _of_errors(earlier, later, novelty_file)
-        yield from _of_misses(counts[0], counts[1], manifest.labels)
-
-
-def _of_errors(earlier: Calibration, later: Calibration, novelty_file: str) -> Iterator[str]:
-    if novelty_file and earlier.novelty_file == novelty_file != later.novelty_file:
-        yield (
-            f"{option('--max-error')} no longer goes with {option('--max-novelty')}, novelty or "
-            "hybrid"
-        )
-    for measure in [name for name in later.measures if name in earlier.measures][:1]:  # the default
-        before, now = (ErrorTests(*fit.ranked(measure)).least_error() for fit in (earlier, later))
-        if (now or 1) > (before or 1):
-            yield f"{option('--max-error')} {_fall(before, now)}"
-
-
-def _of_misses(earlier: Array, later: Array, labels: tuple[str, ...]) -> Iterator[str]:
-    limits = {
-        label: (least_rate(int(before)), least_rate(int(now)))
-        for label, before, now in zip(labels, earlier, later, strict=True)
-    }
-    ratios = {label: (now or 1) / (before or 1) for label, (before, now) in limits.items()}
-    weaker = sorted((label for label in labels if ratios[label] > 1), key=lambda x: -ratios[x])
-    if weaker:
-        others = f", and is weaker for {show_some(weaker[1:], 3)} too" if weaker[1:] else ""
-        yield f"{option('--max-miss')} for {weaker[0]} {_fall(*limits[weaker[0]])}{others}"
-
-
-def _fall(before: float | None, now: float | None) -> str:
-    reach = "is now refused" if now is None else f"now goes down to {now}"
-    return f"{reach}, where it went down to {before}"
-
-
-def _listed(fit: Calibration) -> Array:
-    return fit.truth if fit.truth.ndim > 1 else fit.truth[:, None]
-
-
-def _label_counts(fit: Calibration, labels: int) -> Array:
-    return np.bincount(fit.truth[fit.truth >= 0], minlength=labels)

@@ -33,6 +33,7 @@ from edgeuq.cli.terminal import printable, progress
     show_default=True,
     help="Judge deferral at this one.",
 )
+@options.groups
 @options.reading
 @options.device(many=True)
 def bench(bundle: tuple[Path, ...], output: Path | None, **arguments: Any) -> None:

@@ -1,5 +1,5 @@
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -7,6 +7,9 @@ from edgeuq.cli import options
 from edgeuq.cli.command import Command
 from edgeuq.cli.options import stores_a_fit
 from edgeuq.cli.terminal import print_table, progress
+
+if TYPE_CHECKING:
+    from edgeuq.calibration import CalibratedMethod
 
 
 @click.command(cls=Command)
@@ -16,9 +19,8 @@ from edgeuq.cli.terminal import print_table, progress
     type=click.Choice(["auto", "temperature", "bias"]),
     default="auto",
     show_default=True,
-    help="auto takes a temperature, unless a richer curve cross-validates clearly better. For a "
-    "multi-label model it takes a scale for each label. bias also moves each label, as a model "
-    "trained with class weights needs, and may change predictions.",
+    help="auto takes the simplest that cross-validates well: none, a temperature, a curve or "
+    "biases. It never changes a prediction. bias always moves each label, and predictions too.",
 )
 @click.option(
     "--sets",
@@ -53,11 +55,23 @@ def calibrate(data: Path, **arguments: Any) -> None:
         ["method", "calibrator", "K", *figures],
         text_columns=2,
     )
-    click.echo(
-        f"\n{fits[0].tuning_rows:,} rows tuned the calibrators. The other "
-        f"{fits[0].threshold_rows:,} set the thresholds and gave these figures."
-    )
+    click.echo(f"\n{_worth(fits[0])}")
     shares = {fit.method: fit.novelty_share for fit in fits if fit.novelty_share is not None}
     if shares:
         chosen = ", ".join(f"{share:g} for {method}" for method, share in shares.items())
         click.echo(f"Novelty's share of hybrid is {chosen}.")
+
+
+def _worth(fit: "CalibratedMethod") -> str:
+    if not fit.grouped_by:
+        return f"All {fit.threshold_rows:,} rows set the thresholds, and count as independent."
+    how = {
+        "column": "They lie in",
+        "copies": "Some are copies, so they form",
+        "neighbours": "Neighbours resemble each other, so they are cut into",
+    }[fit.grouped_by]
+    advice = "\nIf you know their true groups, name those with --group-column."
+    return (
+        f"All {fit.threshold_rows:,} rows set the thresholds. {how} {fit.groups:,} groups, which "
+        f"are worth {fit.effective_rows:,} independent rows."
+    ) + advice * (fit.grouped_by == "neighbours")

@@ -162,11 +162,24 @@ def reading(callback: Callback) -> Callback:
     )(gathered)
 
 
+groups = click.option(
+    "--group-column",
+    "groups",
+    metavar="NAME",
+    help="The column that says which rows come from one recording, patient or machine.",
+)
+
+
 def stores_a_fit(callback: Callback) -> Callback:
     for decorator in (
         device(),
         reading,
-        click.option("--force", is_flag=True, help="Let -o replace an existing bundle."),
+        groups,
+        click.option(
+            "--force",
+            is_flag=True,
+            help="Let -o replace an existing bundle, or a doubtful calibration a working one.",
+        ),
         click.option("-o", "--output", type=PATH, help="Write a new bundle, and leave this one."),
         bundle(),
     ):

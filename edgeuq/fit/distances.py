@@ -8,11 +8,13 @@ from edgeuq.arrays import Array
 from edgeuq.runtime.engine import Method
 from edgeuq.tasks import OUTPUT_KINDS
 from edgeuq.uncertainty.distributions import normal_scores
+from edgeuq.uncertainty.groups import numbered
 from edgeuq.uncertainty.novelty import INPUT, Clusters, Novelty, Ranges, combine, rank_table
 from edgeuq.uncertainty.summary import Draws
 
 _LEAST_SPREAD = 1e-3  # so that a view in which nothing varies does not magnify rounding errors
-_ROWS_FOR_A_MEAN = 5  # classes with fewer share one
+_ROWS_FOR_A_MEAN = 5  # different ones; classes with fewer share one
+_LEFT_OUT = -1
 _FAR = 0.99  # the quantile at which the input's distance is matched to the views'
 
 
@@ -23,6 +25,19 @@ def default_measure(method: Method, draws: Draws, labels: tuple[str, ...]) -> Ar
     return values
 
 
+def clusters_of(classes: Array, hashes: Array) -> Array:
+    """Each row's cluster, or `_LEFT_OUT`.
+
+    The mean of one row would give that row away, and the mean of a few would tell nothing of how
+    rows vary. So rare classes share a cluster, and are left out if even that is too small.
+    """
+    clusters = np.unique(classes, return_inverse=True)[1] + 1
+    first = np.unique(np.column_stack([clusters, numbered(hashes)]), axis=0, return_index=True)[1]
+    clusters[np.bincount(clusters[first])[clusters] < _ROWS_FOR_A_MEAN] = 0
+    is_too_small = len(np.unique(hashes[clusters == 0])) < _ROWS_FOR_A_MEAN
+    return np.where((clusters == 0) & is_too_small, _LEFT_OUT, clusters)
+
+
 def fit_distances(
     known: Mapping[str, Array],
     classes: Array,
@@ -31,8 +46,11 @@ def fit_distances(
 ) -> Novelty:
     """Views are [rows, width], and `INPUT` may be among them.
 
-    `measures` has each method's default measure on the held-out rows.
+    `classes` comes from `clusters_of`. `measures` has each method's default measure on the
+    held-out rows.
     """
+    known = {name: rows[classes != _LEFT_OUT] for name, rows in known.items()}
+    classes = classes[classes != _LEFT_OUT]
     views = {name: fit_clusters(rows, classes) for name, rows in known.items() if name != INPUT}
     logs = [clusters.log_distance(held_out[name]) for name, clusters in views.items()]
     spreads = np.array([max(values.std(), _LEAST_SPREAD) for values in logs])
@@ -98,11 +116,8 @@ def shrunk_covariance(residuals: Array) -> Array:
 def fit_clusters(features: Array, classes: Array) -> Clusters:
     mean = features.mean(axis=0, dtype=np.float64).astype(np.float32)
     centred = features.astype(np.float64) - mean
-    _, member, counts = np.unique(classes, return_inverse=True, return_counts=True)
-    # A row that is its own mean would tell nothing of how rows vary.
-    pooled = np.where(counts[member] < _ROWS_FOR_A_MEAN, -1, member)
-    present, member = np.unique(pooled, return_inverse=True)
-    class_means = np.stack([centred[pooled == label].mean(axis=0) for label in present])
+    present, member = np.unique(classes, return_inverse=True)
+    class_means = np.stack([centred[classes == label].mean(axis=0) for label in present])
     variances, axes = np.linalg.eigh(shrunk_covariance(centred - class_means[member]))
     whitening = np.ascontiguousarray((axes / np.sqrt(variances)).T, np.float32)
     return Clusters(mean, whitening, (class_means @ whitening.T).astype(np.float32))

@@ -4,27 +4,37 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from edgeuq.arrays import Array
 from edgeuq.bundle import Bundle, BundlePath, open_snapshot
 from edgeuq.bundle.parts import check_output, pack_part
 from edgeuq.errors import OptionError, RowError, warn
-from edgeuq.fit.distances import default_measure, fit_distances
-from edgeuq.fit.exits.novelty import every_view, fit_exit_novelty, packed, store_novelty
+from edgeuq.fit.distances import clusters_of, default_measure, fit_distances
+from edgeuq.fit.exits.novelty import (
+    every_view,
+    fit_exit_novelty,
+    origin_of_ranks,
+    packed,
+    store_novelty,
+)
 from edgeuq.runtime import fitted_parts
 from edgeuq.runtime.early_exit import EveryExitEngine
 from edgeuq.runtime.encoded import EncodedRows, hashes_of
 from edgeuq.runtime.engine import Engine
 from edgeuq.runtime.fitted_parts import views_by_exit
-from edgeuq.runtime.inputs import GivenRows, ShowStep, draw_all, read_given
+from edgeuq.runtime.inputs import (
+    GivenGroups,
+    GivenRows,
+    ShowStep,
+    draw_all,
+    read_with_holdout,
+)
 from edgeuq.runtime.loader import LoadOptions, open_engine
 from edgeuq.spelling import option
 from edgeuq.tables import ReadOptions, Rows
-from edgeuq.uncertainty.evidence import HoldOut
-from edgeuq.uncertainty.novelty import INPUT
+from edgeuq.uncertainty.groups import HoldOut, copies_among
+from edgeuq.uncertainty.novelty import INPUT, MIN_ROWS
 from edgeuq.uncertainty.samplers import Sampling
 
-_MIN_ROWS = 10  # on each side of the split
-_HOLD_OUT = HoldOut("novelty", 0.2, _MIN_ROWS, 1000)
+_HOLD_OUT = HoldOut("novelty", 0.2, MIN_ROWS, 1000)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,6 +55,7 @@ def fit_novelty(
     bundle: BundlePath = None,
     *,
     holdout: GivenRows | None = None,
+    groups: GivenGroups = None,
     output: BundlePath = None,
     force: bool = False,
     reading: ReadOptions | None = None,
@@ -55,9 +66,10 @@ def fit_novelty(
 ) -> FittedNovelty:
     """Add the `novelty` and `hybrid` measures, from rows like those that the model knows.
 
-    Labels are optional. `novelty` is a rank among the rows of `holdout`, else among a part of
-    `data` that is set aside. The fit goes into the bundle, or into a copy at `output`. Exits get
-    fits of their own, which keep novel rows from leaving, so their calibration lapses.
+    Labels are optional. `novelty` is a rank among the rows of `holdout`. Without those it is one
+    among a part of `data`, and `max_novelty` waits until `calibrate` has ranked new rows. The fit
+    goes into the bundle, or into a copy at `output`. Exits get fits of their own, which keep novel
+    rows from leaving, so their calibration lapses.
     """
     opened = open_snapshot(bundle)
     target = check_output(opened, output, force)
@@ -67,18 +79,20 @@ def fit_novelty(
             "in a linear layer."
         )
     engine = open_engine(opened, LoadOptions(device, threads, max_batch_tokens))
-    known, held_out = _read(engine, data, holdout, reading)
+    known, held_out, is_new = _read(engine, data, holdout, groups, reading)
     views += (INPUT,)
     own_views, guards_exits = views, _can_guard_exits(opened, known, held_out)
     if guards_exits:  # one pass then serves both
         views = every_view(opened.manifest)
         engine = EveryExitEngine(opened, engine.device, threads, max_batch_tokens)
     labels = opened.manifest.labels
-    classes = opened.manifest.task.read_groups(known, labels)
+    classes = opened.manifest.task.read_clusters(known, labels)
 
     (draws,) = draw_all(engine, known, (engine.method(Sampling()),), views, on_progress)
     if classes is None:
         classes = draws.noise_free.argmax(axis=1)
+    fitted_on, ranked_among = hashes_of(known.inputs), hashes_of(held_out.inputs)
+    clusters = clusters_of(classes, fitted_on)
     measured = [name for name, head in opened.manifest.heads.items() if head.measures()]
     methods = tuple(engine.method(Sampling(name)) for name in measured or ["softmax"])
     drawn = draw_all(engine, held_out, methods, views, on_progress)
@@ -88,22 +102,20 @@ def fit_novelty(
     }
 
     on_progress("Fitting distances", None)
-    fit = fit_distances(
-        {name: draws.views[name] for name in own_views}, classes, drawn[0].views, measures
-    )
-    fitted_on, ranked_among = hashes_of(known.inputs), hashes_of(held_out.inputs)
-    if holdout is not None:
-        _warn_of_shared_rows(fitted_on, ranked_among)
-        fit = replace(fit, ranked_only=np.setdiff1d(ranked_among, fitted_on))
+    own = {name: draws.views[name] for name in own_views}
+    fit = fit_distances(own, clusters, drawn[0].views, measures)
+    fit = fit.ranked(fit.distance(drawn[0].views), held_out.groups, len(drawn[0].cut))
+    origin = origin_of_ranks(ranked_among, is_new)
     hashes = np.concatenate([fitted_on, ranked_among])
-    part = pack_part(fitted_parts.NOVELTY, fitted_parts.novelty_key(opened), fit, hashes)
-    parts = [part]
+    key = fitted_parts.novelty_key(opened)
+    part = pack_part(fitted_parts.NOVELTY, key, replace(fit, **origin), hashes)
+    parts = [fitted_parts.training_part(fitted_on if is_new else hashes), part]
     if guards_exits:
         at_exits = fit_exit_novelty(
-            engine, draws.views, classes, drawn[0].views, held_out, on_progress
+            engine, draws.views, clusters, drawn[0].views, held_out, on_progress
         )
-        parts.append(packed(opened, replace(at_exits, ranked_only=fit.ranked_only), hashes))
-    if store_novelty(opened, parts, target, force):
+        parts.append(packed(opened, replace(at_exits, **origin), hashes))
+    if store_novelty(opened, parts, target, force, known.columns):
         warn(
             f"Novel rows now skip the exits, so the calibration for {option('--early-exit')} has "
             "lapsed. Run again: edgeuq calibrate DATA --early-exit"
@@ -133,15 +145,6 @@ def _can_guard_exits(bundle: Bundle, *given: Rows) -> bool:
     return False
 
 
-def _warn_of_shared_rows(fitted_on: Array, ranked_among: Array) -> None:
-    shared = np.count_nonzero(np.isin(ranked_among, fitted_on))
-    if shared > fitted_parts.CHANCE_OVERLAP * len(ranked_among):
-        warn(
-            f"{shared:,} of the held-out rows are also among those that the fit is made on, so "
-            f"{option('--max-novelty')} will defer more than it says. Hold out other rows."
-        )
-
-
 def _warn_of_lapsed_calibrations(earlier: Bundle, new_file: str) -> None:
     is_replaced = fitted_parts.novelty_file(earlier) not in ("", new_file)
     defers = not earlier.manifest.task.why_not_defer
@@ -158,17 +161,27 @@ def _read(
     engine: Engine,
     data: GivenRows,
     holdout: GivenRows | None,
+    groups: GivenGroups,
     reading: ReadOptions | None,
-) -> tuple[Rows, Rows]:
-    """The rows that shape the distances, and the rows that those are ranked among."""
-    known = read_given(data, engine.bundle.manifest, reading)
-    if holdout is not None:
-        held_out = read_given(holdout, engine.bundle.manifest, reading, labelled=False)
-    else:
-        known, held_out = map(known.take, _HOLD_OUT.split(len(known)))
-    if min(len(known), len(held_out)) < _MIN_ROWS:
+) -> tuple[Rows, Rows, bool]:
+    """The rows that shape the distances, those that rank them, and whether these are new."""
+    manifest = engine.bundle.manifest
+    known, held_out = read_with_holdout(data, holdout, groups, manifest, reading, held_labels=False)
+    hashes = hashes_of(known.inputs)
+    if held_out is not None and len(held_out) >= MIN_ROWS:
+        theirs = hashes_of(held_out.inputs)
+        seen = np.isin(theirs, hashes) | fitted_parts.are_training_rows(engine.bundle, theirs)
+        if seen.mean() > fitted_parts.CHANCE_OVERLAP:
+            warn(f"Left out {seen.sum():,} of the held-out rows, which are training rows too.")
+        held_out = held_out.take(np.flatnonzero(~seen)) if sum(~seen) >= MIN_ROWS else None
+    is_new = held_out is not None
+    if held_out is None:
+        together = copies_among(hashes) if known.groups is None else known.groups
+        known, held_out = map(known.take, _HOLD_OUT.split(len(known), together))
+    different = len(np.unique(hashes_of(known.inputs)))
+    if min(different, len(held_out)) < MIN_ROWS:
         raise RowError(
-            f"Novelty needs {_MIN_ROWS} rows to fit and {_MIN_ROWS} to hold out, and there are "
-            f"{len(known):,} and {len(held_out):,}. Give more, and better thousands."
+            f"Novelty needs {MIN_ROWS} rows to fit and {MIN_ROWS} to hold out, and there are "
+            f"{different:,} and {len(held_out):,}, without copies. Give more, and better thousands."
         )
-    return known, held_out
+    return known, held_out, is_new

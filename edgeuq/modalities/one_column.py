@@ -25,6 +25,7 @@ from edgeuq.tables.formats.header import (
     splits_of,
     trimmed,
 )
+from edgeuq.tables.rows import named_aside
 from edgeuq.tables.table import Table, show, show_all
 
 _UNNAMED_INDEX = re.compile(r'("")?,[^\s,]|"";"')  # how pandas and R start a header
@@ -43,8 +44,8 @@ class OneColumnReader:
     def line_format(self, stated: str | None, lines: list[str], options: ReadOptions) -> str:
         if stated:
             return stated
-        names_columns = options.text_column or options.pair_column or options.label_column
-        if names_columns or options.keep or self._is_plainly_header(lines, options):
+        names_columns = options.text_column or options.pair_column or named_aside(options)
+        if names_columns or self._is_plainly_header(lines, options):
             return "tsv" if "\t" in lines[0] else "csv"
         self._refuse_cells([line.strip() for line in lines if line.strip()])
         if options.header and lines[1:] and fold(lines[0]) in self.usual_names:

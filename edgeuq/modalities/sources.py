@@ -93,6 +93,7 @@ def read_all(
             for name in parts[0].kept
         },
         {row: why for row, why in errors.items() if row <= last_row},
+        columns=parts[0].columns,
     )
 
 

@@ -12,6 +12,7 @@ from edgeuq.monitor.logs import Record, is_blank
 from edgeuq.monitor.tasks import WATCHES, Fields, surely_above, surely_below
 from edgeuq.runtime.plan import ResultRules
 from edgeuq.spelling import option
+from edgeuq.uncertainty.limits import CUT
 from edgeuq.uncertainty.scores import Scores
 
 _RESULT_FIELDS = inspect.get_annotations(Scores).keys()
@@ -78,7 +79,9 @@ def _tests(fields: Fields, rules: ResultRules) -> Iterator[tuple[Array, str, Seq
         otherwise = surely_above(stated, own) | surely_below(stated, own)
         yield otherwise, f"has an `uncertainty` that is not its `{rules.measure}`", ("--measure",)
     if rules.cover:
-        otherwise = watch.covered_otherwise(fields, rules.cover, output)
+        otherwise = watch.covered_otherwise(
+            fields, rules.cover, output, rules.bundle.manifest.labels
+        )
         flags = ("--coverage", "--keep-top") if "set" in fields else ("--coverage",)
         yield otherwise, "has a set or an interval of another size", flags
     if rules.deferral:
@@ -100,7 +103,8 @@ def _deferred_otherwise(fields: Fields, rules: ResultRules) -> Array:
         tests["may-miss"] = np.asarray(above.any(axis=1)), np.asarray(below.all(axis=1))
     if deferral.uncertain_above is not None:
         tests["uncertain"] = _sides(fields["uncertainty"], deferral.uncertain_above)
-    is_undecided, otherwise = np.ones(len(reasons), bool), fields["defer"] != reasons.astype(bool)
+    is_undecided = (reasons != CUT) | (not deferral.defers_cut)  # no other field shows a cut
+    otherwise = fields["defer"] != reasons.astype(bool)
     for reason, (applies, cannot) in tests.items():
         otherwise |= is_undecided & np.where(reasons == reason, cannot, applies)
         is_undecided &= reasons != reason

@@ -8,11 +8,9 @@ from typing import NamedTuple
 import numpy as np
 
 from edgeuq.arrays import Array
-from edgeuq.errors import warn
 from edgeuq.monitor.cusum import highest_rates
 from edgeuq.monitor.state import Condition
 from edgeuq.monitor.tasks import WATCHES, Fields
-from edgeuq.runtime import fitted_parts
 from edgeuq.runtime.plan import ResultRules
 from edgeuq.uncertainty.calibration import Calibration
 from edgeuq.uncertainty.conformal import conformal_rank
@@ -22,6 +20,7 @@ from edgeuq.uncertainty.reference import Reference, marks_of_ranks
 _RISK = 1 - CONFIDENCE  # that the rows behind a bound were an unlucky sample
 _FEWEST_TO_FALL = 10  # an answer with fewer reference rows could vanish, and prove nothing
 _MOST_DRAWN = 6
+_GROSS = 0.99
 
 
 class Event(NamedTuple):
@@ -52,36 +51,32 @@ class Subject:
 def subjects_of(rules: ResultRules, fit: Calibration, reference: Reference) -> list[Subject]:
     profile = reference.raw if rules.options.raw else reference.calibrated
     marks = {name: (table, reference.rows) for name, table in profile.marks.items()}
-    if not rules.novelty or fit.novelty_file != rules.novelty_file:
+    novelty, roughly = rules.novelty, []
+    if not novelty or fit.novelty_file != rules.novelty_file:
         marks.pop("novelty", None)
-        marks = _novelty_by_its_own_ranks(rules) | marks
+        if novelty and novelty.ranked_only is not None:  # its held-out rows are the reference
+            levels, rows = rules.bundle.manifest.task.marks["novelty"], novelty.held_out_rows
+            marks = {"novelty": (marks_of_ranks(rows, levels), rows)} | marks
+        elif novelty:
+            roughly = [_of_gross_novelty()]
     risk = _RISK / (len(marks) + bool(len(profile.answers)))
     subjects = [_of_number(name, table, rows, risk) for name, (table, rows) in marks.items()]
     if len(profile.answers):
         subjects.append(_of_answers(rules, profile.answers, reference.rows, risk))
-    return [*subjects, *_of_coverage(rules, fit), *_of_limits(rules)]
+    return [*roughly, *subjects, *_of_coverage(rules, fit), *_of_limits(rules)]
 
 
 def share_text(share: float) -> str:
     return f"{share:.0%}" if share >= 0.1 or not share else f"{100 * share:.2g}%"
 
 
-def _novelty_by_its_own_ranks(rules: ResultRules) -> dict[str, tuple[Array, int]]:
-    """For a fit that the calibration did not measure. Its held-out rows serve if they are the
-    calibration's. Others may be training rows, which are more familiar than any new row is."""
-    if not (novelty := rules.novelty):
-        return {}
-    held_out = novelty.ranked_only
-    seen = fitted_parts.calibration_hashes(rules.bundle, rules.sampling)
-    if held_out is not None and 2 * np.isin(held_out, seen).sum() > len(held_out):
-        levels = rules.bundle.manifest.task.marks["novelty"]
-        return {"novelty": (marks_of_ranks(novelty.held_out_rows, levels), novelty.held_out_rows)}
-    warn(
-        "Novelty is not watched, since it was fitted after the calibration or on its rows. On "
-        "rows that `fit novelty` was not fitted on, run: "
-        f"{fitted_parts.calibrate_command(rules.bundle, rules.sampling)}"
+def _of_gross_novelty() -> Subject:
+    """For ranks that may be among training rows, which are more familiar than any new row is."""
+    told = "The novelty rose", f"had a novelty above {_GROSS}", "where half may"
+    event = Event(*told, Condition(1, level=_GROSS, expected=0.5), 0.5)
+    return Subject(
+        "novelty", "Novelty", [event], lambda fields, _: fields["novelty"][:, None] > _GROSS
     )
-    return {}
 
 
 def _of_number(field: str, marks: Array, rows: int, risk: float) -> Subject:

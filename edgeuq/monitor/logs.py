@@ -27,9 +27,11 @@ from edgeuq.tables.numbers import TRUTH_VALUES, as_number
 from edgeuq.tables.results.lines import flat_names
 from edgeuq.tables.sources import standard_input
 from edgeuq.tables.table import show
+from edgeuq.tasks.task import read_open_truth
 
 Record = Mapping[str, Any]
 
+_ROWS_TO_SHOW_A_SLIP = 10  # of fewer, most may truly have a label that the model lacks
 _MOST_WARNINGS = 5
 _FORMULA_GUARD = re.compile(r"^'(?=[\t\r]|\s*[-=+@\uff0d\uff1d\uff0b\uff20])")
 
@@ -218,7 +220,13 @@ class ResultReader:
         if not len(places):
             return places, np.zeros(0)
         written = [_label_text(cells[at]) for at in places.tolist()]
-        return places, self._task.read_truth(written, rows[places], self._labels)
+        given = written, rows[places], self._labels
+        truth, unknown = (
+            read_open_truth(self._task, *given)
+            if len(written) >= _ROWS_TO_SHOW_A_SLIP
+            else self._task.read_truth(*given, strict=False)
+        )
+        return places, np.column_stack([truth, unknown != ""]) if self._task.lists_labels else truth
 
     def _by_label(self, name: str, records: Sequence[Record], rows: Array) -> Array:
         """NaN for a label that is left out, as `top_classes` leaves most."""

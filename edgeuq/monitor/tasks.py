@@ -7,6 +7,7 @@ import numpy as np
 
 from edgeuq.arrays import Array
 from edgeuq.tasks import per_task
+from edgeuq.tasks.classification import Classification
 from edgeuq.tasks.classification.curves import apply_curve
 from edgeuq.tasks.classification.results import SET_RULES
 from edgeuq.tasks.multi_label import MultiLabel
@@ -29,15 +30,17 @@ _WRITTEN = 2e-6  # of each number's size; a narrow interval is a difference of l
 
 class TaskWatch(Protocol):
     def true_answers(self, truth: Array, labels: Labels) -> Array:
-        """As `Task.answers`, for the truth."""
+        """As `Task.answers`, for the truth. A list's last column marks an unknown label."""
 
     def coverage_rows(self, fit: Calibration, labels: Labels) -> Array:
-        """How many threshold rows set the limit; with `per_class`, each label's."""
+        """How many rows set the limit; with `per_class`, each label's."""
 
     def uncovered(self, fields: Fields, truth: Array, per_class: bool) -> Array:
         """The share of a row's truth that is left out, or NaN: [rows, as `coverage_rows`]."""
 
-    def covered_otherwise(self, fields: Fields, cover: Cover, output: Output) -> Array:
+    def covered_otherwise(
+        self, fields: Fields, cover: Cover, output: Output, labels: Labels
+    ) -> Array:
         """Bool [rows]: those whose set or interval this cover cannot have given."""
 
     def calibrated_otherwise(
@@ -78,9 +81,12 @@ class ClassWatch(LabelsWatch):
 
     def uncovered(self, fields: Fields, truth: Array, per_class: bool) -> Array:
         sets = fields["set"]
-        return self.left_out(sets, truth[:, None] == np.arange(sets.shape[1]), per_class)
+        shares = self.left_out(sets, truth[:, None] == np.arange(sets.shape[1]), per_class)
+        return shares if per_class else np.nan_to_num(shares, nan=1)  # a class that no set has
 
-    def covered_otherwise(self, fields: Fields, cover: Cover, output: Output) -> Array:
+    def covered_otherwise(
+        self, fields: Fields, cover: Cover, output: Output, labels: Labels
+    ) -> Array:
         sets, probabilities = fields["set"], fields["probabilities"]
         known = np.nan_to_num(probabilities)
         scores = np.where(np.isnan(probabilities), np.nan, SET_RULES[cover.rule](known))
@@ -89,7 +95,7 @@ class ClassWatch(LabelsWatch):
             ascending = np.sort(known, axis=1)
             ties = np.diff(ascending, axis=1) < _TIE * ascending[:, 1:]
             slack = _TIE + (ascending[:, 1:] * ties).sum(axis=1, keepdims=True)
-        is_kept = cover.keep_top & ~surely_below(known, known.max(axis=1, keepdims=True))
+        is_kept = cover.keep_top & Classification().answers(fields["prediction"], labels)
         wrongly_in = sets & ~is_kept & surely_above(scores - slack - cover.limits, 0)
         wrongly_out = ~sets & surely_below(scores + slack - cover.limits, 0)
         is_emptied = cover.keep_top & ~sets.any(axis=1)
@@ -121,12 +127,16 @@ def _uncalibrated(logs: Array, calibrator: Array | None) -> Array:
 
 class LabelListWatch(LabelsWatch):
     def true_answers(self, truth: Array, labels: Labels) -> Array:
-        return MultiLabel().answers(truth, labels)
+        answers = MultiLabel().answers(truth[:, :-1], labels)
+        answers[:, -1] ^= truth[:, -1]  # which makes it an answer that no model gives
+        return answers
 
     def uncovered(self, fields: Fields, truth: Array, per_class: bool) -> Array:
-        return self.left_out(fields["set"], truth, per_class)
+        return self.left_out(fields["set"], truth[:, :-1], per_class)
 
-    def covered_otherwise(self, fields: Fields, cover: Cover, output: Output) -> Array:
+    def covered_otherwise(
+        self, fields: Fields, cover: Cover, output: Output, labels: Labels
+    ) -> Array:
         sets, probabilities = fields["set"], fields["probabilities"]
         least, is_kept = sigmoid(-np.asarray(cover.limits)), fields["prediction"] & cover.keep_top
         wrongly_in = sets & ~is_kept & surely_below(probabilities, least)
@@ -150,7 +160,9 @@ class ValueWatch:
     def uncovered(self, fields: Fields, truth: Array, per_class: bool) -> Array:
         return np.asarray((truth < fields["lower"]) | (truth > fields["upper"]), float)[:, None]
 
-    def covered_otherwise(self, fields: Fields, cover: Cover, output: Output) -> Array:
+    def covered_otherwise(
+        self, fields: Fields, cover: Cover, output: Output, labels: Labels
+    ) -> Array:
         size = np.abs(fields["prediction"])
         reach = 2 * fields.get("std", np.zeros(len(size)))
         if output.levels:

@@ -287,7 +287,8 @@ def restored(watch: Watch, path: Path) -> Seen:
         path, StoredState, "a monitor's state", again, identity=asdict(watch.identity)
     )
     summary = state.summary
-    if state.identity != watch.identity:
+    known = {what: each for what, each in watch.identity.events.items() if what != "novelty"}
+    if state.identity not in (watch.identity, replace(watch.identity, events=known)):
         raise OptionError(
             f"{path} holds evidence against another calibration or other options: those of "
             f"{summary.bundle}, with {summary.options}. {again}"
@@ -297,6 +298,9 @@ def restored(watch: Watch, path: Path) -> Seen:
         if summary.rows > STRETCHES * summary.stretch_rows:
             raise ValueError
         for what, new in watch.seen.tracks.items():
+            if state.identity and what not in state.identity.events:  # it is watched from here on
+                tracks[what] = new
+                continue
             kept, shape = state.tracks[what], new.sums.levels.shape
             sums = (np.reshape(a, shape) for a in (kept.levels, kept.zero_rows, kept.trials))
             counts = np.array([(event.hits, event.trials) for event in histories[what]])

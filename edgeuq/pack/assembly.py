@@ -145,7 +145,9 @@ def _scaled(draws: DrawNodes, scales: ExitScales) -> DrawNodes:
 
 def _fields(draws: DrawNodes, plan: ScorePlan, names: list[str]) -> dict[str, Term]:
     output = plan.method.head.output
-    summary = NODES_OF_KIND[output.kind](draws, output, plan.calibrator, plan.raw_information)
+    summary = NODES_OF_KIND[output.kind](
+        draws, output, plan.calibrator, plan.raw_information, plan.keeps_prediction
+    )
     fields = {EXIT: draws.views[EXIT]} if EXIT in names else {}
     if plan.novelty:
         method, raw = plan.method.sampling.method, summary.uncalibrated

@@ -101,7 +101,7 @@ def _are_our_settings(path: Path) -> bool:
 def describe(model: ir.Model, plan: ScorePlan, targets: Targets) -> dict[str, Any]:
     """What a reader without Python must know to feed the file. docs/pack.md describes it."""
     manifest, options = plan.bundle.manifest, plan.options
-    preprocess = msgspec.to_builtins(manifest.preprocess)
+    preprocess = msgspec.to_builtins(manifest.settings)
     preprocess |= {setting: path.name for setting, path in targets.companions.items()}
     sampling, is_random = plan.method.sampling, SAMPLERS[plan.method.head.sampler].random
     misses = plan.deferral.miss_limits if plan.deferral else {}
@@ -112,6 +112,7 @@ def describe(model: ir.Model, plan: ScorePlan, targets: Targets) -> dict[str, An
         "precision": manifest.precision,
         "labels": manifest.labels,
         **({"defer_reasons": REASONS} if plan.deferral else {}),
+        **({"defer_cut_rows": True} if plan.deferral and plan.deferral.defers_cut else {}),
         "inputs": [asdict(item) for item in manifest.inputs],
         "outputs": [_described(value) for value in model.graph.outputs],
         "preprocess": preprocess,

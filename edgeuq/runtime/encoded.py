@@ -143,8 +143,8 @@ def draw(
     place[np.concatenate(order)] = np.arange(sum(map(len, order)))
     joined = [np.concatenate(parts)[place[positions]] for parts in zip(*drawn, strict=True)]
     seen = dict(zip(views, joined[len(methods) :], strict=True))
-    truncated = int(store.truncated[positions].sum())
-    return [as_draws(outputs, seen, truncated) for outputs in joined[: len(methods)]]
+    cut = np.flatnonzero(store.truncated[positions]).tolist()
+    return [as_draws(outputs, seen, cut) for outputs in joined[: len(methods)]]
 
 
 def _view(engine: Engine, batch: _Batch, values: Values, name: str) -> Array:

@@ -112,10 +112,10 @@ class Engine:
         if count == 1 and len(methods) == 1 and not (views or on_progress or self.shapes):
             # A device's usual call, in which the steps below would outweigh a small model.
             if whole := methods[0].whole:
-                return [as_draws(whole(prepared.feed(_ONE_ROW)), {}, len(prepared.truncated_rows))]
+                return [as_draws(whole(prepared.feed(_ONE_ROW)), {}, prepared.truncated_rows)]
             tokens = 0 if prepared.lengths is None else int(prepared.lengths[0])
             drawn = self.sample(self.encode(prepared.feed(_ONE_ROW)), methods[0], tokens, 1)
-            return [as_draws(drawn, {}, prepared.truncated)]
+            return [as_draws(drawn, {}, prepared.truncated_rows)]
         outputs: list[Array] = []
         for rows, tokens in self.batches(prepared, methods):
             values = self.encode(self.feed(prepared, rows, tokens))
@@ -133,7 +133,7 @@ class Engine:
         if not outputs:
             raise RowError("There are no rows to score. Pass at least one.")
         seen = dict(zip(views, outputs[len(methods) :], strict=True)) if views else {}
-        return [as_draws(drawn, seen, prepared.truncated) for drawn in outputs[: len(methods)]]
+        return [as_draws(drawn, seen, prepared.truncated_rows) for drawn in outputs[: len(methods)]]
 
     def batches(
         self, prepared: Prepared, methods: tuple[Method, ...]
@@ -265,13 +265,13 @@ def _join_members(members: list[Array], noisy: bool) -> Array:
     return np.concatenate([noise_free.mean(axis=1, keepdims=True), *samples], axis=1)
 
 
-def as_draws(outputs: Array, views: dict[str, Array], truncated: int) -> Draws:
+def as_draws(outputs: Array, views: dict[str, Array], cut: Sequence[int]) -> Draws:
     if not math.isfinite(np.vdot(outputs, outputs)) and not np.isfinite(outputs).all():
         row = int(np.isfinite(outputs).all(axis=(1, 2)).argmin())
         reason = "the model's output is not finite. Check that the row's values are in range."
         raise BadRowError(row, reason)
     samples = outputs[:, 1:] if outputs.shape[1] > 1 else outputs
-    return Draws(samples, outputs[:, 0], views, truncated)
+    return Draws(samples, outputs[:, 0], views, cut)
 
 
 def _missing_method(name: str, bundle: Bundle) -> str:

@@ -2,14 +2,17 @@
 
 import dataclasses
 import hashlib
+import math
 import shlex
+from collections.abc import Sequence
+from itertools import filterfalse
 from typing import Any
 
 import numpy as np
 
 from edgeuq.arrays import Array
 from edgeuq.bundle import Bundle, EarlyExit, Manifest, Part
-from edgeuq.bundle.parts import ROW_HASHES, damaged, read_arrays, read_part
+from edgeuq.bundle.parts import ROW_HASHES, damaged, pack_part, read_arrays, read_part
 from edgeuq.errors import BundleError, OptionError
 from edgeuq.runtime.encoded import hashes_of
 from edgeuq.spelling import option
@@ -28,6 +31,7 @@ NOVELTY = "novelty"
 HEAD = "head"  # the record of a fitted head: which rows it saw
 EXITS = "exits"  # likewise for early exit
 EXIT_NOVELTY = "exit-novelty"
+TRAINING = "training"  # the record of a file that some fit was trained on
 CHANCE_OVERLAP = 0.05  # files drawn apart still share a few common rows
 
 
@@ -92,6 +96,14 @@ def read_calibration(bundle: Bundle, sampling: Sampling) -> Calibration | None:
     return fit
 
 
+def nearest_calibrated(bundle: Bundle, sampling: Sampling) -> Sampling | None:
+    """Of those that differ only in K or the seed, whose samples a calibrator suits as well."""
+    keys = [part.fitted_to for part in parts_of(bundle, CALIBRATION) if "k" in part.fitted_to]
+    others = (dataclasses.replace(sampling, k=key["k"], seed=key["seed"]) for key in keys)
+    alike = [each for each in others if is_calibrated(bundle, each)]
+    return min(alike, key=lambda each: abs(math.log(each.k / sampling.k)), default=None)
+
+
 def read_chances(bundle: Bundle, sampling: Sampling, fit: Calibration) -> Chances | None:
     """Those of this calibration, if it has any."""
     calibration = _calibration_part(bundle, sampling)
@@ -139,8 +151,13 @@ def require_reference(bundle: Bundle, sampling: Sampling) -> tuple[Calibration, 
 
 
 def calibration_hashes(bundle: Bundle, sampling: Sampling) -> Array:
-    part = _calibration_part(bundle, sampling)
-    return (read_arrays(bundle, part) if part else {}).get(ROW_HASHES, np.zeros(0, np.uint64))
+    return _hashes(bundle, _calibration_part(bundle, sampling))
+
+
+def _hashes(bundle: Bundle, *parts: Part | None) -> Array:
+    none = np.zeros(0, np.uint64)
+    stored = (read_arrays(bundle, part) for part in parts if part and part.file.endswith(".npz"))
+    return np.concatenate([none, *(arrays.get(ROW_HASHES, none) for arrays in stored)])
 
 
 def novelty_part(bundle: Bundle, early_exit: bool = False) -> Part | None:
@@ -149,6 +166,31 @@ def novelty_part(bundle: Bundle, early_exit: bool = False) -> Part | None:
 
 def novelty_file(bundle: Bundle, early_exit: bool = False) -> str:
     return part.file if (part := novelty_part(bundle, early_exit)) else ""
+
+
+def novelty_hashes(bundle: Bundle, early_exit: bool) -> Array:
+    return _hashes(bundle, novelty_part(bundle, early_exit))
+
+
+def novelty_anew(
+    bundle: Bundle, fit: Novelty, ranked: Array, early_exit: bool
+) -> tuple[Part, bytes]:
+    """The stored fit, now that it ranks among the rows with these hashes."""
+    kind, key = EXIT_NOVELTY if early_exit else NOVELTY, novelty_key(bundle, early_exit)
+    only = np.union1d(ranked, ranked if fit.ranked_only is None else fit.ranked_only)
+    hashes = np.append(novelty_hashes(bundle, early_exit), ranked)
+    return pack_part(kind, key, dataclasses.replace(fit, ranked_only=only), hashes)
+
+
+def without_lapsed_gates(manifest: Manifest, new: Sequence[Part]) -> Manifest:
+    """A new novelty fit of the exits decides anew who answers a row, which ends a calibration."""
+    gates = [part.file for part in new if part.kind == EXIT_NOVELTY]
+
+    def has_lapsed(part: Part) -> bool:
+        is_of_exits = EXITS in part.fitted_to and "method" in part.fitted_to
+        return is_of_exits and gates not in ([], [part.fitted_to.get(NOVELTY)])
+
+    return dataclasses.replace(manifest, parts=tuple(filterfalse(has_lapsed, manifest.parts)))
 
 
 def read_novelty(bundle: Bundle) -> Novelty | None:
@@ -172,15 +214,20 @@ def check_statistics(bundle: Bundle, fit: Novelty, width: int) -> None:
         raise damaged(bundle, part, "its statistics are not those of this model's input")
 
 
-def rows_seen_in_fitting(
-    bundle: Bundle, inputs: Inputs, kind: str | None = None, method: str | None = None
-) -> int:
-    """How many of these rows were used for a stored fit: any, or one of that kind and method."""
-    parts = parts_of(bundle, kind) if kind else bundle.manifest.parts
-    parts = [part for part in parts if method in (None, part.fitted_to.get("method"))]
-    stored = [read_arrays(bundle, part) for part in parts if part.file.endswith(".npz")]
-    seen = [arrays[ROW_HASHES] for arrays in stored if ROW_HASHES in arrays]
-    return int(np.isin(hashes_of(inputs), np.concatenate(seen)).sum()) if seen else 0
+def rows_seen_in_fitting(bundle: Bundle, inputs: Inputs) -> int:
+    """How many of these rows were used for any stored fit."""
+    seen = _hashes(bundle, *bundle.manifest.parts)
+    return int(np.isin(hashes_of(inputs), seen).sum()) if len(seen) else 0
+
+
+def training_part(hashes: Array) -> tuple[Part, bytes]:
+    """It outlives the fit that adds it, since the model still knows those rows."""
+    name = hashlib.sha256(np.unique(hashes).tobytes()).hexdigest()[:16]
+    return pack_part(TRAINING, {"rows": name}, {}, hashes)
+
+
+def are_training_rows(bundle: Bundle, hashes: Array) -> Array:
+    return np.isin(hashes, _hashes(bundle, *parts_of(bundle, TRAINING)))
 
 
 def method_name(sampling: Sampling) -> str:

@@ -13,16 +13,23 @@ from edgeuq.arrays import Array
 from edgeuq.bundle import Manifest
 from edgeuq.errors import RowError, warn
 from edgeuq.modalities.sources import read_all, read_rows
+from edgeuq.modalities.tabular.reader import NumberReader
+from edgeuq.modalities.tabular.values import column_names
+from edgeuq.modalities.values import as_named
 from edgeuq.runtime.encoded import EncodedRows, draw
 from edgeuq.runtime.engine import Engine, Method, warn_of_truncation
 from edgeuq.spelling import option
 from edgeuq.tables import ReadOptions, Rows
+from edgeuq.tables.columns import named_column
 from edgeuq.tables.labels import label_columns, label_list_cells
-from edgeuq.tables.table import Block, show_all
+from edgeuq.tables.table import Block, show, show_all
+from edgeuq.tasks.task import read_open_truth
 from edgeuq.uncertainty.summary import Draws
 
 # A file; or `(inputs, labels)`, or inputs alone, in any form that `Predictor.score` takes.
 GivenRows: TypeAlias = str | os.PathLike[str] | tuple[Any, Any] | Any
+# A column's name, or a value for each row, which is the same for rows that belong together.
+GivenGroups: TypeAlias = str | Sequence[Any] | Array | None
 # Called with a step's name, and the share of it that is done, where known.
 ShowStep = Callable[[str, float | None], None]
 
@@ -42,6 +49,7 @@ def read_given(
     *,
     labelled: bool = True,
     takes_encoded: bool = True,
+    groups: GivenGroups = None,
 ) -> Rows:
     reading, several = reading or ReadOptions(), manifest.listed_labels
     if path := file_of(given):
@@ -54,7 +62,67 @@ def read_given(
             f"Skipped {len(rows.errors):,} of the rows in {name_of_rows(given)}. "
             f"{rows.errors[min(rows.errors)]}"
         )
-    return rows
+    return rows if groups is None else replace(rows, groups=read_groups(groups, rows, given))
+
+
+def with_groups(
+    reading: ReadOptions | None, groups: GivenGroups
+) -> tuple[ReadOptions, GivenGroups]:
+    """A column may be named in either. No file's column of that name is then read as input."""
+    reading = reading or ReadOptions()
+    if isinstance(groups, str):
+        return replace(reading, group_column=groups), groups
+    return reading, reading.group_column if groups is None else groups
+
+
+def read_with_holdout(
+    data: GivenRows,
+    holdout: GivenRows | None,
+    groups: GivenGroups,
+    manifest: Manifest,
+    reading: ReadOptions | None,
+    *,
+    held_labels: bool = True,
+) -> tuple[Rows, Rows | None]:
+    """The second by the first's names. Both have a column of groups, but values are the first's."""
+    reading, groups = with_groups(reading, groups)
+    rows = read_given(data, manifest, reading, groups=groups)
+    if holdout is None:
+        return rows, None
+    named, column = manifest.with_columns(rows.columns), reading.group_column
+    return rows, read_given(holdout, named, reading, labelled=held_labels, groups=column)
+
+
+def read_groups(groups: str | Sequence[Any] | Array, rows: Rows, given: GivenRows) -> Array:
+    cells = _plain(_column(groups, rows, given) if isinstance(groups, str) else groups)
+    if not isinstance(cells, list) or len(cells) != len(rows) + len(rows.errors):
+        raise RowError(
+            f"There are {len(rows) + len(rows.errors):,} rows in {name_of_rows(given)}, but "
+            "`groups` does not have one value for each. Give that, or a column's name."
+        )
+    own = [cells[number - 1] for number in rows.numbers.tolist()]
+    names = ["" if cell is None else str(cell).strip() for cell in own]
+    for row, name in zip(rows.numbers.tolist(), names, strict=True):
+        if name in ("", "nan", "NaT", "<NA>"):
+            raise RowError(
+                f"Row {row}: its group is missing. Fill it in; a row that stands alone gets a "
+                "name of its own.",
+                row,
+            )
+    places = {name: at for at, name in enumerate(dict.fromkeys(names))}
+    return np.array([places[name] for name in names])
+
+
+def _column(name: str, rows: Rows, given: GivenRows) -> Any:
+    if name in rows.kept:
+        return rows.kept[name]
+    inputs = given[0] if isinstance(given, tuple) else given
+    if not file_of(given) and (named := as_named(inputs, None)):
+        return named.column(named_column(named.names, name, "--group-column"))
+    raise RowError(
+        f"There is no column {show(name)} in {name_of_rows(given)}. Name the one that says which "
+        f"rows belong together with {option('--group-column')}."
+    )
 
 
 def _read_memory(
@@ -65,6 +133,8 @@ def _read_memory(
     inputs, labels = given if isinstance(given, tuple) else (given, None)
     if not isinstance(inputs, EncodedRows):
         rows = read_rows(inputs, manifest.modality, reading)
+        if isinstance(reader := manifest.modality.reader, NumberReader):
+            rows = replace(rows, columns=column_names(inputs, reader, reading))
     elif takes_encoded:
         rows = Rows.numbered(inputs)
     else:
@@ -87,34 +157,45 @@ def read_truth(rows: Rows, manifest: Manifest) -> Array | None:
     """The rows' labels as the model's task reads them. None without labels."""
     if rows.labels is None:
         return None
-    return manifest.task.read_truth(rows.labels, rows.numbers, manifest.labels)
+    return manifest.task.read_truth(rows.labels, rows.numbers, manifest.labels).values
 
 
-def require_truth(rows: Rows, manifest: Manifest, given: GivenRows) -> Array:
-    if (truth := read_truth(rows, manifest)) is not None:
-        return truth
+def with_truth(rows: Rows, manifest: Manifest) -> Rows:
+    """For judging a model, where a label that it lacks counts as a mistake."""
+    if rows.labels is None:
+        return rows
+    truth = read_open_truth(manifest.task, rows.labels, rows.numbers, manifest.labels)
+    if names := [name for name in truth.unknown if name]:
+        warn(
+            f"{len(names):,} of {len(rows):,} rows have a label that the model lacks, and count as "
+            f"mistakes: {show_all(list(dict.fromkeys(names)))}."
+        )
+    return replace(rows, truth=truth.values, unknown=truth.unknown)
+
+
+def no_labels(given: GivenRows) -> RowError:
     remedy = (
         f"Add a column of them, or name theirs with {option('--label-column')}"
         if file_of(given)
         else "Pass (inputs, labels)"
     )
-    raise RowError(f"Found no labels in {name_of_rows(given)}. {remedy}.")
+    return RowError(f"Found no labels in {name_of_rows(given)}. {remedy}.")
 
 
 def draw_all(
-    engine: Engine, rows: Rows, methods: tuple[Method, ...], views: Sequence[str], show: ShowStep
+    engine: Engine, rows: Rows, methods: tuple[Method, ...], views: Sequence[str], step: ShowStep
 ) -> list[Draws]:
     count, done = len(rows), 0
 
     def advance(size: int) -> None:
         nonlocal done
         done += size
-        show(f"Encoding {count:,} rows", min(done / count, 1))
+        step(f"Encoding {count:,} rows", min(done / count, 1))
 
     with rows.naming_bad_rows():
         drawn = draw(engine, rows.inputs, methods, views, advance)
     if not isinstance(rows.inputs, EncodedRows):  # whose encoding gave the warning
-        warn_of_truncation(engine, drawn[0].truncated, count)
+        warn_of_truncation(engine, len(drawn[0].cut), count)
     return drawn
 
 

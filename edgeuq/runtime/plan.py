@@ -13,7 +13,7 @@ from edgeuq.runtime import fitted_parts
 from edgeuq.runtime.encoded import OnRows, draw
 from edgeuq.runtime.engine import Engine, Method
 from edgeuq.runtime.fitted_parts import read_exit_novelty, refuse_deep_measure
-from edgeuq.runtime.thresholds import make_deferral
+from edgeuq.runtime.thresholds import make_deferral, refuse_training_rows
 from edgeuq.spelling import option
 from edgeuq.tasks import OUTPUT_KINDS
 from edgeuq.uncertainty.calibration import Calibration
@@ -42,6 +42,7 @@ class ResultRules:
     calibrated: bool
     calibrator: Array | None
     raw_information: bool
+    keeps_prediction: bool
     exit_scales: ExitScales | None
     novelty: Novelty | None
     novelty_file: str  # of that fit, as a calibration names it
@@ -59,7 +60,12 @@ class ResultRules:
         if self.exit_scales:
             draws = self.exit_scales.apply(draws)
         summary = self.kind(
-            draws, self.head.output, self.labels, self.calibrator, self.raw_information
+            draws,
+            self.head.output,
+            self.labels,
+            self.calibrator,
+            self.raw_information,
+            self.keeps_prediction,
         )
         added = {}
         if self.novelty:
@@ -151,6 +157,7 @@ def make_rules(bundle: Bundle, sampling: Sampling, options: ScoreOptions) -> Res
         calibrated=fit is not None,
         calibrator=calibrator,
         raw_information=fit is not None and fit.raw_information,
+        keeps_prediction=fit is not None and fit.keeps_prediction,
         novelty=novelty,
         novelty_file=novelty_file,
         novelty_share=fit.novelty_share if fit and knows_novelty else EVEN_MIX,
@@ -174,6 +181,10 @@ def _find_calibration(
 ) -> Calibration | None:
     """`required` holds the flags that cannot do without one."""
     fit = fitted_parts.read_calibration(bundle, sampling)
+    if fit and required:
+        refuse_training_rows(bundle, sampling, fit, required[0])
+    if not (fit or required) and (nearest := fitted_parts.nearest_calibrated(bundle, sampling)):
+        return fitted_parts.read_calibration(bundle, nearest)
     if fit is None and (required or fitted_parts.parts_of(bundle, fitted_parts.CALIBRATION)):
         lack = f"{bundle.name} is not calibrated for these sampling options"
         remedy = f"Calibrate it with: {fitted_parts.calibrate_command(bundle, sampling)}"

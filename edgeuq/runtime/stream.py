@@ -51,11 +51,12 @@ def score_good_rows(plan: ScorePlan, rows: Rows) -> Scores:
     """Rows in memory, with the bad ones skipped. In parts, since each makes its part run again."""
     parts = [_draw_good_rows(plan, part, True) for part in rows.pieces(rows_per_part(plan))]
     drawn = [draws for part, draws in parts if len(part)] or [plan.no_draws()]
+    starts = np.cumsum([0, *(len(each.samples) for each in drawn)]).tolist()
     joined = Draws(
         np.concatenate([each.samples for each in drawn]),
         np.concatenate([each.noise_free for each in drawn]),
         {name: np.concatenate([each.views[name] for each in drawn]) for name in drawn[0].views},
-        sum(each.truncated for each in drawn),
+        [start + at for each, start in zip(drawn, starts, strict=False) for at in each.cut],
     )
     errors = {number - 1: why for part, _ in parts for number, why in part.errors.items()}
     return plan.summarise(joined, errors, np.concatenate([part.numbers for part, _ in parts]) - 1)

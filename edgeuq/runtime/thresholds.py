@@ -4,7 +4,6 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from edgeuq.arrays import Array
 from edgeuq.bundle import Bundle
 from edgeuq.errors import OptionError, RowError
 from edgeuq.runtime import fitted_parts
@@ -13,7 +12,7 @@ from edgeuq.tables.labels import match_labels
 from edgeuq.tables.table import show, show_all
 from edgeuq.uncertainty.calibration import Calibration
 from edgeuq.uncertainty.conformal import rows_for_coverage
-from edgeuq.uncertainty.evidence import highest_quantile
+from edgeuq.uncertainty.evidence import Tally, among, highest_quantile
 from edgeuq.uncertainty.limits import Chances, Deferral, miss_floor, too_few_rows
 from edgeuq.uncertainty.novelty import Novelty
 from edgeuq.uncertainty.options import ScoreOptions, miss_pairs
@@ -33,7 +32,10 @@ def make_deferral(
     if (novel_above := options.max_novelty) is not None:
         _check_resolved(novelty, novel_above)
     if fit is None or not (options.max_miss or options.max_error):
-        return None if novel_above is None else Deferral(novel_above=novel_above)
+        if novelty is None or novel_above is None:
+            return None
+        defers_cut = fit.defers_cut if fit and fit.cut is not None else novelty.defers_cut
+        return Deferral(novel_above=novel_above, defers_cut=defers_cut)
 
     command = fitted_parts.calibrate_command(bundle, sampling)
     chances = fitted_parts.read_chances(bundle, sampling, fit) if options.max_miss else None
@@ -78,19 +80,37 @@ def joint_deferral(
         miss_floors=floors,
         miss_limits=limits,
         uncertain_above=uncertain_above,
+        defers_cut=fit.defers_cut,
     )
 
 
 def _miss_floors(
     fit: Calibration, chances: Chances, limits: dict[int, float], labels: Sequence[str]
 ) -> dict[int, float]:
-    floors = {}
+    floors, truth = {}, fit.truth.reshape(len(fit.truth), -1)
     for label, limit in limits.items():
-        own: Array = chances.of_truth.ravel()[fit.truth.ravel() == label]
-        if (floor := miss_floor(own, limit)) is None:
-            raise too_few_rows(labels[label], limit, len(own), len(fit.truth))
+        rows, places = np.nonzero((truth == label) & fit.decided()[fit.tested, None])
+        own, groups = chances.of_truth[rows, places], among(fit.tested_groups, rows)
+        if (floor := miss_floor(own, limit, groups)) is None:
+            tally = Tally.of(np.zeros(len(own), bool), groups)
+            raise too_few_rows(labels[label], limit, tally, len(fit.mistakes))
         floors[label] = floor
     return floors
+
+
+def refuse_training_rows(bundle: Bundle, sampling: Sampling, fit: Calibration, flag: str) -> None:
+    """`calibrate` leaves them out, but a later fit may show that its rows were such."""
+    if fit.common_inputs or not fitted_parts.parts_of(bundle, fitted_parts.TRAINING):
+        return
+    known = fitted_parts.are_training_rows(
+        bundle, fitted_parts.calibration_hashes(bundle, sampling)
+    )
+    if known.sum() > fitted_parts.CHANCE_OVERLAP * len(known):
+        raise OptionError(
+            f"{option(flag)} cannot be promised: {known.sum():,} of the calibration's rows have "
+            "since been given to `edgeuq fit` as training rows, which a model finds too easy. On "
+            f"rows that it never saw, run: {fitted_parts.calibrate_command(bundle, sampling)}"
+        )
 
 
 def _by_index(options: ScoreOptions, labels: Sequence[str]) -> dict[int, float]:
@@ -116,10 +136,17 @@ def _check_resolved(novelty: Novelty | None, level: float) -> None:
             f"{option('--max-novelty')} needs to know what familiar rows are like. Add that with: "
             "edgeuq fit novelty TRAIN --holdout VALIDATION"
         )
+    if novelty.ranked_among == "training":
+        raise OptionError(
+            f"{option('--max-novelty')} needs rows that the model never saw, since those are "
+            "stranger than its training rows. Give some to `edgeuq calibrate DATA`, or to: "
+            "edgeuq fit novelty TRAIN --holdout VALIDATION"
+        )
     if (rows := novelty.held_out_rows) < (needed := rows_for_coverage(level)):
         raise OptionError(
             f"{option('--max-novelty', level)} needs {needed:,} held-out rows, and novelty is "
-            f"ranked among {rows:,}. The nearest that they support is "
+            f"ranked among {rows:,}, where groups count for what they are worth. The nearest that "
+            "they support is "
             f"{option('--max-novelty', highest_quantile(rows))}. For more, give that many to: "
             "edgeuq fit novelty TRAIN --holdout VALIDATION"
         )

@@ -54,7 +54,9 @@ class SortedColumns:
 def sort_columns(table: Table, options: ReadOptions) -> SortedColumns:
     names = table.names or [str(number) for number in range(1, table.width + 1)]
     kept = {name: named_column(names, name, "--keep") for name in options.keep}
-    labels = usual_columns(names, LABEL_NAMES)
+    if (group := options.group_column) and usual_columns(names, {fold(group)}):
+        kept[group] = named_column(names, group, "--group-column")
+    labels = [at for at in usual_columns(names, LABEL_NAMES) if at != kept.get(group or "")]
     if options.label_column:
         labels = [named_column(names, options.label_column, "--label-column")]
     aside = {*kept.values(), *labels, *table.set_aside}
@@ -62,6 +64,7 @@ def sort_columns(table: Table, options: ReadOptions) -> SortedColumns:
         at for at, name in enumerate(names) if at not in aside and not INDEX_NAME.fullmatch(name)
     ]
     weak_labels = [] if labels else usual_columns(names, WEAK_LABEL_NAMES)
+    weak_labels = [at for at in weak_labels if at != kept.get(group or "")]
     return SortedColumns(names, free, labels, weak_labels, kept)
 
 

@@ -65,6 +65,7 @@ def table_chunks(
             {name: list(block.columns[at]) for name, at in columns.kept.items()},
             {row: f"{message}." for row, message in errors.items()},
             block.fraction_read,
+            columns=tuple(columns.names[at] for at in columns.inputs) if table.names else (),
         )
         first_row += count
 

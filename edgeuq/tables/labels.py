@@ -13,8 +13,12 @@ from edgeuq.tables.columns import LABEL_NAMES, fold, usual_columns
 from edgeuq.tables.numbers import TRUTH_VALUES, as_number
 from edgeuq.tables.table import Block, show, show_all
 
+UNKNOWN = -1  # the index of a label that the model lacks
 
-def match_labels(written: Sequence[str], rows: Array, names: Sequence[str]) -> Array:
+
+def match_labels(
+    written: Sequence[str], rows: Array, names: Sequence[str], strict: bool = True
+) -> Array:
     """Class indices [n] for labels written as names, in any letter case, or as indices.
 
     Where the model's names are themselves numbers, such as 1 to 5, a number means the name.
@@ -34,6 +38,7 @@ def match_labels(written: Sequence[str], rows: Array, names: Sequence[str]) -> A
         found = [index for index in found if names[index] == label.strip()] or found
         if takes_indices and isinstance(key, float) and key.is_integer() and 0 <= key < len(names):
             found = [int(key)]
+        found = found or ([] if strict else [UNKNOWN])
         if len(found) != 1:
             row = int(rows[written.index(label)])
             start = f"Row {row}: the label {show(label)}"

@@ -29,6 +29,7 @@ class ReadOptions:
     text_column: str | None = None
     pair_column: str | None = None
     label_column: str | None = None
+    group_column: str | None = None
     header: bool = True
     encoding: str = "utf-8"
     input_format: str | None = None
@@ -43,6 +44,11 @@ class ReadOptions:
                 raise OptionError(f"`{name}` must be {' or '.join(choices)}, not {chosen!r}.")
 
 
+def named_aside(options: ReadOptions) -> list[str]:
+    """The columns that are named as something other than the input."""
+    return [name for name in (*options.keep, options.label_column, options.group_column) if name]
+
+
 @dataclass(frozen=True)
 class Rows:
     """`numbers`, `inputs`, `labels` and `truth` cover the good rows only."""
@@ -55,6 +61,9 @@ class Rows:
     fraction_read: float | None = None  # of the whole input, where its size is known
     truth: Array | None = None  # the labels, as the model's task reads them
     source: str = ""  # their file's name, where a message must tell it from another
+    columns: tuple[str, ...] = ()  # the names of those that the inputs came from
+    groups: Array | None = None  # a number for each row, where the user named them
+    unknown: Array | None = None  # with `truth`: a label of each row that the model lacks, or ""
 
     @classmethod
     def numbered(cls, inputs: Any, labels: list[str] | None = None) -> "Rows":
@@ -72,6 +81,9 @@ class Rows:
             self.labels and [self.labels[at] for at in positions],
             truth=None if self.truth is None else self.truth[positions],
             source=self.source,
+            columns=self.columns,
+            groups=None if self.groups is None else self.groups[positions],
+            unknown=None if self.unknown is None else self.unknown[positions],
         )
 
     def pieces(self, size: int) -> Iterator["Rows"]:

@@ -8,7 +8,7 @@ import numpy as np
 from edgeuq.arrays import Array
 from edgeuq.backports import cached_property
 from edgeuq.uncertainty.distributions import sigmoid, softmax
-from edgeuq.uncertainty.novelty import Clusters, Novelty, rank
+from edgeuq.uncertainty.novelty import Clusters, Novelty
 from edgeuq.uncertainty.summary import Draws
 
 # The views that early exit adds, each with one entry a row.
@@ -47,7 +47,7 @@ class ExitScales:
     def apply(self, draws: Draws) -> Draws:
         logs = self.by_exit[draws.views[EXIT]] + self.by_dissent * draws.views[DISSENT]
         samples = draws.samples * np.exp(logs, dtype=np.float32)[:, None, None]
-        return Draws(samples, draws.noise_free, draws.views, draws.truncated, draws)
+        return Draws(samples, draws.noise_free, draws.views, draws.cut, draws)
 
 
 def fit_exit_scales(
@@ -90,5 +90,5 @@ class ExitNovelty(Novelty):
     def reads(self) -> dict[str, int]:
         return {NOVELTY_AT_EXIT: 1}
 
-    def novelty(self, views: Mapping[str, Array]) -> Array:
-        return rank(views[NOVELTY_AT_EXIT][:, 0], self.ranks)
+    def distance(self, views: Mapping[str, Array]) -> Array:
+        return views[NOVELTY_AT_EXIT][:, 0]

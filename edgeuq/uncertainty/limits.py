@@ -1,11 +1,12 @@
 """One decision a row from the three limits, and the thresholds that keep them.
 
-The threshold on uncertainty is the loosest whose accepted rows have few enough errors, by split
-fixed-sequence testing (Angelopoulos et al. 2021, "Learn then Test"). The floor on a label's
-probability is an order statistic of the rows that truly have it (Tong, Feng and Li 2018).
+The threshold on uncertainty is the loosest whose accepted rows have few enough errors
+(Angelopoulos et al. 2021, "Learn then Test"). The floor on a label's probability is an order
+statistic of the rows that truly have it (Tong, Feng and Li 2018).
 """
 
 import bisect
+import functools
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -16,25 +17,29 @@ from edgeuq.arrays import Array
 from edgeuq.backports import cached_property
 from edgeuq.errors import OptionError
 from edgeuq.spelling import option, option_for_label
-from edgeuq.uncertainty.evidence import CONFIDENCE as CONFIDENCE
-from edgeuq.uncertainty.evidence import binomial_cdf as binomial_cdf
 from edgeuq.uncertainty.evidence import (
-    file_rows,
+    RISK,
+    Groups,
+    Tally,
+    among,
     least_rate,
     limits_above,
     rounded_up,
     rows_for_rate,
-    shows_rate,
 )
 from edgeuq.uncertainty.summary import PREDICTED, Summary
+from edgeuq.uncertainty.ties import clear_above
 
-REASONS = (None, "novel", "may-miss", "uncertain")  # a row has the first that applies
-_STEPS = 50
-_STANDARD_ERRORS = 2.1  # an error this far under its limit is shown by four files in five
+CUT = "cut"  # comes before the others, though a pack's numbers have it last
+REASONS = (None, "novel", "may-miss", "uncertain", CUT)  # a row has the first that applies
+ENOUGH_CUT_ROWS = 30  # for a limit to be tested on such rows
 
+_STEPS, _PLANNED_STEPS = 100, 50
+# The first start has room for this many mistakes at the limit, and this share of the risk.
+_FIRST_MISTAKES, _FIRST_SHARE = 8, 0.7
+_LIKELY = 0.02  # a p-value that most files like this one would bring under the risk
 _KEPT_LABELS = 16
-# Many rows can lie exactly on a floor, as a tree's do. Rounding must not drop them below it.
-_FLOOR_MARGIN = 1e-4
+_FLOOR_ROUNDING = 1e-4
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -45,6 +50,7 @@ class Deferral:
     miss_floors: Mapping[int, float] = field(default_factory=dict)  # on `Summary.passed_over`
     miss_limits: Mapping[int, float] = field(default_factory=dict)  # as they were asked for
     uncertain_above: float | None = None
+    defers_cut: bool = False
 
     @cached_property
     def reasons(self) -> tuple[int, ...]:
@@ -72,7 +78,10 @@ class Deferral:
         defer, bits = failed[0], failed[0].view(np.uint8)
         for each in failed[1:]:
             defer, bits = defer | each, bits + bits + each
-        return {"defer": defer, "defer_reason": self._reason_by_bits.take(bits)}
+        reasons = self._reason_by_bits.take(bits)
+        if self.defers_cut and len(cut := summary.draws.cut):
+            defer[list(cut)], reasons[list(cut)] = True, CUT
+        return {"defer": defer, "defer_reason": reasons}
 
     @cached_property
     def _floors(self) -> tuple[Array, Array]:
@@ -82,97 +91,147 @@ class Deferral:
 class RankedMistakes(NamedTuple):
     uncertainty: Array  # [rows]
     mistakes: Array  # [rows], bool
+    groups: Groups = None
 
-    def accepted(self, thresholds: Array) -> tuple[Array, Array]:
-        """How many rows lie at or under each threshold, and how many of those are wrong."""
-        rows, wrong = np.sort(self.uncertainty), np.sort(self.uncertainty[self.mistakes])
-        return rows.searchsorted(thresholds, "right"), wrong.searchsorted(thresholds, "right")
+    def accepted(self, threshold: float) -> Tally:
+        rows = self.uncertainty <= threshold
+        return Tally.of(self.mistakes[rows], among(self.groups, rows))
 
 
 class ErrorTests:
-    """The candidate thresholds, tested for any limit. The two sets must share no row."""
+    """The candidate thresholds, from strict to loose, tested for any limit.
 
-    def __init__(self, planning: RankedMistakes, testing: RankedMistakes) -> None:
-        shares = np.arange(1, _STEPS) / _STEPS
-        ascending = np.sort(planning.uncertainty)
-        steps = ascending[(shares * len(ascending)).astype(int)] if len(ascending) else ascending
-        self._thresholds = np.unique(np.append(steps, np.inf))
-        self._planned = planning.accepted(self._thresholds)
-        self._tested = testing.accepted(self._thresholds)
+    No label of the tested rows has a say in the candidates or the starts, so a test that passes
+    may hand its share of the risk to the next (Wiens 2003). `planning` rows fix both instead.
+    """
+
+    def __init__(self, tested: RankedMistakes, planning: RankedMistakes | None = None) -> None:
+        self._tested, self._planning = tested, planning
+        ascending = np.sort((planning or tested).uncertainty)
+        steps = _STEPS if planning is None else _PLANNED_STEPS
+        places = np.unique((np.arange(1, steps) / steps * len(ascending)).astype(int))
+        candidates = [clear_above(ascending, at) for at in places[: len(ascending)].tolist()]
+        self._thresholds: list[float] = sorted({*candidates, np.inf})
+        self._tally = functools.cache(tested.accepted)
+
+    @property
+    def whole(self) -> Tally:
+        return self._tally(np.inf)
 
     def threshold(self, max_error: float) -> float | None:
         """None where the rows cannot show that limit."""
-        passed = None
-        for at in range(self._likeliest_to_pass(max_error), len(self._thresholds)):
-            if not shows_rate(int(self._tested[1][at]), int(self._tested[0][at]), max_error):
-                break
-            passed = float(self._thresholds[at])
+        starts, passed, risk = self._starts(max_error), None, 0.0
+        for threshold in self._thresholds:
+            risk += starts.get(threshold, 0.0)
+            if risk and self._tally(threshold).chance(max_error) <= risk * RISK:
+                passed = threshold
+            else:
+                risk = 0.0
         return passed
 
     def least_error(self, above: float = 1e-5) -> float | None:
         """The lowest limit of two digits, above that one, that the rows can show."""
-        shown = (limit for limit in limits_above(above) if self.threshold(limit) is not None)
-        return next(shown, None)
+        groups = self._sizes[1].max()
+        could = (limit for limit in limits_above(above) if (1 - limit) ** groups <= RISK)
+        return next((limit for limit in could if self.threshold(limit) is not None), None)
 
     def growth_needed(self, max_error: float) -> float | None:
         """About how many times the rows would show it; None if they suggest that none would."""
-        rows, wrong = np.add(self._planned, self._tested)
-        room = max_error - wrong / np.maximum(rows, 1)
-        if not (is_within := (room > 0) & (rows > 0)).any():
-            return None
-        to_accept = max_error * (1 - max_error) * (_STANDARD_ERRORS / room[is_within]) ** 2
-        return float((2 * to_accept / rows[is_within]).min())
+        tallies = [self._tally(threshold) for threshold in self._thresholds]
+        within = [each for each in tallies if each.total_events < max_error * each.total_rows]
+        for growth in np.geomspace(1.5, 1e4, 50).tolist():
+            grown = (each._replace(times=each.times * growth) for each in within)
+            if any(each.chance(max_error) <= _LIKELY for each in grown):
+                return float(growth)
+        return None
 
-    def _likeliest_to_pass(self, max_error: float) -> int:
-        """Starting at the fewest rows that could pass would let one confident mistake end it."""
-        rows, wrong = self._planned
-        error = (wrong + 1) / (rows + 2)
-        return int(((max_error - error) * np.sqrt(rows / (error * (1 - error)))).argmax())
+    @cached_property
+    def _sizes(self) -> Array:
+        """[2, thresholds]: the accepted rows, and their even groups."""
+        tallies = map(self._tally, self._thresholds)
+        return np.array([(each.total_rows, each.even_groups) for each in tallies]).T
+
+    def _starts(self, max_error: float) -> dict[float, float]:
+        """Thresholds, with their shares of the risk.
+
+        The median alone would refuse every hard task, and a start among the surest rows alone
+        would die on a few confident mistakes.
+        """
+        if self._planning:
+            rows, wrong = self._planned
+            error = (wrong + 1) / (rows + 2)
+            room = (max_error - error) * np.sqrt(rows / (error * (1 - error)))
+            return {self._thresholds[room.argmax()]: 1.0}
+
+        def first_with(rows: float, risk: float) -> float:
+            could_pass = (self._sizes[0] >= rows) & ((1 - max_error) ** self._sizes[1] <= risk)
+            return self._thresholds[int(could_pass.argmax())] if could_pass.any() else np.inf
+
+        median = first_with(len(self._tested.mistakes) / 2, RISK)
+        sure = first_with(_FIRST_MISTAKES / max_error, _FIRST_SHARE * RISK)
+        return {sure: _FIRST_SHARE, median: 1 - _FIRST_SHARE} if sure < median else {median: 1.0}
+
+    @cached_property
+    def _planned(self) -> Array:
+        tallies = map((self._planning or self._tested).accepted, self._thresholds)
+        return np.array([(each.total_rows, each.total_events) for each in tallies]).T
 
 
-def deferral_threshold(
-    planning: RankedMistakes, testing: RankedMistakes, max_error: float, deferred_rows: int = 0
-) -> float:
-    """Rows whose uncertainty is above this are deferred.
-
-    `deferred_rows` are those of the file that other limits defer, and neither set holds.
-    """
-    tests = ErrorTests(planning, testing)
+def deferral_threshold(tests: ErrorTests, max_error: float, file_rows: int = 0) -> float:
+    """Rows whose uncertainty is above this are deferred. `file_rows` counts the untested too."""
     if (threshold := tests.threshold(max_error)) is not None:
         return threshold
-    needed, count = rows_for_rate(max_error), len(testing.mistakes)
-    total = len(planning.mistakes) + count + deferred_rows
-    left = " and that the other limits accept" if deferred_rows else ""
-    if count < needed:
-        cause = (
-            f"An error of at most {max_error} needs {needed:,} calibration rows that set "
-            f"thresholds{left}, and there are {count:,}."
-        )
+    whole, needed, is_grouped = tests.whole, rows_for_rate(max_error), _has_groups(tests.whole)
+    unit, total = ("groups", int(whole.times.sum())) if is_grouped else ("rows", whole.total_rows)
+    total = total if is_grouped else max(total, file_rows)
+    if whole.even_groups < needed:
+        cause = f"An error of at most {max_error} needs {_shortage(needed, whole, 'to test it')}"
     else:
         cause = (
             f"The calibration rows cannot show an error of at most {max_error}, even among the "
-            f"more certain of them{left and ' that the other limits accept'}."
+            "more certain of them."
         )
-    fewest = f"{max(file_rows(needed), total + 1):,}"
+    fewest = max(needed, total + 1)
     if (growth := tests.growth_needed(max_error)) is None:
-        rows = f"It would take at least {fewest} rows, but at the error of these no number would."
+        takes = (
+            f"It would take at least {fewest:,} {unit}, but at the error of these no number would."
+        )
     else:
-        likely = int(rounded_up(max(growth * total, 1.5 * total, 2 * needed)))
-        rows = f"It would take at least {fewest} rows in the file, and probably {likely:,} or more."
+        likely = int(rounded_up(max(growth * total, fewest)))
+        takes = (
+            f"It would take at least {fewest:,} {unit} in the file, and probably {likely:,} or "
+            "more."
+        )
     if (least := tests.least_error(max_error)) is None:
-        raise OptionError(f"{cause} They support no limit on errors at all. {rows}")
+        raise OptionError(f"{cause} They support no limit on errors at all. {takes}")
     raise OptionError(
-        f"{cause} The nearest that they support is {option('--max-error', least)}. {rows} "
-        "Calibrate on more rows, or allow more error."
+        f"{cause} The nearest that they support is {option('--max-error', least)}. {takes} "
+        f"Calibrate on more {unit}, or allow more error."
+    )
+
+
+def _has_groups(tally: Tally) -> bool:
+    """Not so for a few copies among rows that otherwise stand alone."""
+    return tally.usual_size > 1.1
+
+
+def _shortage(needed: int, tally: Tally, which: str) -> str:
+    count, even = int(tally.times.sum()), int(tally.even_groups)
+    if not _has_groups(tally):
+        return f"{needed:,} calibration rows {which}, and there are {even:,}."
+    uneven = f", which count as {even:,} of one size" * (even < count)
+    return (
+        f"{needed:,} groups of calibration rows {which}, and the {tally.total_rows:,} rows form "
+        f"{count:,}{uneven}."
     )
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Chances:
-    """What a calibration's rows gave the labels that they passed over, tuning rows first."""
+    """What a calibration's rows gave the labels that they passed over."""
 
     calibration_file: str  # that it belongs to
-    of_truth: Array  # [threshold rows, longest list], laid out as the calibration's `truth`
+    of_truth: Array  # [tested rows, longest list], laid out as the calibration's `truth`
     labels: Array  # [rows, at most 16]: the likeliest
     of_labels: Array  # of the same shape
 
@@ -202,31 +261,36 @@ def likeliest(passed_over: Array) -> tuple[Array, Array]:
     return labels, np.take_along_axis(passed_over, labels, axis=1)
 
 
-def miss_floor(chances: Array, limit: float) -> float | None:
+def miss_floor(chances: Array, limit: float, groups: Groups = None) -> float | None:
     """Rows that pass the label over with at least this probability are deferred.
 
-    `chances` is `passed_over` of the label, for the threshold rows that truly have it. None where
-    they are too few.
+    `chances` is `passed_over` of the label, for the rows that truly have it. None where they are
+    too few.
     """
-    rows = len(chances)
-    allowed = bisect.bisect(range(rows), False, key=lambda n: not shows_rate(n, rows, limit)) - 1
+    missed = np.sort(chances[chances != PREDICTED])
+    turns = np.where(chances == PREDICTED, np.inf, chances).argsort().argsort()
+    allowed = -1 + bisect.bisect(
+        range(len(missed) + 1), False, key=lambda n: not Tally.of(turns < n, groups).shows(limit)
+    )
     if allowed < 0:
         return None
-    missed = np.sort(chances[chances != PREDICTED])
-    return float(missed[allowed] * (1 - _FLOOR_MARGIN)) if allowed < len(missed) else np.inf
+    if allowed == len(missed):
+        return np.inf
+    return -clear_above(-missed[::-1], len(missed) - 1 - allowed, rounding=_FLOOR_ROUNDING)
 
 
-def too_few_rows(label: str, limit: float, rows: int, threshold_rows: int) -> OptionError:
-    needed = rows_for_rate(limit)
-    cause = (
-        f"{option_for_label('--max-miss', label, limit)} needs {needed:,} calibration rows that "
-        f"set thresholds and truly are {label}, and there are {rows:,}."
-    )
-    takes = f"It would take about {2 * needed:,} such rows in the file"
-    if (least := least_rate(rows)) is None:
-        return OptionError(f"{cause} {takes}. Calibrate on those, or drop {option('--max-miss')}.")
+def too_few_rows(label: str, limit: float, own: Tally, file_rows: int) -> OptionError:
+    """`own` holds the rows that truly have the label."""
+    needed, unit = rows_for_rate(limit), "groups" if _has_groups(own) else "rows"
+    shortage = _shortage(needed, own, f"that truly are {label}")
+    cause = f"{option_for_label('--max-miss', label, limit)} needs {shortage}"
+    if (least := least_rate(int(own.even_groups))) is None:
+        return OptionError(f"{cause} Calibrate on such rows, or drop {option('--max-miss')}.")
+    growth = needed / own.even_groups
+    takes = f"{int(rounded_up(growth * file_rows)):,} rows at their present share"
+    if _has_groups(own):
+        takes = f"{max(round(growth * own.times.sum()), needed):,} groups like these"
     return OptionError(
         f"{cause} The nearest that they support is {option_for_label('--max-miss', label, least)}. "
-        f"{takes}, or {int(rounded_up(2 * needed * threshold_rows / rows)):,} rows at their "
-        "present share. Calibrate on more rows, or allow more misses."
+        f"It would take about {takes}. Calibrate on more {unit}, or allow more misses."
     )

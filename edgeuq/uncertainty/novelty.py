@@ -1,12 +1,15 @@
 """The `novelty` and `hybrid` measures: how far a row's views and input lie from known rows'."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Literal, TypeVar
 
 import numpy as np
 
 from edgeuq.arrays import Array
 from edgeuq.backports import cached_property
+from edgeuq.uncertainty.evidence import Groups, effective_rows
+from edgeuq.uncertainty.limits import ENOUGH_CUT_ROWS
 from edgeuq.uncertainty.summary import Summary
 
 INPUT = "input"  # stands among the views: a few statistics of the model's raw input
@@ -14,6 +17,9 @@ EVEN_MIX = 0.5  # novelty's share of `hybrid`, until a calibration chooses one
 FARTHEST = 1e30  # a distance that overflows counts as this
 _QUANTILES = 200
 _TAIL_DOUBLINGS = 2.0 ** np.arange(-4, 17)
+MIN_ROWS = 10  # to fit to, and to rank among
+
+Fit = TypeVar("Fit", bound="Novelty")
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,7 +81,9 @@ class Novelty:
     ranks: Array  # of the combined distance, among held-out rows
     measure_ranks: dict[str, Array] = field(default_factory=dict)  # by method: its default measure
     ranges: Ranges | None = None
-    held_out_rows: int = 0  # among which the ranks are
+    held_out_rows: int = 0  # among which the ranks are; of groups, what they are worth
+    ranked_among: Literal["holdout", "calibration", "training"] = "holdout"
+    defers_cut: bool = False  # whether too few of them were cut, to say what such rows are like
     # The hashes of the rows that were only ranked, and shaped no distance.
     ranked_only: Array | None = None
 
@@ -94,12 +102,26 @@ class Novelty:
     def measures(self, method: str) -> tuple[str, ...]:
         return ("novelty", "hybrid") if method in self.measure_ranks else ("novelty",)
 
-    def novelty(self, views: Mapping[str, Array]) -> Array:
+    def distance(self, views: Mapping[str, Array]) -> Array:
         logs = [clusters.log_distance(views[name]) for name, clusters in self.views.items()]
         distances = combine(logs, self.spreads)
         if self.ranges:
             distances = np.maximum(distances, self.ranges.distance(views[INPUT]))
-        return rank(np.fmin(distances, FARTHEST), self.ranks)
+        bounded: Array = np.fmin(distances, FARTHEST)
+        return bounded
+
+    def novelty(self, views: Mapping[str, Array]) -> Array:
+        return rank(self.distance(views), self.ranks)
+
+    def ranked(self: Fit, distances: Array, groups: Groups, cut_rows: int) -> Fit:
+        """Among rows at these distances."""
+        is_far = distances >= np.quantile(distances, 0.9)
+        return replace(
+            self,
+            ranks=rank_table(distances),
+            held_out_rows=round(effective_rows(is_far, groups)),
+            defers_cut=cut_rows < ENOUGH_CUT_ROWS,
+        )
 
     def fields(
         self, method: str, summary: Summary, measures: tuple[str, ...], share: float = EVEN_MIX

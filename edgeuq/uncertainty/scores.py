@@ -120,7 +120,7 @@ class Scores:
     @property
     def truncated(self) -> int:
         """How many texts were longer than the model takes."""
-        return self._summary.draws.truncated
+        return len(self._summary.draws.cut)
 
     @property
     def errors(self) -> dict[int, str]:

@@ -1,7 +1,10 @@
 """A head's raw draws, and the interface through which an output kind reads them."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+
+import numpy as np
 
 from edgeuq.arrays import Array
 from edgeuq.uncertainty.conformal import Cover
@@ -29,12 +32,13 @@ class Draws:
     samples: Array  # [rows, K, outputs]
     noise_free: Array  # [rows, outputs]: with dropout off
     views: dict[str, Array] = field(default_factory=dict)  # each [rows, width], where asked for
-    truncated: int = 0  # how many texts were cut to the model's limit
+    cut: Sequence[int] = ()  # the positions of the rows that were cut to the model's limit
     unscaled: "Draws | None" = None  # as they were before a calibration's scales for the exits
 
     def take(self, rows: Array) -> "Draws":
         views = {name: view[rows] for name, view in self.views.items()}
-        return Draws(self.samples[rows], self.noise_free[rows], views)
+        cut = np.flatnonzero(np.isin(rows, self.cut)).tolist()
+        return Draws(self.samples[rows], self.noise_free[rows], views, cut)
 
 
 class Summary(ABC):
@@ -54,12 +58,14 @@ class Summary(ABC):
         labels: Array,
         calibrator: Array | None = None,
         raw_information: bool = False,
+        keeps_prediction: bool = False,
     ) -> None:
         self.draws = draws
         self.output = output
         self.labels = labels
         self.calibrator = calibrator
         self.raw_information = raw_information
+        self.keeps_prediction = keeps_prediction and calibrator is not None
 
     def uncalibrated(self) -> "Summary":
         if self.calibrator is None:

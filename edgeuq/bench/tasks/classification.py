@@ -1,6 +1,7 @@
 """Judging a classifier: its labels, its probabilities, its measures and its decisions."""
 
 from collections.abc import Sequence
+from typing import cast
 
 import numpy as np
 
@@ -19,7 +20,9 @@ from edgeuq.bench.tasks.judge import (
     risk_curve,
 )
 from edgeuq.tasks.classification.metrics import accuracy, brier_losses, log_losses, macro_f1
+from edgeuq.tasks.classification.results import Logits
 from edgeuq.uncertainty import metrics
+from edgeuq.uncertainty.evidence import Groups
 from edgeuq.uncertainty.metrics import confidence_bins, reliability
 from edgeuq.uncertainty.scores import Scores
 
@@ -27,13 +30,13 @@ from edgeuq.uncertainty.scores import Scores
 def reduce(scores: Scores, labels: Array) -> PerRow:
     probabilities = scores.probabilities
     columns = {
-        "predicted": probabilities.argmax(axis=1),
+        "predicted": cast(Logits, scores._summary).predicted_class,
         "confidence": scores.confidence,
         "nll": log_losses(probabilities, labels),
         "brier": brier_losses(probabilities, labels),
     }
     if hasattr(scores, "set"):
-        columns["covered"] = scores.set[np.arange(len(labels)), labels]
+        columns["covered"] = scores.set[np.arange(len(labels)), labels] & (labels >= 0)
         columns["set_size"] = scores.set.sum(axis=1)
     if hasattr(scores, "defer"):
         columns["accepted"] = ~scores.defer
@@ -42,7 +45,7 @@ def reduce(scores: Scores, labels: Array) -> PerRow:
 
 def judge(outcomes: Outcomes, labels: Array, names: Sequence[str], thorough: bool) -> Judgement:
     """Intervals for the held-out macro-F1 take several times as long as all the others."""
-    columns = outcomes.answers
+    columns, groups = outcomes.answers, outcomes.groups
     predicted, confidence = columns["predicted"], columns["confidence"]
     correct = predicted == labels
     means = [name for name in ("nll", "brier", "set_size") if name in columns]
@@ -50,23 +53,26 @@ def judge(outcomes: Outcomes, labels: Array, names: Sequence[str], thorough: boo
         lambda rows: (
             {"accuracy": correct[rows].mean()}
             | {"macro_f1": macro_f1(predicted[rows], labels[rows])}
-            | {name: columns[name][rows].mean() for name in means}
+            | {name: float(np.nanmean(columns[name][rows])) for name in means}
         ),
         len(labels),
+        groups=groups,
     )
-    figures = {n: each.estimate() for n, each in overall.items()} | {"accuracy": share(correct)}
+    figures = {n: each.estimate() for n, each in overall.items()} | {
+        "accuracy": share(correct, groups)
+    }
     for name, equal_mass in (("ece", False), ("ece_equal_mass", True)):
         bins = confidence_bins(confidence, equal_mass=equal_mass)
-        figures[name] = calibration_error(bins, correct - confidence)
+        figures[name] = calibration_error(bins, correct - confidence, groups)
 
     resampled: dict[tuple[str, str | None], Resampled] = {
         (name, None): each for name, each in overall.items()
     }
     measures = {}
     for measure, uncertainty in outcomes.measures.items():
-        found = finding_errors(uncertainty, ~correct)
+        found = finding_errors(uncertainty, ~correct, groups)
         if thorough:
-            found |= _holdout_f1(uncertainty, predicted, labels)
+            found |= _holdout_f1(uncertainty, predicted, labels, groups)
         resampled |= {(metric, measure): each for metric, each in found.items()}
         measures[measure] = MeasureQuality(
             metrics={metric: each.estimate() for metric, each in found.items()},
@@ -74,7 +80,7 @@ def judge(outcomes: Outcomes, labels: Array, names: Sequence[str], thorough: boo
         )
     counts, claimed, right = (each.tolist() for each in reliability(confidence, correct))
     quality = Quality(
-        metrics=figures | decision_figures(columns, correct),
+        metrics=figures | decision_figures(columns, correct, groups),
         curves={"reliability": tuple(map(Point, claimed, right, counts))},
         measures=measures,
         labels={
@@ -83,13 +89,15 @@ def judge(outcomes: Outcomes, labels: Array, names: Sequence[str], thorough: boo
                 accuracy=float(correct[chosen].mean()),
                 confidence=float(confidence[chosen].mean()),
             )
-            for label in np.unique(labels)
+            for label in np.unique(labels[labels >= 0])
         },
     )
     return Judgement(quality, resampled, ~correct)
 
 
-def _holdout_f1(uncertainty: Array, predicted: Array, labels: Array) -> dict[str, Resampled]:
+def _holdout_f1(
+    uncertainty: Array, predicted: Array, labels: Array, groups: Groups
+) -> dict[str, Resampled]:
     def statistics(rows: Array) -> dict[str, float]:
         ranked, answers, truth = uncertainty[rows], predicted[rows], labels[rows]
         return {
@@ -99,7 +107,7 @@ def _holdout_f1(uncertainty: Array, predicted: Array, labels: Array) -> dict[str
             for percent in HOLDOUT_PERCENTS
         }
 
-    return bootstrap(statistics, len(labels))
+    return bootstrap(statistics, len(labels), groups=groups)
 
 
 def _holding_out(

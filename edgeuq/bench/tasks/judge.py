@@ -7,6 +7,7 @@ from edgeuq.arrays import Array
 from edgeuq.bench.intervals import Resampled, bootstrap, share
 from edgeuq.bench.results import Estimate, Point, Quality
 from edgeuq.uncertainty import metrics
+from edgeuq.uncertainty.evidence import Groups, among
 from edgeuq.uncertainty.scores import Scores
 
 PerRow = dict[str, Array]  # each [rows]
@@ -22,6 +23,8 @@ class Outcomes:
 
     measures: PerRow
     answers: PerRow  # the task's own columns; none without labels
+    groups: Groups = None
+    unknown: Array | None = None  # [rows], bool: with a label that the model lacks
 
 
 @dataclass(frozen=True)
@@ -58,7 +61,7 @@ class Judge:
     wrong_means: str = ""  # a sentence, where that is not plain
 
 
-def finding_errors(uncertainty: Array, wrong: Array) -> dict[str, Resampled]:
+def finding_errors(uncertainty: Array, wrong: Array, groups: Groups = None) -> dict[str, Resampled]:
     levels = metrics.tie_levels(uncertainty)
 
     def statistics(rows: Array) -> dict[str, float]:
@@ -69,21 +72,25 @@ def finding_errors(uncertainty: Array, wrong: Array) -> dict[str, Resampled]:
             for percent in HOLDOUT_PERCENTS
         }
 
-    return bootstrap(statistics, len(wrong))
+    return bootstrap(statistics, len(wrong), groups=groups)
 
 
-def decision_figures(columns: PerRow, correct: Array) -> dict[str, Estimate]:
+def decision_figures(columns: PerRow, correct: Array, groups: Groups) -> dict[str, Estimate]:
     figures = {}
     if "covered" in columns:
-        figures["coverage"] = share(columns["covered"])
+        figures["coverage"] = share(columns["covered"], groups)
     if "accepted" in columns:
-        figures |= deferral_figures(columns["accepted"], ~correct)
+        figures |= deferral_figures(columns["accepted"], ~correct, groups)
     return figures
 
 
-def deferral_figures(accepted: Array, wrong: Array) -> dict[str, Estimate]:
-    errors = {"accepted_error": share(wrong[accepted])} if accepted.any() else {}
-    return {"accepted": share(accepted)} | errors
+def deferral_figures(accepted: Array, wrong: Array, groups: Groups) -> dict[str, Estimate]:
+    errors = (
+        {"accepted_error": share(wrong[accepted], among(groups, accepted))}
+        if accepted.any()
+        else {}
+    )
+    return {"accepted": share(accepted, groups)} | errors
 
 
 def risk_curve(uncertainty: Array, wrong: Array) -> tuple[Point, ...]:

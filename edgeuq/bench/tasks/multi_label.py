@@ -18,6 +18,7 @@ from edgeuq.bench.tasks.judge import (
     risk_curve,
 )
 from edgeuq.tasks.multi_label.metrics import f1_scores, gaps_by_bin, recalls
+from edgeuq.uncertainty.evidence import Groups, among
 from edgeuq.uncertainty.metrics import reliability
 from edgeuq.uncertainty.scores import Scores
 
@@ -42,9 +43,10 @@ def reduce(scores: Scores, truth: Array) -> PerRow:
 
 
 def judge(outcomes: Outcomes, truth: Array, names: Sequence[str], thorough: bool) -> Judgement:
-    columns = outcomes.answers
+    columns, groups = outcomes.answers, outcomes.groups
     predicted, chances = columns["predicted"], columns["probabilities"].astype(np.float64)
     wrong = (predicted != truth).any(axis=1)
+    wrong |= False if outcomes.unknown is None else outcomes.unknown
     hits, sizes = (predicted & truth).astype(np.float32), predicted.astype(np.float32) + truth
     means = [name for name in ("nll", "brier", "set_size") if name in columns]
 
@@ -53,19 +55,26 @@ def judge(outcomes: Outcomes, truth: Array, names: Sequence[str], thorough: bool
         f1 = f1_scores(*(np.float64(1) * (times @ each) for each in (hits, sizes)))
         return f1 | {name: columns[name][rows].mean() for name in means}
 
-    overall = bootstrap(statistics, len(truth))
+    overall = bootstrap(statistics, len(truth), groups=groups)
     figures = {name: each.estimate() for name, each in overall.items()}
-    figures |= {"exact_match": share(~wrong), "ece": _calibration_error(chances, truth)}
+    figures |= {
+        "exact_match": share(~wrong, groups),
+        "ece": _calibration_error(chances, truth, groups),
+    }
     if "set" in columns and truth.any():
         held = recalls(columns["set"], truth)
-        mean = bootstrap(lambda rows: {"coverage": held[rows].mean()}, len(held))
+        mean = bootstrap(
+            lambda rows: {"coverage": held[rows].mean()},
+            len(held),
+            groups=among(groups, np.flatnonzero(truth.any(axis=1))),
+        )
         figures["coverage"] = mean["coverage"].estimate()
     resampled: dict[tuple[str, str | None], Resampled] = {
         (name, None): each for name, each in overall.items()
     }
     measures = {}
     for measure, uncertainty in outcomes.measures.items():
-        found = finding_errors(uncertainty, wrong)
+        found = finding_errors(uncertainty, wrong, groups)
         resampled |= {(metric, measure): each for metric, each in found.items()}
         measures[measure] = MeasureQuality(
             metrics={metric: each.estimate() for metric, each in found.items()},
@@ -73,7 +82,7 @@ def judge(outcomes: Outcomes, truth: Array, names: Sequence[str], thorough: bool
         )
     counts, claimed, found_true = (e.tolist() for e in reliability(chances.ravel(), truth.ravel()))
     quality = Quality(
-        metrics=figures | decision_figures(columns, ~wrong),
+        metrics=figures | decision_figures(columns, ~wrong, groups),
         curves={
             "reliability": tuple(map(Point, claimed, found_true, counts)),
             "set_size": _set_sizes(chances, truth),
@@ -92,15 +101,16 @@ def judge(outcomes: Outcomes, truth: Array, names: Sequence[str], thorough: bool
     return Judgement(quality, resampled, wrong)
 
 
-def _calibration_error(chances: Array, truth: Array) -> Estimate:
+def _calibration_error(chances: Array, truth: Array, groups: Groups) -> Estimate:
     """A row's labels are not independent, so whole rows are resampled."""
     count, gaps = len(truth), gaps_by_bin(chances, truth) / len(truth)
     observed = gaps.sum(axis=0)
 
     def error(rows: Array) -> dict[str, float]:
-        return {"error": np.abs(np.bincount(rows, minlength=count) @ gaps - observed).sum()}
+        times = np.bincount(rows, minlength=count) * (count / len(rows))
+        return {"error": np.abs(times @ gaps - observed).sum()}
 
-    return within_noise(float(np.abs(observed).sum()), error, count)
+    return within_noise(float(np.abs(observed).sum()), error, count, groups)
 
 
 def _set_sizes(chances: Array, truth: Array) -> tuple[Point, ...]:

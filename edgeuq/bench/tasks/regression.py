@@ -13,6 +13,7 @@ from edgeuq.tasks.regression.metrics import (
     pinball_losses,
     root_mean_squared_error,
 )
+from edgeuq.uncertainty.evidence import Groups
 from edgeuq.uncertainty.scores import Scores
 
 _LEVELS = np.arange(1, 20) / 20
@@ -38,7 +39,7 @@ def reduce(scores: Scores, targets: Array) -> PerRow:
 
 
 def judge(outcomes: Outcomes, targets: Array, names: Sequence[str], thorough: bool) -> Judgement:
-    columns = outcomes.answers
+    columns, groups = outcomes.answers, outcomes.groups
     predicted = columns["predicted"]
     means = [name for name in ("nll", "pinball", "interval_width") if name in columns]
     overall = bootstrap(
@@ -47,21 +48,22 @@ def judge(outcomes: Outcomes, targets: Array, names: Sequence[str], thorough: bo
             | {name: columns[name][rows].mean() for name in means}
         ),
         len(targets),
+        groups=groups,
     )
     figures = {name: each.estimate() for name, each in overall.items()}
     resampled: dict[tuple[str, str | None], Resampled] = {
         (name, None): each for name, each in overall.items()
     }
     if "covered" in columns:
-        figures["interval_coverage"] = share(columns["covered"])
+        figures["interval_coverage"] = share(columns["covered"], groups)
     if "nll" not in columns:
         return Judgement(Quality(metrics=figures), resampled)
-    figures["quantile_error"] = _quantile_error(columns["quantiles_below"])
+    figures["quantile_error"] = _quantile_error(columns["quantiles_below"], groups)
     quality = Quality(metrics=figures, curves=_interval_curves(columns, targets - predicted))
     return Judgement(quality, resampled)
 
 
-def _quantile_error(quantiles_below: Array) -> Estimate:
+def _quantile_error(quantiles_below: Array, groups: Groups) -> Estimate:
     """The mean gap between a level and the share of targets at or under its quantile.
 
     As with ECE, noise only adds to it, so its interval comes from the error of those shares.
@@ -75,7 +77,7 @@ def _quantile_error(quantiles_below: Array) -> Estimate:
     observed = shares(np.arange(count))
     value = float(np.abs(observed - _LEVELS).mean())
     return within_noise(
-        value, lambda rows: {"error": np.abs(shares(rows) - observed).mean()}, count
+        value, lambda rows: {"error": np.abs(shares(rows) - observed).mean()}, count, groups
     )
 
 

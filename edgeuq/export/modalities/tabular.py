@@ -2,8 +2,10 @@
 
 import dataclasses
 import math
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, cast
 
 import numpy as np
@@ -12,7 +14,7 @@ import torch
 from edgeuq.arrays import Array
 from edgeuq.errors import EdgeuqError
 from edgeuq.export.assumptions import Assumption
-from edgeuq.export.examples import EXAMPLE_ROWS, example_arrays, example_rows
+from edgeuq.export.examples import EXAMPLE_ROWS, example_arrays
 from edgeuq.export.modalities.plan import (
     InputEvidence,
     InputExport,
@@ -24,8 +26,13 @@ from edgeuq.export.preprocess_file import ScalingKeys, preprocess_fault
 from edgeuq.export.sources.onnx_files import SCIKIT_LEARN
 from edgeuq.export.tracing.source_model import Argument
 from edgeuq.modalities.modality import ModelInput
+from edgeuq.modalities.sources import read_all
 from edgeuq.modalities.tabular.preprocessor import NumberPreprocessor, NumberSettings
+from edgeuq.modalities.tabular.reader import NumberReader
+from edgeuq.modalities.tabular.values import are_feature_names, column_names
+from edgeuq.modalities.tensors import row_width
 from edgeuq.spelling import option
+from edgeuq.tables import ReadOptions
 from edgeuq.tables.columns import LABEL_NAMES, WEAK_LABEL_NAMES, fold
 
 _ROWS_TO_TRACE_WITH = 64
@@ -56,7 +63,13 @@ def _plan(given: InputEvidence) -> tuple[InputPlan, Any]:
         inputs = _inputs_from_model(model.arguments(), model.first_layer(), declared)
     plan = _plan_numbers(inputs, declared, source.form == SCIKIT_LEARN)
     if rows is None and example is not None:
-        rows = example_rows(example, plan.modality.reader, given.reading)
+        reader = cast(NumberReader, plan.modality.reader)
+        rows, names = _named_example(example, reader, given.reading)
+        if not reader.features and are_feature_names(names, row_width(inputs)):
+            named = dataclasses.replace(declared, features=names)
+            plan = _plan_numbers(inputs, named, source.form == SCIKIT_LEARN)
+            said = _assumption("the example has its columns in the model's order", '"features"')
+            plan = dataclasses.replace(plan, assumed=(said, *plan.assumed))
 
     attempts = [plan.inputs]
     if len(inputs) == 1 and np.dtype(inputs[0].dtype).kind != "f":  # whole numbers, saved as such
@@ -69,6 +82,15 @@ def _plan(given: InputEvidence) -> tuple[InputPlan, Any]:
     raise EdgeuqError(
         f"The model does not run on rows of shape {shapes}: {failure}. {_needs_example()}"
     )
+
+
+def _named_example(
+    example: Any, reader: NumberReader, reading: ReadOptions
+) -> tuple[Any, tuple[str, ...]]:
+    if not isinstance(example, str | os.PathLike):
+        return example[:EXAMPLE_ROWS], column_names(example, reader, reading)
+    rows = read_all(Path(example), reader, reading, limit=EXAMPLE_ROWS)
+    return rows.inputs, rows.columns
 
 
 def _with_example(plan: InputPlan, rows: Any) -> InputPlan:

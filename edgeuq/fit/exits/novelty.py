@@ -2,14 +2,16 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from edgeuq.arrays import Array
-from edgeuq.bundle import Bundle, Manifest, Part, update_bundle
-from edgeuq.bundle.parts import pack_part
-from edgeuq.fit.distances import default_measure, fit_distances
+from edgeuq.bundle import Bundle, Manifest, Part
+from edgeuq.bundle.parts import pack_part, store_parts
+from edgeuq.fit.distances import clusters_of, default_measure, fit_distances
 from edgeuq.runtime import fitted_parts
 from edgeuq.runtime.early_exit import EveryExitEngine, StagedEngine
 from edgeuq.runtime.encoded import hashes_of
@@ -48,14 +50,13 @@ def fit_exit_novelty(
     staged.novelty = ExitNovelty(by_exit=by_exit, gate=_GATE, ranks=np.array([[0.0, 1], [0, 1]]))
     methods = tuple(staged.method(Sampling(name)) for name in staged.methods)
     drawn = draw_all(staged, held_out, methods, (NOVELTY_AT_EXIT,), show)
+    distances = staged.novelty.distance(drawn[0].views)
     return replace(
-        staged.novelty,
-        ranks=rank_table(drawn[0].views[NOVELTY_AT_EXIT][:, 0]),
+        staged.novelty.ranked(distances, held_out.groups, len(drawn[0].cut)),
         measure_ranks={
             name: rank_table(default_measure(method, draws, bundle.manifest.labels))
             for name, method, draws in zip(staged.methods, methods, drawn, strict=True)
         },
-        held_out_rows=len(held_out),
     )
 
 
@@ -64,10 +65,18 @@ def packed(bundle: Bundle, fit: ExitNovelty, hashes: Array) -> tuple[Part, bytes
     return pack_part(fitted_parts.EXIT_NOVELTY, key, fit, hashes)
 
 
+def origin_of_ranks(held_out_hashes: Array, is_new: bool) -> dict[str, Any]:
+    """The fields of a `Novelty` that say among which rows it ranks."""
+    return {"ranked_only": np.unique(held_out_hashes)} if is_new else {"ranked_among": "training"}
+
+
 def add_exit_novelty(
-    bundle: Bundle, like: Engine, known: Rows, held_out: Rows, show: ShowStep
+    bundle: Bundle, like: Engine, known: Rows, held_out: Rows, is_new: bool, show: ShowStep
 ) -> None:
-    """For new exits in a bundle that has novelty. The classes are the model's own predictions."""
+    """For new exits in a bundle that has novelty. The classes are the model's own predictions.
+
+    `is_new` says that the held-out rows were given as such, and are no part of the training file.
+    """
     known = known.take(shuffled(len(known), "exits.novelty")[:_MOST_KNOWN_ROWS])
     with bundle.loading():
         engine = EveryExitEngine(bundle, like.device, like.threads, like.budget)
@@ -75,9 +84,9 @@ def add_exit_novelty(
     (draws,), (others,) = (
         draw_all(engine, each, methods, views, show) for each in (known, held_out)
     )
-    classes = draws.noise_free.argmax(axis=1)
+    classes = clusters_of(draws.noise_free.argmax(axis=1), hashes_of(known.inputs))
     fit = fit_exit_novelty(engine, draws.views, classes, others.views, held_out, show)
-    fit = replace(fit, ranked_only=hashes_of(held_out.inputs))
+    fit = replace(fit, **origin_of_ranks(hashes_of(held_out.inputs), is_new))
     part = packed(
         bundle, fit, np.concatenate([hashes_of(known.inputs), hashes_of(held_out.inputs)])
     )
@@ -85,21 +94,13 @@ def add_exit_novelty(
 
 
 def store_novelty(
-    bundle: Bundle, new: Sequence[tuple[Part, bytes]], output: Path | None, force: bool
+    bundle: Bundle,
+    packed: Sequence[tuple[Part, bytes]],
+    output: Path | None,
+    force: bool,
+    columns: tuple[str, ...] = (),
 ) -> bool:
-    """In one swap. Says whether a calibration lapsed, which other gates before it make happen."""
-    gates = [part.file for part, _ in new if part.kind == fitted_parts.EXIT_NOVELTY]
-    replaced = [(part.kind, part.fitted_to) for part, _ in new]
-
-    def has_lapsed(part: Part) -> bool:
-        is_of_exits = fitted_parts.EXITS in part.fitted_to and "method" in part.fitted_to
-        return is_of_exits and gates not in ([], [part.fitted_to.get(fitted_parts.NOVELTY)])
-
-    def change(manifest: Manifest) -> Manifest:
-        kept = (part for part in manifest.parts if (part.kind, part.fitted_to) not in replaced)
-        parts = (*(part for part in kept if not has_lapsed(part)), *(part for part, _ in new))
-        return replace(manifest, parts=parts)
-
-    files = {part.file: content for part, content in new}
-    update_bundle(bundle, files, change, output=output, force=force)
-    return any(map(has_lapsed, bundle.manifest.parts))
+    """In one swap. Says whether a calibration of early exit lapsed."""
+    lapse = partial(fitted_parts.without_lapsed_gates, new=[part for part, _ in packed])
+    store_parts(bundle, packed, output, force, columns=columns, first=lapse)
+    return lapse(bundle.manifest).parts != bundle.manifest.parts

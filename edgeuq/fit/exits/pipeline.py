@@ -10,8 +10,8 @@ import numpy as np
 
 from edgeuq.arrays import Array
 from edgeuq.backports import catch_warnings
-from edgeuq.bundle import Bundle, BundlePath, EarlyExit, Manifest, open_snapshot, update_bundle
-from edgeuq.bundle.parts import check_output, pack_part
+from edgeuq.bundle import Bundle, BundlePath, EarlyExit, Manifest, open_snapshot
+from edgeuq.bundle.parts import check_output, pack_part, store_parts
 from edgeuq.errors import EdgeuqWarning, OptionError, RowError, needs_extra, warn
 from edgeuq.fit.exits.novelty import add_exit_novelty
 from edgeuq.fit.exits.thresholds import (
@@ -26,19 +26,23 @@ from edgeuq.fit.exits.thresholds import (
 from edgeuq.runtime import fitted_parts
 from edgeuq.runtime.encoded import hashes_of
 from edgeuq.runtime.engine import Engine
-from edgeuq.runtime.inputs import GivenRows, ShowStep, file_of, read_given, read_truth
+from edgeuq.runtime.inputs import (
+    GivenGroups,
+    GivenRows,
+    ShowStep,
+    file_of,
+    read_given,
+    read_truth,
+    with_groups,
+)
 from edgeuq.runtime.loader import LoadOptions, open_engine
 from edgeuq.spelling import option
 from edgeuq.tables import ReadOptions, Rows
 from edgeuq.uncertainty.distributions import sigmoid
-from edgeuq.uncertainty.evidence import HoldOut
 from edgeuq.uncertainty.exits import DISSENT, EXIT, dissent
+from edgeuq.uncertainty.groups import HoldOut, copies_among
 from edgeuq.uncertainty.options import check_share
 from edgeuq.uncertainty.summary import Draws
-
-if TYPE_CHECKING:
-    from edgeuq.fit.exits.study import Study
-
 
 if TYPE_CHECKING:
     from edgeuq.fit.exits.study import Study
@@ -77,6 +81,7 @@ def fit_exits(
     bundle: BundlePath = None,
     *,
     holdout: GivenRows | None = None,
+    groups: GivenGroups = None,
     agreement: float = 0.98,
     output: BundlePath = None,
     force: bool = False,
@@ -99,12 +104,18 @@ def fit_exits(
     with needs_extra("export", "Fitting exits"):
         from edgeuq.fit.exits.study import study_exits
     engine = open_engine(opened, LoadOptions(device, threads, max_batch_tokens))
-    training, held_out = read_rows(engine, data, holdout, agreement, reading)
+    training, held_out = read_rows(engine, data, holdout, agreement, reading, groups)
     study = study_exits(engine, training, held_out, on_progress)
-    fitted = store_exits(study, held_out.truth, agreement, target, force)
+    taught = hashes_of(training.inputs) if holdout is not None else study.row_hashes
+    fitted = store_exits(study, held_out.truth, agreement, target, force, taught, training.columns)
     if fitted_parts.novelty_part(opened):
         add_exit_novelty(
-            open_snapshot(target or opened.folder), engine, training, held_out, on_progress
+            open_snapshot(target or opened.folder),
+            engine,
+            training,
+            held_out,
+            holdout is not None,
+            on_progress,
         )
     return fitted
 
@@ -137,15 +148,21 @@ def read_rows(
     holdout: GivenRows | None,
     agreement: float,
     reading: ReadOptions | None,
+    groups: GivenGroups = None,
 ) -> tuple[Rows, Rows]:
     """The rows that train the heads, and the other rows that set the threshold."""
     manifest = engine.bundle.manifest
-    rows = _read(data, manifest, reading)
+    reading, groups = with_groups(reading, groups)
+    rows = _read(data, manifest, reading, groups)
     needed = rows_needed(agreement)
     if holdout is None:
-        training, held_out = map(rows.take, replace(_HOLD_OUT, fewest=needed).split(len(rows)))
+        together = copies_among(hashes_of(rows.inputs)) if rows.groups is None else rows.groups
+        stay, held = replace(_HOLD_OUT, fewest=needed).split(len(rows), together)
+        training, held_out = rows.take(stay), rows.take(np.sort(held))  # in which neighbours show
     else:
-        held_out = _read(holdout, manifest, reading)
+        held_out = _read(
+            holdout, manifest.with_columns(rows.columns), reading, reading.group_column
+        )
         in_both = np.isin(hashes_of(rows.inputs), hashes_of(held_out.inputs))
         training = rows.take(np.flatnonzero(~in_both))
     if len(training) < _FEWEST_TRAINING_ROWS or len(held_out) < needed:
@@ -154,12 +171,17 @@ def read_rows(
             f"{_FEWEST_TRAINING_ROWS} others to train on, and there are {len(held_out):,} and "
             f"{len(training):,}. Give more, and better thousands."
         )
+    if held_out.groups is not None and (count := len(np.unique(held_out.groups))) < needed:
+        raise RowError(
+            f"Too few groups: an agreement of {agreement} needs {needed:,} to hold out, and there "
+            f"are {count:,}. Give more, or ask for less agreement."
+        )
     return training, held_out
 
 
-def _read(given: GivenRows, manifest: Manifest, reading: ReadOptions | None) -> Rows:
+def _read(given: GivenRows, manifest: Manifest, reading: ReadOptions, groups: GivenGroups) -> Rows:
     """With their truth, if every row has one of the model's labels. The fit itself needs none."""
-    rows = read_given(given, manifest, reading, labelled=False, takes_encoded=False)
+    rows = read_given(given, manifest, reading, labelled=False, takes_encoded=False, groups=groups)
     if (path := file_of(given)) is None or path.is_file() or path.is_dir():  # a pipe is read once
         with suppress(RowError), catch_warnings(action="ignore", category=EdgeuqWarning):
             labelled = read_given(given, manifest, reading)
@@ -169,9 +191,15 @@ def _read(given: GivenRows, manifest: Manifest, reading: ReadOptions | None) -> 
 
 
 def store_exits(
-    study: "Study", truth: Array | None, agreement: float, output: Path | None, force: bool
+    study: "Study",
+    truth: Array | None,
+    agreement: float,
+    output: Path | None,
+    force: bool,
+    taught: Array | None = None,
+    columns: tuple[str, ...] = (),
 ) -> FittedExits:
-    """`truth` is that of the held-out rows."""
+    """`truth` is that of the held-out rows, and `taught` has the training rows' hashes."""
     rules = _choose_rules(study, sorted({agreement, *_SHOWN_AGREEMENTS}, reverse=True))
     if (rule := rules.get(agreement)) is None:
         least = max((each for each in rules if each < agreement), default=None)
@@ -197,7 +225,7 @@ def store_exits(
         dropped=tuple(study.depths[:-1][~rule.is_open].tolist()),
         trades=(_full_model(study, truth), *trades.values()),
     )
-    _store(study, rule, agreement, output, force)
+    _store(study, rule, agreement, output, force, taught, columns)
     if fitted.speed_up < _LEAST_SPEED_UP:
         warn(
             "Expect no speed-up: the exits cost about as much as they save, or more. Score "
@@ -221,7 +249,7 @@ def _trade(study: "Study", rule: Rule, agreement: float, truth: Array | None) ->
     early, full = study.held_out.times(rule, study.costs)
     trade = Trade(
         agreement=agreement,
-        held_out_agreement=1 - study.held_out.disagreements(rule) / len(full),
+        held_out_agreement=1 - study.held_out.disagreements(rule).total_events / len(full),
         speed_up=study.held_out.speed_up(rule, study.costs),
         p95_ratio=float(np.percentile(early, 95) / np.percentile(full, 95)),
     )
@@ -233,7 +261,15 @@ def _full_model(study: "Study", truth: Array | None) -> Trade:
     return with_uncertainty(Trade(agreement=None), study.bundle.manifest, draws, truth)
 
 
-def _store(study: "Study", rule: Rule, agreement: float, output: Path | None, force: bool) -> None:
+def _store(
+    study: "Study",
+    rule: Rule,
+    agreement: float,
+    output: Path | None,
+    force: bool,
+    taught: Array | None,
+    columns: tuple[str, ...],
+) -> None:
     scales = logit_scales(rule.taken(study.held_out.margins), study.exit_logits, study.full_logits)
     heads = zip(study.heads.items(), rule.is_open, strict=True)
     staged = study.trunk.staged(
@@ -245,7 +281,8 @@ def _store(study: "Study", rule: Rule, agreement: float, output: Path | None, fo
     )
     plan = replace(plan, dissent_weight=DISSENT_WEIGHT) if plan.student else plan
     key = fitted_parts.exits_key(plan)
-    part, hashes = pack_part(fitted_parts.EXITS, key, {}, study.row_hashes)
+    records = [] if taught is None else [fitted_parts.training_part(taught)]
+    records.append(pack_part(fitted_parts.EXITS, key, {}, study.row_hashes))
 
     def change(manifest: Manifest) -> Manifest:
         # What was fitted to other exits would never apply again.
@@ -255,10 +292,11 @@ def _store(study: "Study", rule: Rule, agreement: float, output: Path | None, fo
             if each.kind != fitted_parts.EXITS
             and each.fitted_to.get(fitted_parts.EXITS) in (None, key[fitted_parts.EXITS])
         ]
-        return replace(manifest, early_exit=plan, parts=(*kept, part))
+        return replace(manifest, early_exit=plan, parts=tuple(kept))
 
-    files = staged.files | {part.file: hashes}
-    update_bundle(study.bundle, files, change, output=output, force=force)
+    store_parts(
+        study.bundle, records, output, force, columns=columns, files=staged.files, first=change
+    )
 
 
 def logit_scales(taken: Array, exit_logits: Array, full_logits: Array) -> Array:

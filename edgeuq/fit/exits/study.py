@@ -32,8 +32,8 @@ from edgeuq.runtime.inputs import ShowStep
 from edgeuq.spelling import option
 from edgeuq.tables import Rows
 from edgeuq.tables.rows import row_hashes
-from edgeuq.uncertainty.evidence import HoldOut
 from edgeuq.uncertainty.exits import exit_output
+from edgeuq.uncertainty.groups import HoldOut, copies_among, find_groups, numbered
 from edgeuq.uncertainty.samplers import Sampling
 
 _MOST_KEPT_VALUES = 2**31  # 4 GB of the blocks' outputs; rows beyond that are left out
@@ -73,7 +73,7 @@ def study_exits(engine: Engine, training: Rows, held_out: Rows, show: ShowStep) 
     examined = _prepare(engine, held_out)
     for prepared in (_prepare(engine, training), examined):
         warn_of_truncation(engine, prepared.truncated, prepared.count)
-    teaching, tuning = map(training.take, _TUNING.split(len(training)))
+    teaching, tuning = map(training.take, _TUNING.split(len(training), training.groups))
     with tempfile.TemporaryDirectory() as folder:
         scratch = Path(folder)
         trunk = open_trunk(bundle, _probes(engine, examined), scratch)
@@ -91,6 +91,11 @@ def study_exits(engine: Engine, training: Rows, held_out: Rows, show: ShowStep) 
         show("Timing the exits", None)
         costs = time_exits(engine, trunk, heads, tuning, scratch)
     differs = exit_logits.argmax(axis=2) != full_logits.argmax(axis=1)
+    copies, answers = (
+        copies_among(row_hashes(held_out.inputs)),
+        numbered(full_logits.argmax(axis=1)),
+    )
+    grouping = find_groups(held_out.groups, copies, answers, -margins.mean(axis=0))
     return Study(
         bundle=bundle,
         trunk=trunk,
@@ -99,7 +104,7 @@ def study_exits(engine: Engine, training: Rows, held_out: Rows, show: ShowStep) 
         rows=len(teaching) + len(tuning),
         altered_rows=len(altered),
         tuning_margins=tuning_margins,
-        held_out=HeldOut(margins, differs, _sizes(examined)),
+        held_out=HeldOut(margins, differs, _sizes(examined), grouping.groups),
         exit_logits=exit_logits,
         full_logits=full_logits,
         row_hashes=np.concatenate([row_hashes(rows.inputs) for rows in (training, held_out)]),

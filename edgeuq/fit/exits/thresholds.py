@@ -18,8 +18,9 @@ from edgeuq.bundle import Manifest
 from edgeuq.calibration.method import MethodFit
 from edgeuq.errors import EdgeuqWarning, OptionError
 from edgeuq.tasks import OUTPUT_KINDS
-from edgeuq.uncertainty.evidence import CONFIDENCE, HoldOut, binomial_cdf
+from edgeuq.uncertainty.evidence import CONFIDENCE, Groups, Tally
 from edgeuq.uncertainty.exits import EXIT
+from edgeuq.uncertainty.groups import HoldOut
 from edgeuq.uncertainty.metrics import auroc
 from edgeuq.uncertainty.samplers import Sampling
 from edgeuq.uncertainty.summary import Draws
@@ -65,11 +66,11 @@ class HeldOut:
     margins: Array  # [exits, rows]
     differs: Array  # [exits, rows], bool: from the full model's answer
     sizes: Array  # [rows]: their tokens, or 1
+    groups: Groups = None
 
-    def disagreements(self, rule: Rule) -> int:
-        taken = rule.taken(self.margins)
-        (early,) = np.nonzero(taken < len(self.margins))
-        return int(self.differs[taken[early], early].sum())
+    def disagreements(self, rule: Rule) -> Tally:
+        differs = np.vstack([self.differs, np.zeros(len(self.sizes), bool)])
+        return Tally.of(differs[rule.taken(self.margins), np.arange(len(self.sizes))], self.groups)
 
     def times(self, rule: Rule, costs: Costs) -> tuple[Array, Array]:
         """Each row's time under the rule, and without exits."""
@@ -92,8 +93,7 @@ def choose_rule(
     """The fastest that passes, of rules that other rows laid out. None if none does."""
     passed = []
     for rule in rules:
-        chance = binomial_cdf(held_out.disagreements(rule), len(held_out.sizes), 1 - agreement)
-        if chance > 1 - CONFIDENCE:
+        if not held_out.disagreements(rule).shows(1 - agreement):
             break
         if (rule.taken(held_out.margins) < len(rule.is_open)).any():
             passed.append(rule)
@@ -157,11 +157,7 @@ def with_uncertainty(trade: Trade, manifest: Manifest, draws: Draws, truth: Arra
             fit.gather(slice(0, len(own)), draws.take(own))
             fit.tune()
             fit.judge(slice(0, len(own)), draws.take(own))
-        calibration, judged = fit.finish()[0], draws.take(other)
-        if calibration.exit_scales:
-            judged = calibration.exit_scales.apply(judged)
-        calibrator = calibration.calibrator if calibration.calibrator.size else None
-        summary = kind(judged, head.output, labels, calibrator)
+        calibration, summary = fit.finish()[0], fit.calibrated(draws.take(other))
         outcomes.append(task.outcomes(summary, truth[other]))
         with suppress(OptionError):  # where the limit cannot be shown, no row is accepted
             threshold = calibration.deferral_threshold(_MEASURE, MAX_ERROR)

@@ -1,23 +1,30 @@
 """The rows that a head is trained on, each encoded once."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
 from edgeuq.arrays import Array
+from edgeuq.bundle import Manifest
 from edgeuq.errors import OptionError, RowError
 from edgeuq.runtime.encoded import hashes_of
 from edgeuq.runtime.engine import Engine
 from edgeuq.runtime.inputs import (
+    GivenGroups,
     GivenRows,
     ShowStep,
     draw_all,
     name_of_rows,
+    no_labels,
     read_given,
-    require_truth,
+    read_truth,
+    read_with_holdout,
+    with_groups,
 )
+from edgeuq.spelling import option
 from edgeuq.tables import ReadOptions, Rows
-from edgeuq.uncertainty.evidence import HoldOut
+from edgeuq.uncertainty.evidence import Groups
+from edgeuq.uncertainty.groups import HoldOut, copies_among
 from edgeuq.uncertainty.samplers import Sampling
 
 _MIN_ROWS = 5  # on each side of a split
@@ -48,6 +55,8 @@ class Examples:
     known: TrainingSplit
     hashes: Array  # of the known rows
     ood: TrainingSplit | None = None
+    training_hashes: Array | None = None  # of those that were not given as held out
+    columns: tuple[str, ...] = ()
 
 
 def read_examples(
@@ -57,6 +66,7 @@ def read_examples(
     ood: GivenRows | None,
     reading: ReadOptions | None,
     show: ShowStep,
+    groups: GivenGroups = None,
 ) -> Examples:
     if "last" not in engine.bundle.manifest.encoders[0].views:
         raise OptionError(
@@ -64,15 +74,24 @@ def read_examples(
             "in a linear layer."
         )
     # Every file is read before any is encoded, so that a bad one costs no time.
-    files = [(data, 2)] if holdout is None else [(data, 1), (holdout, 1)]
-    known = [_read(engine, path, reading, sides, labelled=True) for path, sides in files]
-    novel = None if ood is None else _read(engine, ood, reading, 2, labelled=False)
-    encoded = [encode(engine, rows, truth, show) for rows, truth in known]
-    examples = Examples(
-        hold_out(encoded[0]) if holdout is None else TrainingSplit(*encoded),
-        np.concatenate([hashes_of(rows.inputs) for rows, _ in known]),
+    manifest = engine.bundle.manifest
+    rows, held_out = read_with_holdout(data, holdout, groups, manifest, reading)
+    files = [(rows, data, 2)] if held_out is None else [(rows, data, 1), (held_out, holdout, 1)]
+    known = [(each, _truth(each, manifest, given, sides)) for each, given, sides in files]
+    novel = None
+    if ood is not None:
+        named, reading = manifest.with_columns(rows.columns), with_groups(reading, groups)[0]
+        novel = _enough(read_given(ood, named, reading, labelled=False), ood, 2)
+    encoded = [encode(engine, each, truth, show) for each, truth in known]
+    hashes = [hashes_of(each.inputs) for each, _ in known]
+    together = copies_among(hashes[0], known[0][1]) if rows.groups is None else rows.groups
+    return Examples(
+        hold_out(encoded[0], together) if holdout is None else TrainingSplit(*encoded),
+        np.concatenate(hashes),
+        hold_out(encode(engine, novel, np.zeros(len(novel), np.int64), show)) if novel else None,
+        hashes[0],
+        rows.columns,
     )
-    return replace(examples, ood=hold_out(encode(engine, *novel, show))) if novel else examples
 
 
 def encode(engine: Engine, rows: Rows, truth: Array, show: ShowStep) -> Encoded:
@@ -80,20 +99,26 @@ def encode(engine: Engine, rows: Rows, truth: Array, show: ShowStep) -> Encoded:
     return Encoded(draws.views["last"], draws.noise_free, truth)
 
 
-def hold_out(rows: Encoded) -> TrainingSplit:
-    return TrainingSplit(*map(rows.take, _HOLD_OUT.split(len(rows))))
+def hold_out(rows: Encoded, groups: Groups = None) -> TrainingSplit:
+    stay, held = _HOLD_OUT.split(len(rows), groups)
+    if min(len(stay), len(held)) < _MIN_ROWS:
+        raise RowError(
+            f"These rows form too few groups to hold {_MIN_ROWS} rows out and train on as many. "
+            f"Give more, or other rows as {option('--holdout')}."
+        )
+    return TrainingSplit(rows.take(stay), rows.take(held))
 
 
-def _read(
-    engine: Engine, given: GivenRows, reading: ReadOptions | None, sides: int, *, labelled: bool
-) -> tuple[Rows, Array]:
-    manifest = engine.bundle.manifest
-    rows = read_given(given, manifest, reading, labelled=labelled)
+def _enough(rows: Rows, given: GivenRows, sides: int) -> Rows:
     if len(rows) < sides * _MIN_ROWS:
         raise RowError(
             f"Fitting needs {sides * _MIN_ROWS} rows, and {name_of_rows(given)} has "
             f"{len(rows)}. Give more, and better hundreds."
         )
-    if not labelled:
-        return rows, np.zeros(len(rows), np.int64)
-    return rows, require_truth(rows, manifest, given)
+    return rows
+
+
+def _truth(rows: Rows, manifest: Manifest, given: GivenRows, sides: int) -> Array:
+    if (truth := read_truth(_enough(rows, given, sides), manifest)) is None:
+        raise no_labels(given)
+    return truth

@@ -7,13 +7,13 @@ from pathlib import Path
 import numpy as np
 
 from edgeuq.arrays import Array
-from edgeuq.bundle import Bundle, BundlePath, Head, Manifest, open_snapshot, update_bundle
-from edgeuq.bundle.parts import check_output, pack_part
+from edgeuq.bundle import Bundle, BundlePath, Head, Manifest, open_snapshot
+from edgeuq.bundle.parts import check_output, pack_part, store_parts
 from edgeuq.errors import EdgeuqError, needs_extra, warn
 from edgeuq.fit.heads.examples import read_examples
 from edgeuq.fit.heads.recipe import make_recipe
 from edgeuq.runtime import fitted_parts
-from edgeuq.runtime.inputs import GivenRows, ShowStep
+from edgeuq.runtime.inputs import GivenGroups, GivenRows, ShowStep
 from edgeuq.runtime.loader import LoadOptions, open_engine
 from edgeuq.tables import ReadOptions
 from edgeuq.tasks import TASK_OF_KIND
@@ -40,6 +40,7 @@ def fit_head(
     bundle: BundlePath = None,
     *,
     holdout: GivenRows | None = None,
+    groups: GivenGroups = None,
     ood: GivenRows | None = None,
     members: int | None = None,
     anchored: bool = True,
@@ -77,7 +78,7 @@ def fit_head(
     with needs_extra("export", "Fitting a head"):
         from edgeuq.fit.heads.trainers import train_head
     engine = open_engine(opened, LoadOptions(device, threads, max_batch_tokens))
-    examples = read_examples(engine, data, holdout, ood, reading, on_progress)
+    examples = read_examples(engine, data, holdout, ood, reading, on_progress, groups)
     del engine  # training has no use for the encoder, or for its memory
     trained = train_head(recipe, examples, opened.manifest, on_progress)
 
@@ -85,7 +86,17 @@ def fit_head(
     draws = trained.draw(held_out)
     if not np.isfinite(draws.samples).all():
         raise EdgeuqError("The head's outputs are not finite. Check the files for extreme values.")
-    store_head(opened, method, trained.head, trained.content, examples.hashes, target, force)
+    store_head(
+        opened,
+        method,
+        trained.head,
+        trained.content,
+        examples.hashes,
+        target,
+        force,
+        examples.training_hashes,
+        examples.columns,
+    )
     plain = Draws(held_out.outputs[:, None], held_out.outputs)
     metric, of_model = _first_figure(opened.manifest.heads["softmax"].output, plain, held_out.truth)
     return FittedHead(
@@ -108,19 +119,24 @@ def store_head(
     hashes: Array,
     target: Path | None = None,
     force: bool = False,
+    training_hashes: Array | None = None,
+    columns: tuple[str, ...] = (),
 ) -> Bundle:
     """In one swap, which also drops whatever was fitted to an earlier head of that name."""
-    record, record_content = pack_part(fitted_parts.HEAD, {"method": method}, {}, hashes)
+    records = [] if training_hashes is None else [fitted_parts.training_part(training_hashes)]
+    records.append(pack_part(fitted_parts.HEAD, {"method": method}, {}, hashes))
     dropped: list[str] = []
 
     def change(manifest: Manifest) -> Manifest:
         stale = [part for part in manifest.parts if part.fitted_to.get("method") == method]
         dropped.extend(part.kind for part in stale)
-        parts = (*(part for part in manifest.parts if part not in stale), record)
+        parts = tuple(part for part in manifest.parts if part not in stale)
         return replace(manifest, heads=manifest.heads | {method: head}, parts=parts)
 
-    files = {head.graphs[0].file: content, record.file: record_content}
-    updated = update_bundle(bundle, files, change, output=target, force=force)
+    files = {head.graphs[0].file: content}
+    updated = store_parts(
+        bundle, records, target, force, columns=columns, files=files, first=change
+    )
     if fitted_parts.CALIBRATION in dropped:
         warn(
             f"The calibration of the earlier {method} head went with it. Calibrate the new one "

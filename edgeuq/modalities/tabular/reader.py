@@ -45,6 +45,7 @@ from edgeuq.tables.formats.header import (
 )
 from edgeuq.tables.numbers import NumberParser, Problems, is_number
 from edgeuq.tables.reader import Converter
+from edgeuq.tables.rows import named_aside
 from edgeuq.tables.table import Block, Cells, PlainLines, Table, show, show_all
 
 
@@ -137,8 +138,9 @@ class NumberReader(RowShape):
 
 def warn_of_order(names: Sequence[str]) -> None:
     warn(
-        f"The columns {show_all(names)} are read in that order, since the bundle has no feature "
-        f'names. To match by name, export with "features" in {option("--preprocess")}.'
+        f"The columns {show_all(names)} are read in that order, since the bundle has seen no "
+        f"names yet. It keeps those of {option('--example')}, of a fit or of a calibration, and "
+        "then matches columns by name."
     )
 
 
@@ -151,7 +153,7 @@ def _is_header(cells: list[str], spec: RowShape, options: ReadOptions) -> bool:
         return not spec.features and len(names - {""}) >= width
     # pandas numbers the columns that have no name: `,0,1,2` or `0,1,2,label`.
     others = {fold(cell) for cell in cells if not is_number(cell)}
-    allowed = {"", *LABEL_NAMES, *map(fold, [*options.keep, options.label_column or ""])}
+    allowed = {"", *LABEL_NAMES, *map(fold, named_aside(options))}
     counts_up = _counts_up([cell for cell in cells if is_number(cell)], width)
     return counts_up and others <= allowed and bool(others - {""} or not cells[0])
 
@@ -221,7 +223,7 @@ def named_by_comments(
 ) -> Layout:
     """With the names that a comment gives, if any does. The nearest to the data comes first."""
     wanted = set(map(fold, features))
-    asked = {fold(name) for name in (*options.keep, options.label_column) if name}
+    asked = set(map(fold, named_aside(options)))
     for comment in reversed(comments):
         for separator, names in _splits(comment, layout.width):
             folded = set(map(fold, names))

@@ -1,13 +1,14 @@
 """Python values as rows of numbers."""
 
 import math
-from collections.abc import Sequence, Set
+from collections.abc import Mapping, Sequence, Set
 from typing import Any
 
 import numpy as np
 
 from edgeuq.arrays import Array
-from edgeuq.errors import RowError
+from edgeuq.backports import catch_warnings
+from edgeuq.errors import EdgeuqWarning, RowError
 from edgeuq.modalities.tabular.reader import NumberReader, warn_of_order
 from edgeuq.modalities.tabular.shapes import RowShape, describe_row, wrong_width
 from edgeuq.modalities.values import Named, SomeRowsBad, as_named, listed
@@ -76,20 +77,42 @@ def _of_named(
     named: Named, reader: NumberReader, row_shape: tuple[int, ...], options: ReadOptions
 ) -> tuple[Array, Reasons]:
     width, names = math.prod(row_shape), named.names
-    exact = {name: at for at, name in enumerate(names)}
-    if reader.features and len(exact) == len(names) and exact.keys() >= {*reader.features}:
-        places = [exact[name] for name in reader.features]
-    elif not reader.features and _all_fit(named, row_shape) and not options.label_column:
-        places = list(range(len(names)))
-        if len(names) > 1:
-            warn_of_order(names)
-    else:
-        places = named.input_places(reader, options)
+    places = _places(named, reader, row_shape, options)
     if hasattr(named.source, "iloc") and len(places) == width:  # at once, as pandas is slow to ask
         table = np.atleast_2d(named.source.take(places, axis=named.source.ndim - 1))
         if table.dtype.kind in "fiub":
             return table.astype(np.float64), {}
     return _of_columns([named.column(at) for at in places], [names[at] for at in places], row_shape)
+
+
+def _places(
+    named: Named, reader: NumberReader, row_shape: tuple[int, ...], options: ReadOptions
+) -> list[int]:
+    exact = {name: at for at, name in enumerate(named.names)}
+    if reader.features and len(exact) == len(named.names) and exact.keys() >= {*reader.features}:
+        return [exact[name] for name in reader.features]
+    if reader.features or not _all_fit(named, row_shape) or options.label_column:
+        return named.input_places(reader, options)
+    if len(named.names) > 1:
+        warn_of_order(named.names)
+    return list(range(len(named.names)))
+
+
+def column_names(rows: Any, reader: NumberReader, options: ReadOptions) -> tuple[str, ...]:
+    """Of the inputs, for rows that have been read already. Empty where they have none."""
+    named = None if reader.features else as_named(rows, None)
+    if named is None or (named.is_one_row and not isinstance(rows, Mapping)):
+        return ()
+    with catch_warnings(action="ignore", category=EdgeuqWarning):
+        shape = tuple(size or 1 for size in reader.shape)
+        return tuple(named.names[at] for at in _places(named, reader, shape, options))
+
+
+def are_feature_names(names: Sequence[str], width: int) -> bool:
+    """pandas numbers the columns that have no name."""
+    return 1 < len(set(map(fold, names))) == len(names) == width and not all(
+        map(str.isdigit, names)
+    )
 
 
 def _all_fit(named: Named, row_shape: tuple[int, ...]) -> bool:

@@ -40,6 +40,12 @@ PAIR_NAMES = {
     "question1": "question2",
     "premise": "hypothesis",
 }
+# What a query or a question is paired with, in data for ranking and for answering.
+_ASKS = {"query", "question"}
+_REPLIES = {
+    *("passage", "passagetext", "paragraph", "context", "doc", "snippet", "candidate"),
+    *("answer", "response", "reply"),
+}
 
 _DEFAULTS = ReadOptions()
 _TAKEN = "a string, a list of strings, or a data frame or dicts with a `text` column"
@@ -65,7 +71,15 @@ class TextReader(OneColumnReader):
         # Naming the text alone is how a model without pairs reads a file that has them.
         if pair is None and (self.pairs or not options.text_column):
             usual = {"textpair", PAIR_NAMES.get(fold(names[text]), "textpair")}
-            if partners := [at for at in usual_columns(names, usual) if at != text]:
+            partners = [at for at in usual_columns(names, usual) if at != text]
+            if (
+                not partners
+                and self.pairs
+                and not options.text_column
+                and fold(names[text]) in _ASKS
+            ):
+                partners = [at for at in usual_columns(names, _REPLIES) if at not in columns.labels]
+            if partners:
                 pair = only_column(names, partners, "second text", "--pair-column")
         if pair is not None and not self.pairs:
             remedy = "Pass the first text's column alone"

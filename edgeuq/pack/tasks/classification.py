@@ -6,7 +6,7 @@ nearly equal numbers, so float32 keeps its relative precision however confident 
 
 from collections.abc import Mapping
 from functools import cached_property
-from typing import ClassVar
+from typing import ClassVar, cast
 
 import numpy as np
 import onnx_ir as ir
@@ -39,15 +39,30 @@ class LogitsNodes(SummaryNodes):
 
     @property
     def prediction(self) -> Term:
-        return self.mean.op("ArgMax", axis=-1)
+        return self._deciding.mean.op("ArgMax", axis=-1)
 
     @property
     def confidence(self) -> Term:
-        return self.mean.max(2)
+        if self._deciding is self:
+            return self.mean.max(2)
+        return self._deciding.is_top.choose(self.probabilities, 0.0).sum(2)
 
     @cached_property
     def least_confidence(self) -> Lifted:
+        if self._deciding is self:
+            return self._beside_top
+        agrees = (self._deciding.is_top & self.is_top).cast().max(2) > 0.0
+        others = agrees.choose(self._beside_top.scaled, 1.0 - self.confidence)
+        return Lifted(others, agrees.choose(self.lift, 0.0))
+
+    @cached_property
+    def _beside_top(self) -> Lifted:
         return Lifted(self.is_top.choose(0.0, self.mean).sum(2), self.lift)
+
+    @cached_property
+    def _deciding(self) -> "LogitsNodes":
+        """Whose likeliest class is the prediction."""
+        return cast(LogitsNodes, self.uncalibrated) if self.keeps_prediction else self
 
     @property
     def entropy(self) -> Lifted:
@@ -75,19 +90,19 @@ class LogitsNodes(SummaryNodes):
 
     @property
     def passed_over(self) -> Term:
-        return self.is_top.choose(PREDICTED, self.probabilities)
+        return self._deciding.is_top.choose(PREDICTED, self.probabilities)
 
     def covering(self, cover: Cover) -> dict[str, Term]:
         # A nonconformity near 1 is compared by its complement, which float32 can resolve.
         limits = cover.limits
         if cover.rule == "aps":
-            return {"set": self._aps_members(np.asarray(limits))}
-        others = ~self.is_top & (self.probabilities >= np.asarray(1.0 - limits))
-        if cover.keep_top:
-            return {"set": self.is_top | others}
-        # In float64, 1 - p is 0 for all that lie within half a step of 1.
-        fits = self.least_confidence.reported() <= np.asarray(limits + 2.0**-53)
-        return {"set": (self.is_top & fits) | others}
+            members = self._aps_members(np.asarray(limits))
+        else:
+            others = ~self.is_top & (self.probabilities >= np.asarray(1.0 - limits))
+            # In float64, 1 - p is 0 for all that lie within half a step of 1.
+            fits = self._beside_top.reported() <= np.asarray(limits + 2.0**-53)
+            members = (self.is_top & fits) | others
+        return {"set": members | self._deciding.is_top if cover.keep_top else members}
 
     @staticmethod
     def unresolved(expected: Mapping[str, Array], cover: Cover) -> Array:
@@ -147,7 +162,7 @@ class LogitsNodes(SummaryNodes):
         return -(probabilities * is_top.choose((-others).log1p(), probabilities.log())).sum(2)
 
     def _with_true_logs(self, lifted_entropy: Term) -> Lifted:
-        return Lifted(lifted_entropy + self.lift * self.least_confidence.scaled, self.lift)
+        return Lifted(lifted_entropy + self.lift * self._beside_top.scaled, self.lift)
 
     @cached_property
     def _entropy_of_samples(self) -> Lifted:

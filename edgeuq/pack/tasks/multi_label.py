@@ -28,16 +28,17 @@ class LabelNodes(SummaryNodes):
 
     @cached_property
     def prediction(self) -> Term:
-        return self._logits > 0.0
+        return (self._raw_logits if self.keeps_prediction else self._logits) > 0.0
 
     @property
     def confidence(self) -> Term:
-        return _log_sigmoid(self._logits.op("Abs")).sum(2).exp()
+        return _log_sigmoid(self._leads).sum(2).exp()
 
     @cached_property
     def least_confidence(self) -> Lifted:
         doubt = _Doubt(self._logits)
-        scaled = doubt.log_losses.sum(2)
+        behind = (-self._leads).at_least(0.0).sum(2) * doubt.lift.at_most(-_LIFTED_LOG).exp()
+        scaled = doubt.log_losses.sum(2) + behind
         total = scaled * (-doubt.lift).exp()
         series = 1.0 - total * (1 / 2 - total * (1 / 6 - total * (1 / 24 - total / 120.0)))
         direct = (1.0 - (-total).exp()) / total.at_least(_SERIES_BELOW)
@@ -87,6 +88,11 @@ class LabelNodes(SummaryNodes):
     @cached_property
     def _logits(self) -> Term:
         return self._calibrated(self._raw_logits)
+
+    @cached_property
+    def _leads(self) -> Term:
+        """Of each label's prediction. Biases can make one negative."""
+        return self.prediction.choose(self._logits, -self._logits)
 
     def _calibrated(self, logits: Term) -> Term:
         return (

@@ -61,12 +61,14 @@ class SummaryNodes(ABC):
         output: Output,
         calibrator: Array | None,
         raw_information: bool = False,
+        keeps_prediction: bool = False,
     ) -> None:
         self.draws = draws
         self.output = output
         self.width = output.width
         self.calibrator = calibrator
         self.raw_information = raw_information
+        self.keeps_prediction = keeps_prediction and calibrator is not None
 
     @cached_property
     def uncalibrated(self) -> "SummaryNodes":

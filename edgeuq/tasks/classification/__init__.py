@@ -8,19 +8,25 @@ from edgeuq.arrays import Array
 from edgeuq.errors import OptionError
 from edgeuq.spelling import option
 from edgeuq.tables import Rows
-from edgeuq.tables.labels import match_labels
+from edgeuq.tables.labels import UNKNOWN, match_labels
 from edgeuq.tables.table import show_some
-from edgeuq.tasks.classification.biases import tune_biases
-from edgeuq.tasks.classification.curves import PIECES, first_samples, is_curve, tune_curve
+from edgeuq.tasks.classification.curves import first_samples, is_curve
 from edgeuq.tasks.classification.dirichlet import Dirichlet
 from edgeuq.tasks.classification.metrics import (
     brier_losses,
     log_losses,
 )
 from edgeuq.tasks.classification.results import SET_RULES, Logits
-from edgeuq.tasks.task import Labels
-from edgeuq.uncertainty.calibration import Calibration, CalibrationOptions
-from edgeuq.uncertainty.conformal import Cover, class_limits, conformal_limit
+from edgeuq.tasks.classification.tuning import FAMILIES, tune
+from edgeuq.tasks.task import Labels, Truth, read_open_truth
+from edgeuq.uncertainty.calibration import Calibration, CalibrationOptions, Tuned
+from edgeuq.uncertainty.conformal import (
+    SHARE_ROUNDING,
+    UNCOVERABLE,
+    Cover,
+    class_limits,
+    conformal_limit,
+)
 from edgeuq.uncertainty.metrics import binned_gap, confidence_bins
 from edgeuq.uncertainty.options import ScoreOptions, check_choice
 from edgeuq.uncertainty.reference import HIGH, MOSTLY_HIGH
@@ -48,12 +54,17 @@ class Classification:
     def describe(self, output: Output, labels: Labels) -> str:
         return "a Dirichlet over " * (output.kind == "dirichlet") + show_some(labels)
 
-    def read_truth(self, written: Sequence[str], numbers: Array, labels: Labels) -> Array:
-        """Class indices."""
-        return match_labels(written, numbers, labels)
+    def read_truth(
+        self, written: Sequence[str], numbers: Array, labels: Labels, strict: bool = True
+    ) -> Truth:
+        """Class indices, or `UNKNOWN`."""
+        classes = match_labels(written, numbers, labels, strict)
+        return Truth(classes, np.where(classes == UNKNOWN, np.array(written, object), ""))
 
-    def read_groups(self, rows: Rows, labels: Labels) -> Array | None:
-        return None if rows.labels is None else match_labels(rows.labels, rows.numbers, labels)
+    def read_clusters(self, rows: Rows, labels: Labels) -> Array | None:
+        if rows.labels is None:
+            return None
+        return read_open_truth(self, rows.labels, rows.numbers, labels).values
 
     def head_output(self, method: str, kind: str | None, labels: Labels, has_ood: bool) -> Output:
         kind = kind or ("dirichlet" if method == "prior" else "logits")
@@ -75,15 +86,16 @@ class Classification:
 
     def check_calibration(self, options: CalibrationOptions) -> None:
         check_choice("--sets", options.sets, SET_RULES)
-        check_choice("--calibrator", options.calibrator, (*PIECES, "bias"))
+        check_choice("--calibrator", options.calibrator, FAMILIES)
 
     def tuning_samples(self, raw: Logits, tuning_rows: int) -> Array:
         return first_samples(raw.draws.samples, tuning_rows)
 
-    def tune(self, raw: Logits, truth: Array, family: str) -> tuple[Array, str]:
-        if family == "bias":
-            return tune_biases(raw.draws.samples, truth)
-        return tune_curve(raw.draws.samples, truth, family)
+    def tune(self, raw: Logits, truth: Array, family: str, groups: Array) -> Tuned:
+        return tune(raw.draws.samples, truth, family, groups)
+
+    def misfit(self, summary: Logits, truth: Array) -> Array:
+        return np.nan_to_num(log_losses(summary.probabilities, truth))
 
     def stored_truth(self, truth: Array) -> Array:
         return truth
@@ -93,20 +105,24 @@ class Classification:
         if fit.calibrator.size and not (has_biases if fit.biased else is_curve(fit.calibrator)):
             yield "its calibrator is not one for logits"
         is_indices = fit.truth.dtype.kind == "i" and fit.truth.ndim == 1
-        if not is_indices or not np.isin(fit.truth, range(len(labels))).all():
+        if not is_indices or not np.isin(fit.truth, range(UNKNOWN, len(labels))).all():
             yield "it holds a class that the model does not have"
         if fit.sets not in SET_RULES:
             yield "its set rule is unknown"
 
     def cover(self, fit: Calibration, options: ScoreOptions, labels: Labels) -> Cover | None:
-        if options.coverage is None:
+        if (coverage := options.coverage) is None:
             return None
-        limits: Array | float
+        scores, groups = fit.nonconformity, fit.tested_groups
         if fit.per_class:
-            limits = class_limits(fit.nonconformity, fit.truth, len(labels), options.coverage)
-        else:
-            limits = conformal_limit(fit.nonconformity, options.coverage)
-        return Cover(limits, fit.sets, options.keep_top)
+            limits = class_limits(scores, fit.truth, len(labels), coverage, groups, SHARE_ROUNDING)
+            return Cover(limits, fit.sets, options.keep_top)
+        if (limit := conformal_limit(scores, coverage, groups, SHARE_ROUNDING)) >= UNCOVERABLE:
+            raise OptionError(
+                f"No set can reach a coverage of {coverage}: {np.mean(fit.truth == UNKNOWN):.1%} "
+                "of the calibration rows have a class that the model lacks. Ask for less."
+            )
+        return Cover(limit, fit.sets, options.keep_top)
 
     def answers(self, prediction: Array, labels: Labels) -> Array:
         names, places = np.unique(prediction, return_inverse=True)
@@ -129,6 +145,6 @@ class Classification:
         return {
             "accuracy": float(correct.mean()),
             "ECE": binned_gap(confidence_bins(confidence), correct - confidence),
-            "NLL": float(outcomes["nll"].mean()),
+            "NLL": float(np.nanmean(outcomes["nll"])),
             "Brier": float(outcomes["brier"].mean()),
         }

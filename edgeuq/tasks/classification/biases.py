@@ -13,18 +13,14 @@ from edgeuq.arrays import Array
 from edgeuq.tasks.classification.curves import (
     FREE_SLOPE,
     MAX_TEMPERATURE,
-    first_samples,
-    fit_curve,
     gaps_below_top,
-    name_temperature,
     row_losses,
+    slope_prior,
 )
+from edgeuq.uncertainty.distributions import softmax
+from edgeuq.uncertainty.groups import folds_of, simplest_near_best
 
 _PRIOR_PRECISIONS = (1e4, 100.0, 10.0, 3.0, 1.0, 0.3, 0.03)  # each fit starts from the one before
-_FOLDS = 5
-_FIT_VALUES, _FOLD_VALUES = 2**21, 2**18  # a larger K is represented by its first samples
-_ROW_VALUES = 2**22  # past this many logits of one sample, the first rows stand for the rest
-_FEWEST_ROWS = 100
 
 
 def apply_biases(logits: Array, calibrator: Array) -> Array:
@@ -32,35 +28,36 @@ def apply_biases(logits: Array, calibrator: Array) -> Array:
     return calibrated
 
 
-def tune_biases(logits: Array, labels: Array) -> tuple[Array, str]:
-    """The calibrator and its name. Rows must be in random order."""
-    rows = slice(max(_ROW_VALUES // logits.shape[2], _FEWEST_ROWS))
-    logits, labels = logits[rows], labels[rows]
-    few = first_samples(logits, len(logits), _FOLD_VALUES)
-    start = np.append(fit_curve(few, labels, 1)[1], np.zeros(logits.shape[2]))
-    precision = _choose_precision(few, labels, start)
-    fitted = fit_biases(first_samples(logits, len(logits), _FIT_VALUES), labels, start, precision)
-    biases = f"biases {fitted[1:].min():.2f} to {fitted[1:].max():.2f}"
-    return fitted, f"{name_temperature(fitted[0])}, {biases}"
+def miscounts_classes(logits: Array, labels: Array, fit: Array) -> bool:
+    """Whether the classes occur more or less often than their probabilities add up to.
+
+    This is cheap, and spares most calibrations a search for biases that would find nothing.
+    """
+    chances = softmax(apply_biases(logits, fit)).mean(axis=1)
+    surplus = np.bincount(labels, minlength=chances.shape[1]) - chances.sum(axis=0)
+    chi_square = (np.square(surplus) / ((chances * (1 - chances)).sum(axis=0) + 1)).sum()
+    return bool(chi_square > len(surplus) + 3 * np.sqrt(2 * len(surplus)))
 
 
-def _choose_precision(logits: Array, labels: Array, start: Array) -> float:
-    """From the strongest prior toward weaker ones, until one is clearly worse than the best."""
-    # Not stratified: every fold would then share each class's chance surplus, and reward its fit.
-    folds = np.arange(len(labels)) % _FOLDS
-    fits, losses = [start] * _FOLDS, {}
+def choose_precision(
+    logits: Array, labels: Array, start: Array, groups: Array
+) -> tuple[float, Array]:
+    """With its cross-validated losses. From the strongest prior, until one is clearly worse."""
+    folds = folds_of(groups)
+    fits, losses = dict.fromkeys(np.unique(folds), start), {}
     for precision in _PRIOR_PRECISIONS:
         losses[precision] = np.empty(len(labels))
-        for fold in range(_FOLDS):
+        for fold, before in fits.items():
             out = folds == fold
-            fits[fold] = fit_biases(logits[~out], labels[~out], fits[fold], precision)
+            fits[fold] = fit_biases(logits[~out], labels[~out], before, precision)
             losses[precision][out] = _losses(logits[out], labels[out], fits[fold])
         best = min(losses, key=lambda each: losses[each].sum())
         if losses[precision].sum() > losses[best].sum() + 2:
             break
-    gains = losses[_PRIOR_PRECISIONS[0]] - losses[best]
-    is_luck = gains.mean() <= gains.std() / len(gains) ** 0.5
-    return _PRIOR_PRECISIONS[0] if is_luck else best
+    chosen = simplest_near_best(
+        {each: losses[each] for each in (_PRIOR_PRECISIONS[0], best)}, groups
+    )
+    return chosen, losses[chosen]
 
 
 def fit_biases(logits: Array, labels: Array, start: Array, precision: float) -> Array:
@@ -69,7 +66,8 @@ def fit_biases(logits: Array, labels: Array, start: Array, precision: float) -> 
     steepest = max(start[0], FREE_SLOPE) if logits.shape[1] > 1 else MAX_TEMPERATURE
 
     def objective(fit: Array) -> float:
-        return float(_losses(logits, labels, fit).sum() + precision / 2 * fit[1:] @ fit[1:])
+        penalty = slope_prior(fit[0])[0] + precision / 2 * fit[1:] @ fit[1:]
+        return float(_losses(logits, labels, fit).sum() + penalty)
 
     fit, least = start, objective(start)
     for _ in range(100):
@@ -111,12 +109,13 @@ def _newton_step(
     shares = np.exp(of_label - np.logaddexp.reduce(of_label, axis=1, keepdims=True)).ravel()
 
     gaps -= np.vecdot(gaps, chances)[:, None]
-    slope, expected = shares @ gaps[truth], shares @ chances
+    _, pull, bend = slope_prior(fit[0])
+    slope, expected = shares @ gaps[truth] + pull, shares @ chances
     is_free = fit[0] > 1 / MAX_TEMPERATURE if slope > 0 else fit[0] < steepest
     surplus = expected - np.bincount(labels, minlength=classes) + precision * fit[1:]
     gradient = np.append(slope * is_free, surplus)
     cross = -np.einsum("r,rc,rc->c", shares, chances, gaps) * is_free
-    own = np.einsum("r,rc,rc,rc->", shares, chances, gaps, gaps) + 1e-9
+    own = np.einsum("r,rc,rc,rc->", shares, chances, gaps, gaps) + bend
 
     def times(step: Array) -> Array:
         biases = step[1:]

@@ -6,21 +6,21 @@ slope. One piece of slope 1 / T is temperature scaling. Any curve keeps the orde
 A fit takes logits [rows, K, classes]. The loss is the NLL of the mean of the K softmaxes.
 """
 
+import math
+
 import numpy as np
 
 from edgeuq.arrays import Array
-from edgeuq.errors import warn
 
 MAX_TEMPERATURE = 20.0  # and its inverse is the least
-PIECES = {"auto": (1, 3, 6), "temperature": (1,)}  # the candidates of each --calibrator
 FREE_SLOPE = 2.0  # past this, the samples of a row may be made into mere votes
-_FOLDS = 5
 _FEW_CLASSES = 16
-_ROWS_TO_BEND = 50  # for each piece
+# The precisions of a Gaussian prior on log(1 / T). Rows with few mistakes would drive T to 0, and
+# a model that is made too sure loses far more than one that is made too modest.
+_SHARPER, _SOFTER = 4.0, 1.0
 _STIFFNESS = 0.5  # the precision of a Gaussian prior on each slope, in units of 1 / T
-# Bounds on the logits that one fit reads. A larger K is represented by its first samples.
-_FIT_VALUES, _FOLD_VALUES = 2**22, 2**18
-_FOLD_ROW_VALUES = 2**20  # past this many logits of one sample, the first rows choose the pieces
+# A bound on the logits that one fit reads. A larger K is represented by its first samples.
+_FIT_VALUES = 2**22
 _VALUES_AT_ONCE = 2**18  # a fit takes several float64 copies of them for each piece
 
 
@@ -53,27 +53,10 @@ def is_curve(curve: Array) -> bool:
     return bool(starts[0] == 0 and (np.diff(starts) > 0).all() and (slopes > 0).all())
 
 
-def tune_curve(logits: Array, labels: Array, family: str = "auto") -> tuple[Array, str]:
-    """The curve that cross-validation chooses, and its name. Rows must be in random order."""
-    candidates = [n for n in PIECES[family] if n == 1 or n * _ROWS_TO_BEND <= len(labels)]
-    few = logits[: max(_FOLD_ROW_VALUES // logits.shape[2], max(candidates) * _ROWS_TO_BEND)]
-    few, known = first_samples(few, len(few), _FOLD_VALUES), labels[: len(few)]
-    pieces = _fewest_near_best({n: _cross_validated_losses(few, known, n) for n in candidates})
-    curve = fit_curve(first_samples(logits, len(logits)), labels, pieces)
-    if curve.shape[1] > 1:
-        return curve, f"curve of {curve.shape[1]} pieces"
-    return curve, name_temperature(curve[1, 0])
-
-
-def name_temperature(slope: float) -> str:
-    temperature = 1 / slope
-    if np.isclose(max(temperature, 1 / temperature), MAX_TEMPERATURE):
-        cause = "nearly all right" if temperature < 1 else "predicted no better than by chance"
-        warn(
-            f"The temperature stopped at its bound of {temperature:g}, as happens when the rows "
-            f"are {cause}. Check the labels, and calibrate on more rows that the model never saw."
-        )
-    return f"temperature {temperature:.3g}"
+def slope_prior(slope: float) -> tuple[float, float, float]:
+    """The penalty on 1 / T, its derivative, and a curvature that is never negative."""
+    precision, log = _SHARPER if slope > 1 else _SOFTER, math.log(slope)
+    return precision * log**2 / 2, precision * log / slope, precision / slope**2
 
 
 def fit_curve(logits: Array, labels: Array, pieces: int) -> Array:
@@ -81,10 +64,7 @@ def fit_curve(logits: Array, labels: Array, pieces: int) -> Array:
     if logits.shape[2] <= _FEW_CLASSES:  # NumPy is slow to sum over a short innermost axis
         logits = np.moveaxis(np.ascontiguousarray(np.moveaxis(logits, 2, 0)), 0, 2)
     parts, whole = _parts(logits), np.zeros(1)
-    slope, steepest = _descend(logits, labels, whole, np.ones(1), 0), np.array([MAX_TEMPERATURE])
-    # Where every row is right the loss has no minimum, and flattens before the bound.
-    if _total_loss(logits, labels, whole, steepest) <= _total_loss(logits, labels, whole, slope):
-        slope = steepest
+    slope = _descend(logits, labels, whole, np.ones(1), 0)
     margins = np.concatenate(
         [np.partition(gaps_below_top(logits[part]), 1, axis=2)[:, :, 1].copy() for part in parts]
     )
@@ -111,27 +91,15 @@ def _with_a_miss(logits: Array, labels: Array, margin: float) -> tuple[Array, Ar
     return np.concatenate([logits, missed]), np.append(labels, 1)
 
 
-def _fewest_near_best(losses: dict[int, Array]) -> int:
-    """The fewest pieces within a standard error of the best. The best alone is often just lucky."""
-    best = min(losses.values(), key=np.sum)
-    excesses = {pieces: each - best for pieces, each in losses.items()}
-    return min(n for n, each in excesses.items() if each.mean() <= each.std() / len(each) ** 0.5)
-
-
-def _cross_validated_losses(logits: Array, labels: Array, pieces: int) -> Array:
-    losses = np.empty(len(labels))
-    for fold in range(_FOLDS):
-        out = np.arange(len(labels)) % _FOLDS == fold
-        curve = fit_curve(logits[~out], labels[~out], pieces)
-        losses[out] = row_losses(apply_curve(logits[out], curve), labels[out])
-    return losses
-
-
 def _descend(logits: Array, labels: Array, starts: Array, start: Array, stiffness: float) -> Array:
-    """Newton's method within the bounds. It takes only steps that lower the penalised loss."""
+    """Newton's method within the bounds. It takes only steps that lower the penalised loss.
+
+    `stiffness` pulls several slopes toward `start`. A lone one has the prior of a temperature.
+    """
 
     def objective(slopes: Array) -> float:
         loss = _total_loss(logits, labels, starts, slopes)
+        loss += 0 if stiffness else slope_prior(slopes[0])[0]
         return float(loss + stiffness / 2 * np.square(slopes - start).sum())
 
     slopes, least = start, objective(start)
@@ -142,8 +110,9 @@ def _descend(logits: Array, labels: Array, starts: Array, start: Array, stiffnes
             its_gradient, its_curvature = _derivatives(lengths, labels[part], slopes)
             gradient += its_gradient
             curvature += its_curvature
-        gradient += stiffness * (slopes - start)
-        curvature += (stiffness + 1e-9) * np.eye(len(slopes))
+        _, pull, bend = (0, 0, 0) if stiffness else slope_prior(slopes[0])
+        gradient += stiffness * (slopes - start) + pull
+        curvature += (stiffness + bend) * np.eye(len(slopes))
         free = np.where(gradient > 0, slopes > 1 / MAX_TEMPERATURE, slopes < MAX_TEMPERATURE)
         step = np.zeros_like(slopes)
         step[free] = np.linalg.solve(curvature[free][:, free], gradient[free])

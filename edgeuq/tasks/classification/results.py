@@ -9,7 +9,7 @@ from edgeuq.arrays import Array
 from edgeuq.backports import cached_property
 from edgeuq.tasks.classification.biases import apply_biases
 from edgeuq.tasks.classification.curves import apply_curve, gaps_below_top
-from edgeuq.uncertainty.conformal import Cover
+from edgeuq.uncertainty.conformal import UNCOVERABLE, Cover
 from edgeuq.uncertainty.distributions import entropy, quick_mean_softmax, softmax
 from edgeuq.uncertainty.summary import PREDICTED, Output, Summary
 
@@ -76,8 +76,22 @@ class Logits(Summary):
 
     @cached_property
     def predicted_class(self) -> Array:
-        classes: Array = self.probabilities.argmax(axis=1)
+        if not self.keeps_prediction:
+            classes: Array = self.probabilities.argmax(axis=1)
+        elif self.draws.samples.shape[1] == 1:
+            classes = self.draws.samples[:, 0].argmax(axis=1)
+        else:
+            classes = cast(Logits, self.uncalibrated()).predicted_class
         return classes
+
+    @cached_property
+    def _is_top_predicted(self) -> bool:
+        """In every row. A curve keeps the order of one sample's classes."""
+        if not self.keeps_prediction or self.calibrator is None:
+            return True
+        if self.calibrator.ndim == 2 and self.draws.samples.shape[1] == 1:
+            return True
+        return bool(self.probabilities.argmax(axis=1).tolist() == self.predicted_class.tolist())
 
     @cached_property
     def prediction(self) -> Array:
@@ -85,6 +99,8 @@ class Logits(Summary):
 
     @cached_property
     def confidence(self) -> Array:
+        if not self._is_top_predicted:
+            return self.probabilities[np.arange(len(self.probabilities)), self.predicted_class]
         top: Array = self.probabilities.max(axis=1)
         return top
 
@@ -92,6 +108,8 @@ class Logits(Summary):
     def least_confidence(self) -> Array:
         # The sum of the other classes: 1 - max would round to 0 for every confident row.
         chances = self.probabilities
+        if not self._is_top_predicted:
+            return np.asarray(np.sort(self.passed_over, axis=1)[:, 1:].sum(axis=1))
         if len(chances) == 1 and chances.size <= _FEW_NUMBERS:
             alone = np.empty(1)
             alone[0] = sum(sorted(chances.tolist()[0])[:-1])
@@ -149,7 +167,8 @@ class Logits(Summary):
         return wrong
 
     def nonconformity(self, truth: Array, rule: str) -> Array:
-        return SET_RULES[rule](self.probabilities)[np.arange(len(truth)), truth]
+        scores = SET_RULES[rule](self.probabilities)[np.arange(len(truth)), truth]
+        return np.where(truth < 0, UNCOVERABLE, scores)
 
     def covering(self, cover: Cover) -> dict[str, Array]:
         members = SET_RULES[cover.rule](self.probabilities) <= cover.limits

@@ -13,9 +13,10 @@ from edgeuq.tasks.multi_label.labels import read_label_lists
 from edgeuq.tasks.multi_label.metrics import f1_scores, gaps_by_bin
 from edgeuq.tasks.multi_label.results import LabelLogits, true_labels
 from edgeuq.tasks.multi_label.scaling import FAMILIES, label_losses, tune_scales
-from edgeuq.tasks.task import Labels
-from edgeuq.uncertainty.calibration import Calibration, CalibrationOptions
+from edgeuq.tasks.task import Labels, Truth, read_open_truth
+from edgeuq.uncertainty.calibration import Calibration, CalibrationOptions, Tuned
 from edgeuq.uncertainty.conformal import Cover, class_limits, recall_limit
+from edgeuq.uncertainty.evidence import among
 from edgeuq.uncertainty.options import ScoreOptions, check_choice
 from edgeuq.uncertainty.reference import HIGH, MOSTLY_HIGH
 from edgeuq.uncertainty.summary import Output, Summary
@@ -40,15 +41,17 @@ class MultiLabel:
     def describe(self, output: Output, labels: Labels) -> str:
         return f"any number of {show_some(labels)}"
 
-    def read_truth(self, written: Sequence[str], numbers: Array, labels: Labels) -> Array:
+    def read_truth(
+        self, written: Sequence[str], numbers: Array, labels: Labels, strict: bool = True
+    ) -> Truth:
         """Bool [rows, labels]."""
-        return read_label_lists(written, numbers, labels)
+        return Truth(*read_label_lists(written, numbers, labels, strict))
 
-    def read_groups(self, rows: Rows, labels: Labels) -> Array | None:
+    def read_clusters(self, rows: Rows, labels: Labels) -> Array | None:
         """Each row's rarest label, which says most about it. Rows without one go together."""
         if rows.labels is None:
             return None
-        truth = read_label_lists(rows.labels, rows.numbers, labels)
+        truth = read_open_truth(self, rows.labels, rows.numbers, labels).values
         rarest = np.where(truth, truth.sum(axis=0), np.inf).argmin(axis=1)
         return np.where(truth.any(axis=1), rarest, -1)
 
@@ -71,8 +74,11 @@ class MultiLabel:
     def tuning_samples(self, raw: LabelLogits, tuning_rows: int) -> Array:
         return raw.raw_logits[:, None]
 
-    def tune(self, raw: LabelLogits, truth: Array, family: str) -> tuple[Array, str]:
-        return tune_scales(raw.raw_logits, truth, family)
+    def tune(self, raw: LabelLogits, truth: Array, family: str, groups: Array) -> Tuned:
+        return tune_scales(raw.raw_logits, truth, family, groups)
+
+    def misfit(self, summary: LabelLogits, truth: Array) -> Array:
+        return np.asarray(label_losses(summary.logits, truth).sum(axis=1))
 
     def stored_truth(self, truth: Array) -> Array:
         return true_labels(truth)
@@ -88,13 +94,14 @@ class MultiLabel:
     def cover(self, fit: Calibration, options: ScoreOptions, labels: Labels) -> Cover | None:
         if options.coverage is None:
             return None
-        is_label = fit.truth >= 0
+        is_label, groups = fit.truth >= 0, fit.tested_groups
         limits: Array | float
         if fit.per_class:
             scores, truth = fit.nonconformity[is_label], fit.truth[is_label]
-            limits = class_limits(scores, truth, len(labels), options.coverage)
+            groups = among(groups, is_label.nonzero()[0])
+            limits = class_limits(scores, truth, len(labels), options.coverage, groups)
         else:
-            limits = recall_limit(fit.nonconformity, is_label, options.coverage)
+            limits = recall_limit(fit.nonconformity, is_label, options.coverage, groups)
         return Cover(limits, keep_top=options.keep_top)
 
     def answers(self, prediction: Array, labels: Labels) -> Array:

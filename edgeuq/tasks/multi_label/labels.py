@@ -12,7 +12,7 @@ import numpy as np
 
 from edgeuq.arrays import Array
 from edgeuq.errors import RowError
-from edgeuq.tables.labels import match_labels
+from edgeuq.tables.labels import UNKNOWN, match_labels
 from edgeuq.tables.table import show
 
 _FLAGS = {
@@ -27,13 +27,20 @@ _FLAGS = {
 }
 
 
-def read_label_lists(written: Sequence[str], numbers: Array, labels: Sequence[str]) -> Array:
-    """Bool [rows, labels], from `a;b`, a list, or a JSON object with a 0 or 1 for each label."""
+def read_label_lists(
+    written: Sequence[str], numbers: Array, labels: Sequence[str], strict: bool = True
+) -> tuple[Array, Array]:
+    """Bool [rows, labels], from `a;b`, a list, or a JSON object with a 0 or 1 for each label.
+
+    Beside it, a label of each row that the model lacks, or "".
+    """
     lists = [_names(cell, int(row), labels) for cell, row in zip(written, numbers, strict=True)]
-    rows = np.repeat(np.arange(len(lists)), list(map(len, lists)))
-    truth = np.zeros((len(lists), len(labels)), bool)
-    truth[rows, match_labels(list(chain(*lists)), numbers[rows], labels)] = True
-    return truth
+    rows, names = np.repeat(np.arange(len(lists)), list(map(len, lists))), list(chain(*lists))
+    places = match_labels(names, numbers[rows], labels, strict)
+    truth, unknown = np.zeros((len(lists), len(labels)), bool), np.full(len(lists), "", object)
+    truth[rows[places != UNKNOWN], places[places != UNKNOWN]] = True
+    unknown[rows[places == UNKNOWN]] = np.array(names, object)[places == UNKNOWN]
+    return truth, unknown
 
 
 def _names(cell: str, row: int, labels: Sequence[str]) -> list[str]:

@@ -41,7 +41,7 @@ class LabelLogits(Summary):
 
     @cached_property
     def prediction(self) -> Array:
-        return self.logits > 0
+        return (self.raw_logits if self.keeps_prediction else self.logits) > 0
 
     @cached_property
     def confidence(self) -> Array:
@@ -92,7 +92,8 @@ class LabelLogits(Summary):
     @cached_property
     def _log_confidence(self) -> Array:
         """The chance that every label is right, if they are independent."""
-        return np.asarray(log_sigmoid(np.abs(self.logits)).sum(axis=1))
+        leads = np.where(self.prediction, self.logits, -self.logits)
+        return np.asarray(log_sigmoid(leads).sum(axis=1))
 
     def _calibrated(self, logits: Array) -> Array:
         return (

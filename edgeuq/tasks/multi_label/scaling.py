@@ -1,4 +1,4 @@
-"""Fitting each label's scale, and its bias if asked for, by the likelihood of the tuning rows.
+"""Fitting each label's scale, and its bias where that is needed, by the likelihood.
 
 All labels first share one fit. Each then moves from it as far as its own rows justify, against a
 Gaussian prior whose strength is cross-validated. So a rare label stays near the shared fit.
@@ -9,38 +9,45 @@ from functools import partial
 import numpy as np
 
 from edgeuq.arrays import Array
-from edgeuq.errors import warn
+from edgeuq.uncertainty.calibration import Tuned
 from edgeuq.uncertainty.distributions import log_sigmoid, sigmoid
+from edgeuq.uncertainty.groups import cross_validated, folds_of, simplest_near_best
 
 FAMILIES = ("auto", "temperature", "bias")
 _LARGEST_SCALE = 20.0  # and its inverse is the least
 _PRIOR_PRECISIONS = (1000.0, 100.0, 10.0, 1.0)  # on a bias, and on a scale as a share of the shared
-_FOLDS = 5
+_SHARED_PRECISION = 2.0  # toward no change, which rows with few mistakes cannot overcome
 _FOLD_VALUES = 2**19  # a bound on the logits that cross-validation reads
 _IDENTITY = np.array([[1.0], [0.0]])
 
 
-def tune_scales(logits: Array, truth: Array, family: str) -> tuple[Array, str]:
-    """The calibrator [2, labels] and its name. Both are [rows, labels], in a random order."""
-    has_bias = family == "bias"
-    shared = _descend(logits.reshape(-1, 1), truth.reshape(-1, 1), _IDENTITY, 1e-6, has_bias)
-    if np.isclose(max(shared[0, 0], 1 / shared[0, 0]), _LARGEST_SCALE):
-        cause = "nearly all right" if shared[0, 0] > 1 else "predicted no better than by chance"
-        warn(
-            f"The scale stopped at its bound of {shared[0, 0]:g}, as happens when the rows are "
-            f"{cause}. Check the labels, and calibrate on more rows that the model never saw."
-        )
-    start = shared.repeat(logits.shape[1], axis=1)
+def tune_scales(logits: Array, truth: Array, family: str, groups: Array) -> Tuned:
+    """The calibrator is [2, labels]. Both arrays are [rows, labels], in a random order."""
     if family == "temperature":
-        return start, f"scale {shared[0, 0]:.3g}"
-    few = slice(max(_FOLD_VALUES // logits.shape[1], 10 * _FOLDS))
-    precision = min(
-        _PRIOR_PRECISIONS,
-        key=partial(_cross_validated_loss, logits[few], truth[few], start, has_bias),
-    )
-    fitted = _descend(logits, truth, start, precision, has_bias)
-    name = f"scales {fitted[0].min():.2f} to {fitted[0].max():.2f}"
-    return fitted, name + ", biases" * has_bias
+        start = _shared(logits, truth, has_bias=False)
+        return Tuned(start, f"scale {start[0, 0]:.3g}")
+    few = slice(max(_FOLD_VALUES // logits.shape[1], 50))
+    starts, precisions, losses, folds = {}, {}, {}, folds_of(groups[few])
+    for has_bias in (True,) if family == "bias" else (False, True):
+        starts[has_bias] = _shared(logits, truth, has_bias)
+        judge = partial(
+            _cross_validated, logits[few], truth[few], folds, starts[has_bias], has_bias
+        )
+        found = {precision: judge(precision) for precision in _PRIOR_PRECISIONS}
+        precisions[has_bias], losses[has_bias] = min(found.items(), key=lambda each: each[1].sum())
+    has_bias = simplest_near_best(losses, groups[few])
+
+    def refit(rows: Array | slice) -> Array:
+        return _descend(logits[rows], truth[rows], starts[has_bias], precisions[has_bias], has_bias)
+
+    fitted = refit(slice(None))
+    name = f"scales {fitted[0].min():.2f} to {fitted[0].max():.2f}" + ", biases" * has_bias
+    return Tuned(fitted, name, has_bias, refit)
+
+
+def _shared(logits: Array, truth: Array, has_bias: bool) -> Array:
+    flat = logits.reshape(-1, 1), truth.reshape(-1, 1)
+    return _descend(*flat, _IDENTITY, _SHARED_PRECISION, has_bias).repeat(logits.shape[1], axis=1)
 
 
 def label_losses(logits: Array, truth: Array) -> Array:
@@ -48,15 +55,14 @@ def label_losses(logits: Array, truth: Array) -> Array:
     return -log_sigmoid(np.where(truth, logits, -logits))
 
 
-def _cross_validated_loss(
-    logits: Array, truth: Array, start: Array, has_bias: bool, precision: float
-) -> float:
-    total = 0.0
-    for fold in range(_FOLDS):
-        out = np.arange(len(truth)) % _FOLDS == fold
-        scales, biases = _descend(logits[~out], truth[~out], start, precision, has_bias)
-        total += label_losses(logits[out] * scales + biases, truth[out]).sum()
-    return total
+def _cross_validated(
+    logits: Array, truth: Array, folds: Array, start: Array, has_bias: bool, precision: float
+) -> Array:
+    def losses(fitted: Array, judged: Array) -> Array:
+        scales, biases = _descend(logits[fitted], truth[fitted], start, precision, has_bias)
+        return np.asarray(label_losses(logits[judged] * scales + biases, truth[judged]).sum(axis=1))
+
+    return cross_validated(folds, losses)
 
 
 def _descend(logits: Array, truth: Array, start: Array, precision: float, has_bias: bool) -> Array:

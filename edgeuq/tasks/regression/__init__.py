@@ -15,8 +15,8 @@ from edgeuq.tasks.regression.metrics import gaussian_log_losses
 from edgeuq.tasks.regression.noise import tune_noise
 from edgeuq.tasks.regression.quantiles import Quantiles, are_levels, parse_levels
 from edgeuq.tasks.regression.results import Distribution, Gaussian, Value
-from edgeuq.tasks.task import Labels
-from edgeuq.uncertainty.calibration import Calibration, CalibrationOptions
+from edgeuq.tasks.task import Labels, Truth
+from edgeuq.uncertainty.calibration import Calibration, CalibrationOptions, Tuned
 from edgeuq.uncertainty.conformal import Cover, conformal_limit
 from edgeuq.uncertainty.options import ScoreOptions
 from edgeuq.uncertainty.reference import BOTH_WAYS, HIGH, MOSTLY_HIGH
@@ -76,10 +76,12 @@ class Regression:
             return f"the quantiles {show_some([str(level) for level in output.levels])}"
         return "a number" if output.kind == "value" else "a number and its variance"
 
-    def read_truth(self, written: Sequence[str], numbers: Array, labels: Labels) -> Array:
-        return parse_targets(written, numbers)
+    def read_truth(
+        self, written: Sequence[str], numbers: Array, labels: Labels, strict: bool = True
+    ) -> Truth:
+        return Truth(parse_targets(written, numbers), np.full(len(written), "", object))
 
-    def read_groups(self, rows: Rows, labels: Labels) -> Array:
+    def read_clusters(self, rows: Rows, labels: Labels) -> Array:
         return np.zeros(len(rows))
 
     def head_output(self, method: str, kind: str | None, labels: Labels, has_ood: bool) -> Output:
@@ -109,8 +111,11 @@ class Regression:
     def tuning_samples(self, raw: Distribution, tuning_rows: int) -> Array:
         return raw.draws.samples
 
-    def tune(self, raw: Distribution, truth: Array, family: str) -> tuple[Array, str]:
-        return tune_noise(raw, truth)
+    def tune(self, raw: Distribution, truth: Array, family: str, groups: Array) -> Tuned:
+        return Tuned(*tune_noise(raw, truth))
+
+    def misfit(self, summary: Distribution, truth: Array) -> Array:
+        return np.asarray(np.abs(truth - summary.prediction))
 
     def stored_truth(self, truth: Array) -> Array:
         """Nothing: a bundle is passed around, and the targets are the user's data."""
@@ -123,7 +128,7 @@ class Regression:
     def cover(self, fit: Calibration, options: ScoreOptions, labels: Labels) -> Cover | None:
         if options.coverage is None:
             return None
-        return Cover(conformal_limit(fit.nonconformity, options.coverage))
+        return Cover(conformal_limit(fit.nonconformity, options.coverage, fit.tested_groups))
 
     def answers(self, prediction: Array, labels: Labels) -> Array:
         return np.zeros((len(prediction), 0), bool)

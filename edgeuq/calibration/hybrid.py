@@ -1,6 +1,4 @@
-"""What `calibrate` decides by comparing rows: the mix of `hybrid`, and whether to advise a bias."""
-
-from collections.abc import Iterable
+"""Choosing novelty's share of `hybrid`, by how well each mix finds the mistakes."""
 
 import numpy as np
 
@@ -10,7 +8,6 @@ from edgeuq.uncertainty.novelty import mixed
 
 _NOVELTY_SHARES = (0.0, 0.1, 0.25, 0.5)
 _FEWEST_OF_EACH = 10  # wrong rows and right ones, for a comparison of AUROCs to mean anything
-_LEAST_GAIN = 0.03  # of the NLL, to be worth changing predictions for
 
 
 def choose_novelty_share(doubt: Array, novelty: Array, mistakes: Array) -> float:
@@ -36,21 +33,3 @@ def _wins(uncertainty: Array, mistakes: Array) -> Array:
         (each.cumsum() - each / 2) / each.sum() for each in (counts.others, counts.flagged)
     )
     return np.asarray(np.where(mistakes, right_below[levels], 1 - wrong_below[levels]))
-
-
-def miscounts_labels(probabilities: Iterable[Array], true_labels: Array) -> bool:
-    """Whether the labels occur more or less often than the pieces' probabilities add up to.
-
-    This is cheap, and spares most calibrations a fit of biases that would find nothing.
-    """
-    expected, variance = np.sum([(p.sum(0), (p * (1 - p)).sum(0)) for p in probabilities], axis=0)
-    found = np.bincount(true_labels[true_labels >= 0], minlength=len(expected))
-    chi_square = (np.square(found - expected) / (variance + 1)).sum()
-    return bool(chi_square > len(found) + 3 * np.sqrt(2 * len(found)))
-
-
-def is_clearly_lower(losses: Array, others: Array) -> bool:
-    gains = others - losses
-    return bool(
-        gains.mean() > max(2 * gains.std() / len(gains) ** 0.5, _LEAST_GAIN * others.mean())
-    )
