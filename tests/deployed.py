@@ -88,7 +88,7 @@ def _make(name, folder):
         calibrate(label_lists(2000, 2), export_faults(folder, output_kind="multi-label").path)
     elif name == "numbers":
         bundle = shutil.copytree(NUMBERS, folder / "numbers.edgeuq")
-        calibrate(numbers(1000, 20), bundle, method=["softmax", "gaussian", "quantile"])
+        calibrate(numbers(1000, 20), bundle, method=["softmax", "gaussian", "quantile"], force=True)
     else:
         bundle = shutil.copytree(TEXT, folder / "text.edgeuq")
         for early_exit in (False, True):

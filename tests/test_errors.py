@@ -51,7 +51,7 @@ def test_a_row_error_gives_its_rows_number_even_after_a_pickle(mlp_bundle, tmp_p
     for fail in (
         lambda: edgeuq.load(mlp_bundle).score([ROW, ROW, [np.nan] * 4]),
         lambda: score(data, mlp_bundle, output=tmp_path / "out.jsonl"),
-        lambda: calibrate(([ROW] * 3, ["a", "b", "z"]), mlp_bundle),
+        lambda: calibrate(([ROW] * 5, [*"abzzz"]), mlp_bundle),
     ):
         with pytest.raises(RowError, match="Row 3") as raised:
             fail()

@@ -22,7 +22,7 @@ from edgeuq.runtime.inputs import (
     GivenGroups,
     GivenRows,
     ShowStep,
-    name_of_rows,
+    file_of,
     no_labels,
     read_given,
     with_groups,
@@ -147,7 +147,9 @@ def _read(
     new = np.flatnonzero(~fitted_parts.are_training_rows(bundle, hashes))
     if len(new) == len(rows):
         return rows, hashes, False
-    seen = f"{len(rows) - len(new):,} of the {len(rows):,} rows in {name_of_rows(data)}"
+    seen = f"{len(rows) - len(new):,} of the {len(rows):,} rows" + (
+        f" in {data}" if file_of(data) else ""
+    )
     if len(new) < min(len(rows) / 2, MIN_ROWS_TO_TUNE):
         raise RowError(
             f"`edgeuq fit` had {seen} as training rows. A model finds those too easy, so they "

@@ -109,7 +109,10 @@ def fit_novelty(
     hashes = np.concatenate([fitted_on, ranked_among])
     key = fitted_parts.novelty_key(opened)
     part = pack_part(fitted_parts.NOVELTY, key, replace(fit, **origin), hashes)
-    parts = [fitted_parts.training_part(fitted_on if is_new else hashes), part]
+    parts = [
+        fitted_parts.training_part(fitted_on if is_new else hashes, fitted_parts.NOVELTY),
+        part,
+    ]
     if guards_exits:
         at_exits = fit_exit_novelty(
             engine, draws.views, clusters, drawn[0].views, held_out, on_progress

@@ -220,14 +220,16 @@ def rows_seen_in_fitting(bundle: Bundle, inputs: Inputs) -> int:
     return int(np.isin(hashes_of(inputs), seen).sum()) if len(seen) else 0
 
 
-def training_part(hashes: Array) -> tuple[Part, bytes]:
+def training_part(hashes: Array, kind: str) -> tuple[Part, bytes]:
     """It outlives the fit that adds it, since the model still knows those rows."""
     name = hashlib.sha256(np.unique(hashes).tobytes()).hexdigest()[:16]
-    return pack_part(TRAINING, {"rows": name}, {}, hashes)
+    return pack_part(TRAINING, {"rows": name, "by": kind}, {}, hashes)
 
 
-def are_training_rows(bundle: Bundle, hashes: Array) -> Array:
-    return np.isin(hashes, _hashes(bundle, *parts_of(bundle, TRAINING)))
+def are_training_rows(bundle: Bundle, hashes: Array, apart_from: str = "") -> Array:
+    """`apart_from` is a kind of fit whose rows do not count."""
+    parts = (part for part in parts_of(bundle, TRAINING) if part.fitted_to.get("by") != apart_from)
+    return np.isin(hashes, _hashes(bundle, *parts))
 
 
 def method_name(sampling: Sampling) -> str:

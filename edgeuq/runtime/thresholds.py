@@ -145,8 +145,7 @@ def _check_resolved(novelty: Novelty | None, level: float) -> None:
     if (rows := novelty.held_out_rows) < (needed := rows_for_coverage(level)):
         raise OptionError(
             f"{option('--max-novelty', level)} needs {needed:,} held-out rows, and novelty is "
-            f"ranked among {rows:,}, where groups count for what they are worth. The nearest that "
-            "they support is "
-            f"{option('--max-novelty', highest_quantile(rows))}. For more, give that many to: "
-            "edgeuq fit novelty TRAIN --holdout VALIDATION"
+            f"ranked among {rows:,}. The nearest that they support is "
+            f"{option('--max-novelty', highest_quantile(rows))}. For more, give that many "
+            "independent rows, or groups, to: edgeuq fit novelty TRAIN --holdout VALIDATION"
         )

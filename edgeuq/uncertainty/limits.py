@@ -137,7 +137,8 @@ class ErrorTests:
 
     def growth_needed(self, max_error: float) -> float | None:
         """About how many times the rows would show it; None if they suggest that none would."""
-        tallies = [self._tally(threshold) for threshold in self._thresholds]
+        median = int(self._sizes[0].searchsorted(self.whole.total_rows / 2))  # the last start
+        tallies = [self._tally(threshold) for threshold in self._thresholds[: median + 1]]
         within = [each for each in tallies if each.total_events < max_error * each.total_rows]
         for growth in np.geomspace(1.5, 1e4, 50).tolist():
             grown = (each._replace(times=each.times * growth) for each in within)

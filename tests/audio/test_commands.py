@@ -112,8 +112,8 @@ def test_arrays_calibrate_and_fit_as_their_files_do(listener_bundle, tmp_path):
     fields = []
     for number, rows in enumerate(given):
         copy, reading = tmp_path / f"{number}.edgeuq", ReadOptions(sample_rate=11025)
-        fit_novelty(rows, listener_bundle, output=copy, reading=reading)
-        calibrate(rows, copy, reading=reading)
+        calibrate(rows, listener_bundle, output=copy, reading=reading)
+        fit_novelty(rows, copy, reading=reading)
         scores = edgeuq.load(copy).score(tone(600, 0.2, 8000), sample_rate=8000)
         fields.append([*scores.probabilities[0], *scores.novelty])
     np.testing.assert_allclose(fields[1:], [fields[0]] * 2, atol=1e-4)

@@ -67,8 +67,8 @@ def test_a_fit_applies_only_to_its_own_sampling(bundle, data):
         assert not is_calibrated(opened, other)
 
     model = edgeuq.load(bundle)
-    with pytest.warns(EdgeuqWarning, match="edgeuq calibrate DATA .* --method mc --k 20 --seed 0"):
-        assert not model.score(ROWS[:2], method="mc").calibrated
+    with pytest.raises(EdgeuqError, match=r"edgeuq calibrate DATA .* --method mc --k 20 --seed 0"):
+        model.score(ROWS[:2], method="mc", max_error=0.2)
     with pytest.raises(EdgeuqError, match=r"--k 10 --seed 0 --dropout-rate 0\.5"):
         model.score(ROWS[:2], method="mc", k=10, dropout_rate=0.5, coverage=0.9)
 

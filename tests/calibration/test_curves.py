@@ -2,10 +2,10 @@ import numpy as np
 import pytest
 from scipy.optimize import minimize_scalar
 
-from edgeuq import EdgeuqWarning
-from edgeuq.tasks.classification.biases import apply_biases, tune_biases
-from edgeuq.tasks.classification.curves import apply_curve, fit_curve, tune_curve
+from edgeuq.tasks.classification.biases import apply_biases
+from edgeuq.tasks.classification.curves import apply_curve, fit_curve
 from edgeuq.tasks.classification.metrics import negative_log_likelihood
+from edgeuq.tasks.classification.tuning import tune
 from edgeuq.uncertainty.distributions import softmax
 
 
@@ -19,6 +19,10 @@ def nll(logits, labels):
     return negative_log_likelihood(softmax(logits).mean(axis=1), labels)
 
 
+def tune_curve(logits, labels, family="auto"):
+    return tune(logits, labels, family, np.arange(len(labels)))[:2]
+
+
 @pytest.mark.parametrize("scale", [5, 1, 0.2])
 def test_the_temperature_undoes_a_scale(scale):
     logits, labels = calibrated(4000)
@@ -28,18 +32,23 @@ def test_the_temperature_undoes_a_scale(scale):
 def test_the_temperature_applies_to_each_sample_before_averaging():
     logits, labels = calibrated(500)
     samples = 3 * logits + np.random.default_rng(1).normal(0, 4, (500, 10, 4))
-    best = minimize_scalar(lambda t: nll(samples / t, labels), bounds=(0.05, 20))
+    best = minimize_scalar(
+        lambda t: 500 * nll(samples / t, labels) + np.log(t) ** 2 / 2, bounds=(1, 20)
+    )
     assert 1 / fit_curve(samples, labels, 1)[1, 0] == pytest.approx(best.x, rel=1e-3)
 
 
-@pytest.mark.parametrize(("pick", "bound"), [(np.argmax, 0.05), (np.argmin, 20)])
-@pytest.mark.parametrize("scale", [1, 100])
-def test_rows_all_right_or_all_wrong_stop_at_the_bound_and_warn(pick, bound, scale):
-    logits = calibrated(150)[0] * scale
-    labels = pick(logits[:, 0], axis=1)
-    with pytest.warns(EdgeuqWarning, match=f"bound of {bound}"):
-        curve, _ = tune_curve(logits, labels)
-    assert nll(apply_curve(logits, curve), labels) <= nll(logits, labels)
+def test_few_rows_with_few_mistakes_never_spoil_a_calibrated_model():
+    def sure(rows, seed):
+        rng = np.random.default_rng(seed)
+        leads = rng.normal(4, 1, rows)
+        logits = np.column_stack([0 * leads, leads])[:, None]
+        return logits, (rng.logistic(size=rows) < leads).astype(int)
+
+    new, truth = sure(20_000, 99)
+    curves = [tune_curve(*sure(100, seed))[0] for seed in range(60)]
+    losses = [nll(apply_curve(new, curve), truth) for curve in curves if curve is not None]
+    assert max(losses) < 1.35 * nll(new, truth)
 
 
 def test_a_curve_is_chosen_for_saturated_logits_and_beats_a_temperature_on_new_rows():
@@ -61,9 +70,11 @@ def test_a_curve_is_chosen_for_saturated_logits_and_beats_a_temperature_on_new_r
     assert bent - ideal < (straight - ideal) / 2
 
 
-def test_a_temperature_is_usually_chosen_where_it_is_the_truth():
-    names = [tune_curve(*calibrated(400, seed=seed))[1] for seed in range(12)]
-    assert sum(name.startswith("temperature") for name in names) >= 11
+@pytest.mark.parametrize(("scale", "truth"), [(2, "temperature"), (1, "none")])
+def test_the_true_calibrator_is_usually_chosen(scale, truth):
+    files = (calibrated(400, seed=seed) for seed in range(12))
+    names = [tune_curve(scale * logits, labels)[1] for logits, labels in files]
+    assert sum(name.startswith(truth) and "bias" not in name for name in names) >= 11
 
 
 def test_a_curve_keeps_the_order_of_the_classes():
@@ -89,5 +100,5 @@ def test_samples_are_not_sharpened_into_votes():
     slopes = (curve, np.array([[0], [20]]))
     found, votes = (nll(apply_curve(logits, each), labels) for each in slopes)
     assert curve[1, 0] < 3 and found < votes / 2
-    with_biases, _ = tune_biases(*rows(400, 0, rng))
+    with_biases, _ = tune_curve(*rows(400, 0, rng), "bias")
     assert with_biases[0] < 3 and nll(apply_biases(logits, with_biases), labels) < votes / 2

@@ -65,5 +65,5 @@ def test_swapped_labels_give_a_warning_and_right_ones_none(mlp_bundle, copy_of, 
             run((rows + (run is bench), classes), bundle, method="softmax")
         assert not [each for each in caught if "near chance" in str(each.message)]
         with pytest.warns(EdgeuqWarning) as caught:
-            run((rows, (classes + 1) % 3), bundle, method="softmax")
+            run((rows, (classes + 1) % 3), bundle, method="softmax" if run is bench else "mc")
         assert [each for each in caught if "order of the labels may be wrong" in str(each.message)]

@@ -5,7 +5,6 @@ import pytest
 
 from edgeuq import EdgeuqError
 from edgeuq.bundle import Head
-from edgeuq.calibration.method import split_rows
 from edgeuq.tasks.classification import Classification
 from edgeuq.tasks.classification.results import Logits
 from edgeuq.uncertainty.options import ScoreOptions
@@ -26,19 +25,30 @@ def fit(draws, truth):
     return calibrate_draws(HEAD, draws, truth, LABELS)[0]
 
 
-def test_threshold_rows_have_no_say_in_the_calibrator_nor_tuning_rows_in_the_scores():
+def test_every_row_tunes_and_is_tested():
     draws, truth = overconfident(np.random.default_rng(0), 300)
-    tuning, thresholds = split_rows(300)
-    assert sorted([*tuning, *thresholds]) == list(range(300))
-    changed = truth.copy()
-    changed[thresholds] = 0
-    assert np.array_equal(fit(draws, changed).calibrator, fit(draws, truth).calibrator)
-    assert np.array_equal(fit(draws, truth).truth, truth[thresholds])
+    stored, report = calibrate_draws(HEAD, draws, truth, LABELS)
+    assert report.tuning_rows == report.threshold_rows == report.effective_rows == 300
+    assert np.array_equal(stored.truth, truth)
 
 
-def test_a_file_sorted_by_label_is_split_evenly():
-    tuning, _ = split_rows(1000)
-    assert (tuning < 500).mean() == pytest.approx(0.5, abs=0.05)
+def test_a_bias_for_each_of_many_classes_does_not_flatter_its_rows():
+    rng, classes = np.random.default_rng(0), 100
+    head = Head(sampler="none", output=Output(kind="logits", width=classes), graphs=())
+    labels, skew = tuple(map(str, range(classes))), rng.normal(0, 2, classes)
+
+    def skewed(rows):
+        logits = rng.normal(0, 5, (rows, classes))
+        truth = (logits + rng.gumbel(size=logits.shape)).argmax(axis=1)
+        return Draws((logits + skew)[:, None], logits + skew), truth
+
+    (new, truth), covered = skewed(4000), []
+    for _ in range(8):
+        stored = calibrate_draws(head, *skewed(500), labels, calibrator="bias")[0]
+        cover = Classification().cover(stored, ScoreOptions(coverage=0.8), labels)
+        sets = Logits(new, head.output, np.array(labels), stored.calibrator).covering(cover)["set"]
+        covered.append(sets[np.arange(len(truth)), truth].mean())
+    assert 0.785 < np.mean(covered) < 0.85
 
 
 def test_both_guarantees_hold_from_logits_to_decisions():
@@ -46,7 +56,7 @@ def test_both_guarantees_hold_from_logits_to_decisions():
     new, new_truth = overconfident(rng, 10_000)
     coverages, errors = [], []
     for _ in range(200):
-        stored = fit(*overconfident(rng, 198))
+        stored = fit(*overconfident(rng, 199))
         summary = Logits(new, HEAD.output, np.array(LABELS), stored.calibrator)
         sets = summary.covering(Classification().cover(stored, ScoreOptions(coverage=0.9), LABELS))[
             "set"

@@ -65,7 +65,7 @@ def test_an_npz_and_a_workbook_calibrate_as_a_csv_does(run_cli, copy_of, tmp_pat
     frame.to_csv(tmp_path / "a.csv", sep=";", decimal=",")
     frame.to_excel(tmp_path / "a.xlsx")
     np.savez(tmp_path / "a.npz", X=rows[:, :4], y=rows[:, 4])
-    options = ("-b", copy_of(RELEASED / "numbers.edgeuq"), "--method", "gaussian")
+    options = ("-b", copy_of(RELEASED / "numbers.edgeuq"), "--method", "gaussian", "--force")
     printed = {run_cli("calibrate", f"a.{end}", *options).stdout for end in ("csv", "xlsx", "npz")}
     assert len(printed) == 1 and "RMSE" in printed.pop()
 

@@ -24,7 +24,7 @@ def results(run):
 def test_fit_calibrate_and_score(run_cli):
     assert "60 held-out rows" in run_cli("fit", "novelty", "train.csv").stdout
     printed = run_cli("calibrate", "validation.csv").stdout
-    assert "ECE" in printed and "500 rows tuned" in printed
+    assert "ECE" in printed and "All 1,000 rows set" in printed
     assert "--method mc --k 20 --seed 0" in run_cli("info").stdout
 
     options = ("score", "test.csv", "--coverage", 0.5, "--max-error", 0.2)

@@ -8,9 +8,14 @@ from sklearn.metrics import log_loss
 import edgeuq
 from edgeuq import EdgeuqWarning
 from edgeuq.backports import catch_warnings
+from edgeuq.bench import evaluate
 from edgeuq.calibration import calibrate
-from edgeuq.tasks.classification.biases import fit_biases, tune_biases
+from edgeuq.monitor import Monitor
+from edgeuq.pack import pack
+from edgeuq.tasks.classification.biases import fit_biases
+from edgeuq.tasks.classification.tuning import tune
 from tests.decisions.machines import readings
+from tests.pack.reader import assert_same_fields, run_packed
 
 
 def test_a_model_with_class_weights_gets_the_true_share_of_its_rare_class(detector_bundle, copy_of):
@@ -27,16 +32,31 @@ def test_a_model_with_class_weights_gets_the_true_share_of_its_rare_class(detect
     assert nll == pytest.approx(log_loss(truth, expected), abs=0.002)
 
 
-def test_auto_advises_biases_with_both_figures_and_never_takes_them(detector_bundle, copy_of):
-    bundle, (rows, truth) = copy_of(detector_bundle), readings(2000, 1)
-    with pytest.warns(EdgeuqWarning, match='calibrator="bias" would bring') as caught:
-        (auto,) = calibrate((rows, truth), bundle, method="softmax")
+@pytest.mark.parametrize("method", ["softmax", "mc"])
+def test_auto_corrects_the_probabilities_and_keeps_every_prediction(
+    method, detector_bundle, copy_of, tmp_path
+):
+    bundle, (rows, truth) = copy_of(detector_bundle), readings(5000, 2)
+    (auto,) = calibrate(readings(3000, 1), bundle, method=method)
+    assert auto.nll_with_bias == auto.after["NLL"] < auto.before["NLL"] * 0.7
+    options = {"method": method, "max_error": 0.02, "max_miss": {"fault": 0.1}}
+    options |= {"coverage": 0.8, "keep_top": True}
     model = edgeuq.load(bundle)
-    assert np.array_equal(model.score(rows).prediction, model.score(rows, raw=True).prediction)
+    scores, raw = model.score(rows, **options), model.score(rows, method=method, raw=True)
+    assert np.array_equal(scores.prediction, raw.prediction)
+    assert scores.probabilities[:, 1].mean() == pytest.approx(0.1, rel=0.1)
 
-    (biased,) = calibrate((rows, truth), bundle, method="softmax", calibrator="bias")
-    assert auto.nll_with_bias == biased.after["NLL"] < auto.after["NLL"] * 0.7
-    assert f"{auto.after['NLL']:.3f} to {biased.after['NLL']:.3f}" in str(caught[0].message)
+    predicted = np.arange(5000), (scores.prediction == "fault").astype(int)
+    assert np.array_equal(scores.confidence, scores.probabilities[predicted])
+    assert (scores.confidence < 0.4).any() and scores.set[predicted].all()
+    assert scores.least_confidence == pytest.approx(1 - scores.confidence)
+    accuracy = evaluate(scores, truth, ()).metrics["accuracy"].value
+    assert (
+        accuracy == np.mean(predicted[1] == truth) == pytest.approx(scores.confidence.mean(), 0.02)
+    )
+    assert Monitor(bundle, **options).update(scores) == []
+    packed = pack(tmp_path / "packed.onnx", bundle, **options)
+    assert_same_fields(run_packed(packed.path, rows), scores, 1e-3)
 
 
 def test_auto_is_silent_where_the_classes_are_as_the_model_expects(detector_bundle, copy_of):
@@ -54,23 +74,19 @@ def test_the_fit_reaches_the_optimum_that_scipy_finds(k):
 
     def loss(fit):
         chances = softmax(logits * fit[0] + fit[1:], axis=2).mean(axis=1)
-        return log_loss(labels, chances, normalize=False) + fit[1:] @ fit[1:]
+        return (
+            log_loss(labels, chances, normalize=False) + fit[1:] @ fit[1:] + np.log(fit[0]) ** 2 / 2
+        )
 
     start = np.append(1.0, np.zeros(5))
     assert fit_biases(logits, labels, start, 2.0) == pytest.approx(
-        minimize(loss, start).x, abs=5e-3
+        minimize(loss, start, bounds=[(0.05, 1)] + [(None, None)] * 5).x, abs=5e-3
     )
 
 
 def test_many_classes_with_few_rows_are_hardly_moved():
     rng = np.random.default_rng(0)
     logits = rng.normal(0, 3, (200, 1, 100))
-    fit, _ = tune_biases(2 * logits, (logits[:, 0] + rng.gumbel(size=(200, 100))).argmax(axis=1))
+    labels = (logits[:, 0] + rng.gumbel(size=(200, 100))).argmax(axis=1)
+    fit = tune(2 * logits, labels, "bias", np.arange(200)).calibrator
     assert fit[0] == pytest.approx(0.5, rel=0.2) and np.abs(fit[1:]).max() < 0.4
-
-
-def test_rows_that_are_all_right_stop_at_the_bound_with_a_warning():
-    labels = np.arange(60) % 3
-    with pytest.warns(EdgeuqWarning, match="nearly all right"):
-        fit, _ = tune_biases(np.eye(3)[labels, None] * 0.1, labels)
-    assert fit == pytest.approx([20, 0, 0, 0], abs=1e-3)

@@ -13,7 +13,7 @@ from edgeuq.backports import catch_warnings
 from edgeuq.bundle import open_bundle
 from edgeuq.bundle.parts import store_parts
 from edgeuq.calibration import calibrate
-from edgeuq.calibration.choices import choose_novelty_share
+from edgeuq.calibration.hybrid import choose_novelty_share
 from edgeuq.fit import fit_novelty
 from edgeuq.pack import pack
 from edgeuq.runtime.fitted_parts import parts_of
@@ -64,7 +64,7 @@ def test_a_pack_gives_the_reason_as_an_index(deciding_bundle, new_csv, run_cli, 
     scores = edgeuq.load(deciding_bundle).score(new_csv[1], method=method, **LIMITS)
     assert_same_fields(run_packed(tmp_path / "m.onnx", new_csv[1]), scores, 1e-4)
     settings = read_settings(tmp_path / "m.onnx")
-    assert settings["defer_reasons"] == [None, "novel", "may-miss", "uncertain"]
+    assert settings["defer_reasons"] == [None, "novel", "may-miss", "uncertain", "cut"]
     assert settings["scoring"].items() >= LIMITS.items()
     broken = run_packed(tmp_path / "m.onnx", np.full((1, 4), np.nan))
     assert broken["defer"].tolist() == [True] and broken["defer_reason"].tolist() == [1]
@@ -98,10 +98,10 @@ def test_a_number_can_be_deferred_as_novel_and_for_nothing_else(tmp_path):
 @pytest.mark.parametrize(
     ("flag", "too_fine", "rows"),
     [
-        ("--max-miss", "fault=0.001", r"needs 2,302 .* about 4,604 such rows .*, or 50,000 rows"),
-        ("--max-error", "0.0005", r"needs 4,605 .* at least 9,209 rows"),
+        ("--max-miss", "fault=0.001", r"needs 2,302 .* about 25,000 rows"),
+        ("--max-error", "0.0005", r"needs 4,605 .* at least 4,605 rows"),
         ("--max-novelty", "0.9999", r"needs 9,999 held-out rows"),
-        ("--coverage", "0.9999", r"take 19,997 rows"),
+        ("--coverage", "0.9999", r"needs 9,999 calibration rows"),
     ],
 )
 def test_a_refusal_gives_the_nearest_limit_and_the_rows(
@@ -123,7 +123,7 @@ def test_a_refusal_gives_the_nearest_limit_and_the_rows(
         ({"max_miss": "fault=0.05"}, "a limit for each label"),
         ({"max_miss": {"fault": 0.1}, "raw": True}, "raw=True turns off"),
         ({"max_miss": {"fault": 0.1}, "method": "mc", "k": 3}, "`max_miss` needs. Calibrate"),
-        ({"max_miss": {"fault": 1e-3}}, re.escape("support is max_miss={'fault': 0.01")),
+        ({"max_miss": {"fault": 1e-3}}, re.escape("support is max_miss={'fault': 0.006")),
         ({"max_novelty": 99}, "above 0 and below 1"),
         ({"top_classes": 0}, "from 1 up"),
     ],
@@ -152,7 +152,7 @@ def test_99_held_out_rows_resolve_one_in_a_hundred_and_98_do_not(detector_bundle
 
 
 def test_a_limit_on_errors_needs_the_novelty_of_its_own_rows(deciding_bundle, copy_of):
-    fit_novelty(readings(500, 9), bundle := copy_of(deciding_bundle))
+    fit_novelty(readings(500, 9), bundle := copy_of(deciding_bundle), holdout=readings(200, 10))
     model, rows = edgeuq.load(bundle), np.zeros((1, 4))
     assert not model.score(rows, max_novelty=0.99, max_miss={"fault": 0.2}).defer[0]
     with pytest.raises(OptionError, match=r"no thresholds for novelty .* edgeuq calibrate"):
@@ -185,15 +185,19 @@ def test_a_weaker_calibration_says_what_it_lost_and_a_stronger_one_nothing(
 ):
     bundle = copy_of(deciding_bundle)
     with pytest.warns(EdgeuqWarning) as caught:
-        calibrate(readings(1000, 1), bundle, method="softmax", per_class=True, sets="aps")
+        calibrate(readings(1000, 7), bundle, method="softmax", per_class=True, sets="aps")
     (said,) = (str(each.message) for each in caught if "weaker than" in str(each.message))
-    for loss in ("biases are gone", "`coverage` now reaches 0.998,", "`max_error` now goes down"):
+    for loss in (
+        "no longer move predictions",
+        "`coverage` now reaches 0.999,",
+        "`max_error` now goes down",
+    ):
         assert loss in said
-    assert "no longer goes with `max_novelty`" in said and "`max_miss` for " in said
+    assert "`max_miss` for " in said
 
     options = {"method": "softmax", "calibrator": "bias"}
     with pytest.warns(EdgeuqWarning, match="no longer holds for each class.* can now be empty"):
-        calibrate(readings(1000, 1), bundle, **options)
+        calibrate(readings(1000, 7), bundle, **options)
     with catch_warnings(action="error", category=EdgeuqWarning):
         calibrate(readings(8000, 5), bundle, **options)
 

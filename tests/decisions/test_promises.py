@@ -15,6 +15,7 @@ from edgeuq.tasks import OUTPUT_KINDS
 from edgeuq.uncertainty.evidence import highest_quantile, least_rate, rows_for_rate
 from edgeuq.uncertainty.limits import (
     Chances,
+    ErrorTests,
     RankedMistakes,
     deferral_threshold,
     likeliest,
@@ -48,27 +49,26 @@ def test_each_limit_is_broken_by_at_most_30_of_200_calibrations(kind):
     summary = OUTPUT_KINDS[kind](draws, head.output, np.array(LABELS))
     wrong, is_fault = summary.mistakes(truth), truth == 2 if truth.ndim == 1 else truth[:, 2]
     passes_over = summary.passed_over[:, 2] != PREDICTED
-    # The calibrator is left out: threshold rows have no say in it, as test_method.py shows.
+    # The calibrator is left out, for speed. test_method.py has it.
     whole = fitted(head, draws, truth, LABELS, tunes=False)
     fit, chances = whole.finish()[0], whole.chances("")
-    tuning = len(fit.mistakes) - len(fit.truth)
-    fit.measures["novelty"] = novelty[whole._order]
+    fit.measures["novelty"] = novelty
 
     combinations = (ERROR, MISS, ERROR | MISS, ERROR | NOVELTY, ERROR | MISS | NOVELTY)
     rng, rates = np.random.default_rng(1), np.full((len(combinations), 200, 2), np.nan)
     for draw in range(200):
-        at = rng.integers(len(fit.truth), size=1600)
-        rows, last = at + tuning, at[800:]
+        rows = rng.integers(len(fit.truth), size=800)
         drawn = dataclasses.replace(
             fit,
-            nonconformity=fit.nonconformity[last],
-            truth=fit.truth[last],
+            nonconformity=fit.nonconformity[rows],
+            truth=fit.truth[rows],
             mistakes=fit.mistakes[rows],
+            cut=None,
             measures={name: values[rows] for name, values in fit.measures.items()},
         )
         its_chances = Chances(
             calibration_file="",
-            of_truth=chances.of_truth[last],
+            of_truth=chances.of_truth[rows],
             labels=chances.labels[rows],
             of_labels=chances.of_labels[rows],
         )
@@ -79,9 +79,7 @@ def test_each_limit_is_broken_by_at_most_30_of_200_calibrations(kind):
             except OptionError:  # a refusal promises nothing
                 continue
             accepted = ~deferral.fields(summary, novelty, summary.least_confidence)["defer"]
-            accepted, its = accepted[whole._thresholds], whole._thresholds
-            missed = (accepted & passes_over[its])[is_fault[its]].mean()
-            found[draw] = wrong[its][accepted].mean(), missed
+            found[draw] = wrong[accepted].mean(), (accepted & passes_over)[is_fault].mean()
 
     for found, limits in zip(rates, combinations, strict=True):
         errors, misses = found[~np.isnan(found[:, 0])].T
@@ -135,15 +133,14 @@ def test_the_nearest_level_is_one_that_the_rows_support(rows):
 
 
 def test_a_refused_error_names_one_that_passes_and_rows_that_would_do():
-    def halves(rows, seed):
-        rng = np.random.default_rng(seed)
-        return [RankedMistakes(u, rng.random(rows) < 0.035) for u in rng.random((2, rows))]
-
+    tests = ErrorTests(RankedMistakes(np.arange(300.0), np.arange(300) % 27 == 0))
     with pytest.raises(OptionError, match="cannot show") as refusal:
-        deferral_threshold(*halves(150, 0), 0.05)
+        deferral_threshold(tests, 0.05)
     found = re.search(r"max_error=([.\d]+)\. .* probably ([,\d]+) or more", str(refusal.value))
-    assert deferral_threshold(*halves(150, 0), float(found[1])) > 0
-    assert 450 < int(found[2].replace(",", "")) < 20_000  # the file has 300
+    assert deferral_threshold(tests, float(found[1])) > 0
+    rows = np.arange(int(found[2].replace(",", "")))
+    assert len(rows) < 5000
+    assert deferral_threshold(ErrorTests(RankedMistakes(rows * 1.0, rows % 27 == 0)), 0.05) > 0
 
     with pytest.raises(OptionError, match="no number would"):
-        deferral_threshold(*[RankedMistakes(np.zeros(200), np.arange(200) < 50)] * 2, 0.05)
+        deferral_threshold(ErrorTests(RankedMistakes(np.zeros(200), np.arange(200) < 50)), 0.05)

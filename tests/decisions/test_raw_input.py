@@ -10,7 +10,7 @@ from tokenizers import Tokenizer, models
 import edgeuq
 from edgeuq import EdgeuqWarning
 from edgeuq.fit import fit_novelty
-from edgeuq.fit.distances import fit_clusters, fit_distances, fit_ranges
+from edgeuq.fit.distances import clusters_of, fit_distances, fit_ranges
 from edgeuq.graph.edit import IR_VERSION, OPSET, Builder, prune
 from edgeuq.modalities.audio.clips import Clip
 from edgeuq.modalities.audio.filter_bank import FilterBank
@@ -150,14 +150,14 @@ def test_a_fit_sees_a_column_that_the_model_ignores_however_the_rows_come(tmp_pa
     first = np.array([[1, 0, 1], [0, 1, -1], [0, 0, 0]], np.float32)
     result, _ = exported(save_graph(tmp_path / "m.onnx", text, v=first, w=(3, 2)), tmp_path)
     rows = np.random.default_rng(0).normal(size=(900, 3))
-    assert fit_novelty(rows, result.path).statistics == 3
+    assert fit_novelty(rows[180:], result.path, holdout=rows[:180]).statistics == 3
     model, new = edgeuq.load(result.path), np.array([[0, 0, 0], [0, 0, 9], [0, 0, -1e30]])
     scores = model.score(new, max_novelty=0.99)
     assert scores.defer.tolist() == [False, True, True]
     assert np.array_equal(model.score(model.encode(new)[::-1]).novelty, scores.novelty[::-1])
     packed = pack(tmp_path / "packed.onnx", result.path, max_novelty=0.99)
     assert_same_fields(run_packed(packed.path, new), scores)
-    with pytest.warns(EdgeuqWarning, match="100 of the held-out rows are also among"):
+    with pytest.warns(EdgeuqWarning, match="Left out 100 of the held-out rows"):
         fit_novelty(rows, result.path, holdout=rows[:100])
 
 
@@ -175,11 +175,13 @@ def test_no_kind_of_statistic_outshouts_the_others():
     assert deferred(table(5000, 0), table(5000, 1), odd) == [1]
 
 
-def test_classes_with_few_rows_share_a_mean():
-    features = np.random.default_rng(0).normal(size=(40, 6)).astype(np.float32) * np.arange(1, 7)
-    alone, together = fit_clusters(features, np.arange(40)), fit_clusters(features, np.zeros(40))
-    assert alone.log_distance(features) == pytest.approx(together.log_distance(features))
-    assert len(fit_clusters(features, np.minimum(np.arange(40), 20)).centres) == 2
+def test_classes_with_few_rows_share_a_mean_or_have_none():
+    rows = np.arange(40)
+    assert len(set(clusters_of(rows, rows))) == 1
+    assert len(set(clusters_of(np.minimum(rows, 20), rows))) == 2
+    assert (clusters_of(rows < 4, rows) < 0).tolist() == (rows < 4).tolist()
+    copies = np.maximum(rows, 9)
+    assert (clusters_of(rows < 10, copies) < 0).tolist() == (rows < 10).tolist()
 
 
 @pytest.mark.parametrize("level", [0.99, 0.999, 0.9995])

@@ -229,10 +229,8 @@ def test_a_calibration_belongs_to_the_exits_that_it_saw(folder, staged, copy_of,
     covered = scores.set[np.array(scores.labels) == truth[1000:, None]]
     assert covered.mean() == pytest.approx(0.9, abs=0.04)
 
-    held_out = write(tmp_path / "seen.csv", texts(400, 2), truth[:400])
-    with pytest.warns(EdgeuqWarning) as caught:
-        calibrate(held_out, bundle, early_exit=True)
-    assert "`fit exits` used 400 of these rows" in str(caught[0].message)
+    with pytest.raises(EdgeuqError, match="as training rows"):
+        calibrate(write(tmp_path / "seen.csv", texts(100, 1), truth[:100]), bundle, early_exit=True)
 
     printed = run_cli("fit", "exits", folder / "train.csv", "--agreement", AGREEMENT)
     assert "on 150 held-out rows" in printed.stdout and "--holdout NEW_ROWS" in printed.stdout
@@ -302,7 +300,7 @@ def test_fitting_novelty_makes_an_early_exit_calibration_lapse(guarded, copy_of)
     with pytest.raises(EdgeuqError, match="not calibrated"):
         edgeuq.load(bundle, early_exit=True).score("a film", coverage=0.9)
     kinds = sorted(part.kind for part in open_bundle(bundle).manifest.parts)
-    assert kinds == ["exit-novelty", "exits", "novelty"]
+    assert kinds == ["exit-novelty", "exits", "novelty", "training", "training"]
 
 
 def test_exits_that_are_timed_too_dear_are_dropped_and_new_ones_get_novelty(

@@ -30,7 +30,7 @@ def test_the_agreement_holds_with_90_percent_confidence_and_little_to_spare(monk
     rng = np.random.default_rng(0)
     laid_out, population = list(strict_to_loose(draw(50, rng).margins, COSTS)), draw(100_000, rng)
     rules = [choose_rule(laid_out, draw(400, rng), COSTS, 0.95) for _ in range(120)]
-    rates = np.array([population.disagreements(rule) / 100_000 for rule in rules])
+    rates = np.array([population.disagreements(rule).total_events / 100_000 for rule in rules])
     assert 0.02 < np.mean(rates > 0.05) < 0.15
     assert rates.mean() > 0.03
 

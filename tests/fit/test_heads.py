@@ -102,7 +102,7 @@ def test_refitting_drops_what_was_fitted_to_the_old_head(fitted, files, copy_of)
     with pytest.raises(EdgeuqError, match="edgeuq fit novelty"):
         model.score(ROWS, method="laplace", measure="hybrid", raw=True)
     assert len(list(bundle.glob("laplace-*.onnx"))) == 1
-    with pytest.warns(EdgeuqWarning, match="`fit laplace` used 400 of these rows"):
+    with pytest.raises(EdgeuqError, match=r"400 of the 400 rows .* as training rows"):
         calibrate(files / "validation.csv", bundle, method="laplace")
 
 

@@ -52,7 +52,7 @@ def test_deferring_by_hybrid_needs_a_later_calibration_on_other_rows(bundle, tra
     calibrate(validation, bundle, method="softmax")
     fit_novelty(train, bundle)
     assert_refused()
-    with pytest.warns(EdgeuqWarning, match="used 2,000 of these rows"):
+    with pytest.raises(EdgeuqError, match="as training rows"):
         calibrate(train, bundle, method="softmax")
     assert_refused()
 

@@ -130,7 +130,7 @@ def test_what_is_not_results_is_refused(monitor, stream, content, message):
 
 def test_mistakes_with_labels_and_paths_are_named(monitor, deployed, tmp_path):
     results = deployed().results(3, 5, coverage=0.9)
-    (tmp_path / "r.jsonl").write_text(as_lines([*results, results[0] | {"label": "z"}]))
+    (tmp_path / "r.jsonl").write_text(as_lines([*results, *[results[0] | {"label": "z"}] * 9]))
     for flags, message in {
         "--label-column truth": "names 'truth', but the results have only 'label'",
         "--label-column label": "Row 4: the label 'z' is unknown",

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import edgeuq
-from edgeuq import BundleError, EdgeuqWarning, OptionError, RowError
+from edgeuq import BundleError, OptionError, RowError
 from edgeuq.bundle import open_bundle, update_bundle
 from edgeuq.calibration import calibrate
 from edgeuq.fit import fit_novelty
@@ -219,13 +219,13 @@ def test_scores_go_in_as_they_are(deployed):
         monitor.update(predictor.score(rows[0], method="mc", coverage=0.9), labels)
 
 
-def test_novelty_that_is_fitted_later_is_watched_only_against_fair_rows(deployed, copy_of):
+def test_novelty_that_is_fitted_later_is_watched(deployed, copy_of):
     model = dataclasses.replace(deployed(), bundle=copy_of(deployed().bundle))
     earlier = model.results(5, 5)
     fit_novelty(classes(500, 8)[0], model.bundle)
-    with pytest.warns(EdgeuqWarning, match=r"Novelty is not watched.*edgeuq calibrate"):
-        monitor = Monitor(model.bundle)
-    assert [each.what for each in monitor.summary().subjects] == ["confidence", "prediction"]
+    monitor = Monitor(model.bundle)
+    assert monitor.update(model.results(3000, 5)) == []
+    assert whats(monitor.update(model.results(100, 6, foreign))) == {"novelty"}
     fit_novelty(classes(500, 8)[0], model.bundle, holdout=classes(2000, 2)[0])
     monitor = Monitor(model.bundle)
     assert monitor.update(model.results(3000, 5)) == []

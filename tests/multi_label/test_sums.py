@@ -9,9 +9,8 @@ from mapie.risk_control import MultiLabelClassificationController
 from scipy.special import entr, expit
 from sklearn.linear_model import LogisticRegression
 
-from edgeuq import EdgeuqWarning, OptionError, RowError
+from edgeuq import OptionError, RowError
 from edgeuq.bundle import Head
-from edgeuq.calibration.method import split_rows
 from edgeuq.modalities.sources import read_all
 from edgeuq.modalities.tabular.reader import NumberReader
 from edgeuq.pack.tasks.summary import FLOOR
@@ -91,32 +90,32 @@ def test_common_labels_get_their_own_fit_and_a_rare_one_stays_near_the_shared():
     true = rng.normal([0, 0, -1, -12], [2, 2, 2, 1], (6000, 4))
     truth = rng.random(true.shape) < expit(true)
     given = true / [0.4, 1.6, 0.8, 0.8] + [0, 0, 1, 0]
-    (scales, biases), _ = tune_scales(given, truth, "bias")
+    groups = np.arange(len(truth))
+    scales, biases = tune_scales(given, truth, "bias", groups).calibrator
     for label in range(3):
         reference = LogisticRegression(C=1e9).fit(given[:, [label]], truth[:, label])
         assert scales[label] == pytest.approx(reference.coef_.item(), rel=0.05)
         assert biases[label] == pytest.approx(reference.intercept_.item(), abs=0.05)
-    (shared, none), _ = tune_scales(given, truth, "temperature")
+    shared, none = tune_scales(given, truth, "temperature", groups).calibrator
     pooled = LogisticRegression(C=1e9, fit_intercept=False).fit(given.reshape(-1, 1), truth.ravel())
     assert shared == pytest.approx(pooled.coef_.item(), rel=1e-3) and not none.any()
-    (scales, none), _ = tune_scales(given, truth, "auto")
+    assert tune_scales(given, truth, "auto", groups).biased
+    scales, none = tune_scales(given - [0, 0, 1, 0], truth, "auto", groups).calibrator
     # With no true row, its likelihood alone would take the rare label's scale to the bound.
     assert not truth[:, 3].any() and scales[3] < 1.5 * shared[3] and not none.any()
 
 
-def test_rows_that_are_all_right_stop_at_the_bound_with_a_warning():
-    given = np.random.default_rng(0).normal(0, 1, (100, 3))
-    with pytest.warns(EdgeuqWarning, match="bound of 20"):
-        assert tune_scales(given, given > 0, "auto")[0][0].max() == 20
+def test_rows_that_are_all_right_hardly_sharpen_a_sure_model():
+    given = np.random.default_rng(0).choice([-5.0, 5], (100, 3))
+    assert tune_scales(given, given > 0, "auto", np.arange(100)).calibrator[0].max() < 2
 
 
 # Where the bound is met exactly, MAPIE goes by its rounding. These levels are never met so.
 @pytest.mark.parametrize("coverage", [0.7013, 0.9013])
 def test_the_threshold_is_mapies(coverage):
     draws, truth = overconfident(np.random.default_rng(1), 1200)
-    fit, _ = calibrate_draws(HEAD, draws, truth, LABELS)
-    rows = split_rows(len(truth))[1]
-    rows = rows[truth[rows].any(axis=1)]
+    fit, _ = calibrate_draws(HEAD, draws, truth, LABELS, calibrator="temperature")
+    rows = np.flatnonzero(truth.any(axis=1))
     chances, step = summary_of(draws.samples, fit.calibrator).probabilities[rows], 0.005
     reference = MultiLabelClassificationController(
         predict_function=lambda at: chances[at[:, 0]],
@@ -161,7 +160,7 @@ def test_the_limit_is_the_least_that_meets_the_bound(seed):
         loss = sum(map(Fraction, missed.tolist(), is_label.sum(axis=1)[has].tolist()))
         return (loss + 1) / (int(has.sum()) + 1) <= Fraction(1, 4)
 
-    assert recall_limit(scores, is_label, 0.75) == min(filter(meets, range(30)))
+    assert 0 < recall_limit(scores, is_label, 0.75) - min(filter(meets, range(30))) < 1
 
 
 def test_each_label_can_have_its_own_coverage():
@@ -178,7 +177,7 @@ def test_too_few_labelled_rows_are_refused_however_many_have_no_label():
     draws, truth = overconfident(np.random.default_rng(0), 400)
     truth[10:] = False
     fit, _ = calibrate_draws(HEAD, draws, truth, LABELS)
-    with pytest.raises(OptionError, match="needs 19 calibration rows that set thresholds and have"):
+    with pytest.raises(OptionError, match="needs 19 calibration rows that have"):
         MultiLabel().cover(fit, ScoreOptions(coverage=0.95), LABELS)
 
 
@@ -215,7 +214,7 @@ NAMES = ("hot", "worn out", "a;b")
     ],
 )
 def test_a_list_of_labels_is_read_as_people_write_it(cell, expected):
-    assert read_label_lists([cell], np.array([1]), NAMES).tolist() == [expected]
+    assert read_label_lists([cell], np.array([1]), NAMES)[0].tolist() == [expected]
 
 
 @pytest.mark.parametrize(

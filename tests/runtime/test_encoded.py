@@ -54,7 +54,7 @@ def test_a_file_arrays_and_encoded_rows_give_the_same_fits(mlp_bundle, tmp_path)
         scores = edgeuq.load(tmp_path / name).score(blobs(20, 3)[0], method="laplace")
         results.append(np.column_stack([scores.probabilities, scores.hybrid]))
     np.testing.assert_allclose(results[1:], [results[0]] * 2, atol=1e-4)
-    with pytest.warns(edgeuq.EdgeuqWarning, match="used 200 of these rows"):
+    with pytest.raises(edgeuq.RowError, match="200 of the 200 rows"):
         calibrate(forms["file"][0], tmp_path / "encoded", method="softmax")
 
 

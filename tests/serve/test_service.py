@@ -127,7 +127,7 @@ def test_a_changed_bundle_is_taken_up_and_a_broken_one_is_not(serving, deployed,
             change(lambda: shutil.copytree(deployed().bundle, bundle), "ok", old)
             # Too few rows for the coverage that is being served.
             with pytest.warns(edgeuq.EdgeuqWarning):
-                change(lambda: calibrate(classes(5, 4), bundle, method="softmax"), "stale", old)
+                change(lambda: calibrate(classes(5, 4), bundle, force=True), "stale", old)
         finally:
             stopping.set()
         asking_on.result()

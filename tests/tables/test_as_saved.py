@@ -252,7 +252,7 @@ def test_several_labels_a_row(tmp_path, name, content):
     (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
     rows = read_all(tmp_path / name, ABC, several=("p", "q"))
     assert rows.inputs.tolist() == X.tolist()
-    assert read_label_lists(rows.labels, rows.numbers, ("p", "q")).tolist() == [[1, 1], [0, 0]]
+    assert read_label_lists(rows.labels, rows.numbers, ("p", "q"))[0].tolist() == [[1, 1], [0, 0]]
 
 
 @pytest.mark.parametrize(

@@ -257,7 +257,7 @@ MARKS = np.array([[1, 0, 1], [0, 0, 0], [0, 1, 0]])
 )
 def test_several_labels_in_memory(labels):
     written = as_written(labels, 3, tuple("pqr"))
-    assert read_label_lists(written, np.arange(3), tuple("pqr")).tolist() == MARKS.tolist()
+    assert read_label_lists(written, np.arange(3), tuple("pqr"))[0].tolist() == MARKS.tolist()
 
 
 def test_marks_for_other_labels_are_not_read_as_indices():

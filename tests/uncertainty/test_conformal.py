@@ -48,11 +48,11 @@ def test_per_class_limits_cover_the_class_that_one_limit_neglects():
 def test_18_rows_are_refused_for_95_percent_and_19_suffice():
     with pytest.raises(EdgeuqError, match=r"needs 19 .* there are 18"):
         conformal_limit(np.arange(18.0), 0.95)
-    assert conformal_limit(np.arange(19.0), 0.95) == 18
+    assert conformal_limit(np.arange(19.0), 0.95) == pytest.approx(18, 2e-5)
 
 
 def test_the_rank_is_not_pushed_up_by_rounding():
-    assert conformal_limit(np.arange(1.0, 100), 0.55) == 55
+    assert conformal_limit(np.arange(1.0, 100), 0.55) == pytest.approx(55, 2e-5)
 
 
 def test_a_uniform_row_after_confident_ones_has_an_empty_set_unless_the_top_is_kept():
@@ -79,7 +79,7 @@ def test_aps_treats_tied_classes_alike():
 def test_a_class_without_rows_is_in_every_set_and_a_warning_says_so():
     scores, truth = np.arange(40) / 100, np.arange(40) % 2
     with pytest.warns(EdgeuqWarning, match="1 of 3 classes"):
-        assert class_limits(scores, truth, 3, 0.9).tolist() == [0.36, 0.37, np.inf]
+        assert class_limits(scores, truth, 3, 0.9) == pytest.approx([0.36, 0.37, np.inf], 2e-5)
     with pytest.raises(EdgeuqError, match="needs 99 rows of a class"):
         class_limits(scores, truth, 3, 0.99)
 

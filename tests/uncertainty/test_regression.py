@@ -78,10 +78,10 @@ def test_samples_that_spread_too_far_get_a_warning_and_leave_some_noise():
     assert 50 * (1 / total - 1 / total**2) == pytest.approx(1 / variance, rel=1e-3)
 
 
-@pytest.mark.parametrize("rows", [19, 58], ids=["untuned", "tuned"])
+@pytest.mark.parametrize("rows", [19, 59], ids=["untuned", "tuned"])
 @pytest.mark.parametrize("kind", OUTPUTS)
 def test_intervals_cover_as_promised_when_the_model_is_wrong(kind, rows):
-    """With 19 or 29 threshold rows, the mean coverage is exactly 0.9."""
+    """With 19 or 59 rows, the mean coverage is exactly 0.9."""
     random, covered = np.random.default_rng(1), []
     head = Head(sampler="none", output=OUTPUTS[kind], graphs=())
     for _ in range(300):

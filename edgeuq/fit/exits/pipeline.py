@@ -106,7 +106,7 @@ def fit_exits(
     engine = open_engine(opened, LoadOptions(device, threads, max_batch_tokens))
     training, held_out = read_rows(engine, data, holdout, agreement, reading, groups)
     study = study_exits(engine, training, held_out, on_progress)
-    taught = hashes_of(training.inputs) if holdout is not None else study.row_hashes
+    taught = hashes_of(training.inputs)
     fitted = store_exits(study, held_out.truth, agreement, target, force, taught, training.columns)
     if fitted_parts.novelty_part(opened):
         add_exit_novelty(
@@ -165,6 +165,14 @@ def read_rows(
         )
         in_both = np.isin(hashes_of(rows.inputs), hashes_of(held_out.inputs))
         training = rows.take(np.flatnonzero(~in_both))
+    hashes = hashes_of(held_out.inputs)  # what earlier exits learnt goes with them
+    seen = fitted_parts.are_training_rows(engine.bundle, hashes, apart_from=fitted_parts.EXITS)
+    if seen.any() and len(held_out := held_out.take(np.flatnonzero(~seen))) < needed:
+        raise RowError(
+            f"An agreement of {agreement} needs {needed:,} held-out rows that the model never saw, "
+            f"and `edgeuq fit` had {seen.sum():,} of these {len(seen):,} as training rows. Give "
+            f"others as {option('--holdout')}."
+        )
     if len(training) < _FEWEST_TRAINING_ROWS or len(held_out) < needed:
         raise RowError(
             f"Too few rows: an agreement of {agreement} needs {needed:,} to hold out and "
@@ -281,7 +289,7 @@ def _store(
     )
     plan = replace(plan, dissent_weight=DISSENT_WEIGHT) if plan.student else plan
     key = fitted_parts.exits_key(plan)
-    records = [] if taught is None else [fitted_parts.training_part(taught)]
+    records = [] if taught is None else [fitted_parts.training_part(taught, fitted_parts.EXITS)]
     records.append(pack_part(fitted_parts.EXITS, key, {}, study.row_hashes))
 
     def change(manifest: Manifest) -> Manifest:

@@ -123,7 +123,11 @@ def store_head(
     columns: tuple[str, ...] = (),
 ) -> Bundle:
     """In one swap, which also drops whatever was fitted to an earlier head of that name."""
-    records = [] if training_hashes is None else [fitted_parts.training_part(training_hashes)]
+    records = (
+        []
+        if training_hashes is None
+        else [fitted_parts.training_part(training_hashes, fitted_parts.HEAD)]
+    )
     records.append(pack_part(fitted_parts.HEAD, {"method": method}, {}, hashes))
     dropped: list[str] = []
 

@@ -14,6 +14,7 @@ from edgeuq.tasks.classification.curves import (
     FREE_SLOPE,
     MAX_TEMPERATURE,
     gaps_below_top,
+    laid_out,
     row_losses,
     slope_prior,
 )
@@ -62,6 +63,7 @@ def choose_precision(
 
 def fit_biases(logits: Array, labels: Array, start: Array, precision: float) -> Array:
     """Newton's method within the bounds on T. It takes only steps that lower the penalised loss."""
+    logits = laid_out(logits)
     # `start` is as steep as several samples may get before they turn into votes.
     steepest = max(start[0], FREE_SLOPE) if logits.shape[1] > 1 else MAX_TEMPERATURE
 

@@ -53,6 +53,13 @@ def is_curve(curve: Array) -> bool:
     return bool(starts[0] == 0 and (np.diff(starts) > 0).all() and (slopes > 0).all())
 
 
+def laid_out(logits: Array) -> Array:
+    """The same values. NumPy is slow to sum over a short innermost axis."""
+    if logits.shape[2] > _FEW_CLASSES:
+        return logits
+    return np.moveaxis(np.ascontiguousarray(np.moveaxis(logits, 2, 0)), 0, 2)
+
+
 def slope_prior(slope: float) -> tuple[float, float, float]:
     """The penalty on 1 / T, its derivative, and a curvature that is never negative."""
     precision, log = _SHARPER if slope > 1 else _SOFTER, math.log(slope)
@@ -61,8 +68,7 @@ def slope_prior(slope: float) -> tuple[float, float, float]:
 
 def fit_curve(logits: Array, labels: Array, pieces: int) -> Array:
     """With one piece, a temperature. More pieces start at quantiles of the runner-up's gap."""
-    if logits.shape[2] <= _FEW_CLASSES:  # NumPy is slow to sum over a short innermost axis
-        logits = np.moveaxis(np.ascontiguousarray(np.moveaxis(logits, 2, 0)), 0, 2)
+    logits = laid_out(logits)
     parts, whole = _parts(logits), np.zeros(1)
     slope = _descend(logits, labels, whole, np.ones(1), 0)
     margins = np.concatenate(

@@ -17,7 +17,7 @@ from edgeuq.uncertainty.groups import cross_validated, folds_of, simplest_near_b
 FAMILIES = ("auto", "temperature", "bias")
 _PIECES, _ROWS_TO_BEND = (1, 3, 6), 50  # a curve needs so many rows for each piece
 # Bounds on the logits that a fit reads: past them, the first samples and rows stand for the rest.
-_CHOICE_ROW_VALUES, _CHOICE_VALUES = 2**20, 2**18
+_CHOICE_ROW_VALUES, _CHOICE_VALUES = 2**20, 2**16
 _BIAS_ROW_VALUES, _BIAS_VALUES = 2**22, 2**21
 _FEWEST_ROWS = 300
 
@@ -29,17 +29,20 @@ def tune(logits: Array, labels: Array, family: str, groups: Array) -> Tuned:
         tuned = tune(logits[known], labels[known], family, groups[known])
         refit = tuned.refit
         return tuned._replace(refit=refit and (lambda rows: refit(rows[known])))
-    choice = {"temperature": 1, "bias": "biases"}.get(family) or _choose(logits, labels, groups)
+    if family == "bias":
+        return _with_biases(logits, labels, groups)
+    choice, precision = (1, None) if family == "temperature" else _choose(logits, labels, groups)
     if choice == "none":
         return Tuned(None, "none")
     if not isinstance(choice, int):
-        return _with_biases(logits, labels, groups)
+        return _with_biases(logits, labels, groups, precision)
     curve = fit_curve(first_samples(logits, len(logits)), labels, choice)
     pieces = curve.shape[1]
     return Tuned(curve, f"curve of {pieces} pieces" if pieces > 1 else _temperature(curve[1, 0]))
 
 
-def _choose(logits: Array, labels: Array, groups: Array) -> int | str:
+def _choose(logits: Array, labels: Array, groups: Array) -> tuple[int | str, float | None]:
+    """`none`, a number of pieces or `biases`; and the precision of the prior on any biases."""
     few = _first(logits, _CHOICE_ROW_VALUES, _CHOICE_VALUES)
     known, groups = labels[: len(few)], groups[: len(few)]
 
@@ -52,22 +55,24 @@ def _choose(logits: Array, labels: Array, groups: Array) -> int | str:
 
     losses: dict[int | str, Array] = {"none": row_losses(-gaps_below_top(few), known)}
     losses |= {n: of_curve(n) for n in _PIECES if n == 1 or n * _ROWS_TO_BEND <= len(labels)}
-    start = _without_biases(few, known)
+    start, precision = _without_biases(few, known), None
     if miscounts_classes(few, known, start):
-        losses["biases"] = choose_precision(few, known, start, groups)[1]
-    return simplest_near_best(losses, groups)
+        precision, losses["biases"] = choose_precision(few, known, start, groups)
+    return simplest_near_best(losses, groups), precision
 
 
-def _with_biases(logits: Array, labels: Array, groups: Array) -> Tuned:
+def _with_biases(
+    logits: Array, labels: Array, groups: Array, precision: float | None = None
+) -> Tuned:
     few = _first(logits, _BIAS_ROW_VALUES, _CHOICE_VALUES)
     logits, labels = _first(logits, _BIAS_ROW_VALUES, _BIAS_VALUES), labels[: len(few)]
     start = _without_biases(few, labels)
-    precision = choose_precision(few, labels, start, groups[: len(few)])[0]
+    prior = precision or choose_precision(few, labels, start, groups[: len(few)])[0]
 
     def refit(rows: Array) -> Array:
-        return fit_biases(logits[rows[: len(few)]], labels[rows[: len(few)]], start, precision)
+        return fit_biases(logits[rows[: len(few)]], labels[rows[: len(few)]], start, prior)
 
-    fitted = fit_biases(logits, labels, start, precision)
+    fitted = fit_biases(logits, labels, start, prior)
     name = f"{_temperature(fitted[0])}, biases {fitted[1:].min():.2f} to {fitted[1:].max():.2f}"
     return Tuned(fitted, name, biased=True, refit=refit if logits.shape[2] > 2 else None)
 
