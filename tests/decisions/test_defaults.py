@@ -157,6 +157,7 @@ def test_lists_of_labels_keep_their_predictions_and_count_an_unknown_label(tmp_p
     bundle = export_faults(tmp_path, output_kind="multi-label").path
     rows, truth = label_lists(3000, 4)
     names = np.array(edgeuq.load(bundle).labels)
+    truth = np.array([np.isin(names, each) for each in truth])
     rarer = truth & (np.random.default_rng(0).random(truth.shape) < 0.6)
     lists = [[*names[row], *["leak"] * (at % 5 == 0)] for at, row in enumerate(rarer)]
     (fit,) = calibrate((rows, lists), bundle, method="softmax")

@@ -300,7 +300,7 @@ def test_fitting_novelty_makes_an_early_exit_calibration_lapse(guarded, copy_of)
     with pytest.raises(EdgeuqError, match="not calibrated"):
         edgeuq.load(bundle, early_exit=True).score("a film", coverage=0.9)
     kinds = sorted(part.kind for part in open_bundle(bundle).manifest.parts)
-    assert kinds == ["exit-novelty", "exits", "novelty", "training", "training"]
+    assert kinds == ["exit-novelty", "exits", "novelty", *["training"] * 3]
 
 
 def test_exits_that_are_timed_too_dear_are_dropped_and_new_ones_get_novelty(
