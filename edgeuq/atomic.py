@@ -1,6 +1,7 @@
 """Files and folders that appear whole or not at all."""
 
 import ctypes
+import errno
 import glob
 import os
 import secrets
@@ -46,6 +47,7 @@ def atomic_file(path: Path) -> Iterator[BinaryIO]:
         with path.open("wb") as stream:  # /dev/null or a named pipe must not be replaced
             yield stream
         return
+    refuse_mount_point(path)
     target = path.resolve()
     partial = _partial_path(target)
     try:
@@ -56,7 +58,7 @@ def atomic_file(path: Path) -> Iterator[BinaryIO]:
                 copy_access(target, partial)
                 yield stream
                 stream.flush()
-                os.fsync(stream.fileno())
+                _sync(stream.fileno())
             partial.replace(target)
     finally:
         with suppress(OSError):
@@ -69,11 +71,12 @@ def atomic_folder(target: Path) -> Iterator[Path]:
     """Give an empty folder that then takes the place of `target`. Use it inside `sole_writer`."""
     partial = _partial_path(target)
     try:
-        partial.mkdir(0o700 if target.exists() else 0o777)
+        # On Windows, mode 700 sets an access list that no later mode takes back.
+        partial.mkdir(0o700 if target.exists() and sys.platform != "win32" else 0o777)
         yield partial
         for path in partial.iterdir():
             with path.open("rb+") as stream:
-                os.fsync(stream.fileno())
+                _sync(stream.fileno())
             copy_access(target / path.name, path)
         copy_access(target, partial)
         _sync_names(partial)
@@ -89,19 +92,37 @@ def atomic_folder(target: Path) -> Iterator[Path]:
 @contextmanager
 def sole_writer(folder: Path) -> Iterator[None]:
     """Wait for a folder's other writers, and clear up after any that was killed."""
-    from filelock import FileLock  # slow to import, and scoring never locks
+    with _explaining_failure(folder), locked(folder):
+        _recover(folder)
+        yield
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    from filelock import FileLock  # slow to import, and scoring seldom locks
 
     # Beside the folder, not in it, so that it outlasts an exchange.
     lock = folder.with_name(f".{folder.name}.lock")
-    with _explaining_failure(folder):
-        folder.parent.stat()  # the lock would make a mistyped folder
-        with FileLock(lock):
-            try:
-                _recover(folder)
-                yield
-            finally:
-                with suppress(OSError):  # a waiter notices the unlinked file, and locks a new one
-                    lock.unlink()
+    folder.parent.stat()  # the lock would make a mistyped folder
+    with FileLock(lock):
+        try:
+            yield
+        finally:
+            with suppress(OSError):  # a waiter notices the unlinked file, and locks a new one
+                lock.unlink()
+
+
+def refuse_mount_point(path: Path) -> None:
+    """Before the work is done, since no rename can replace one."""
+    if os.path.ismount(path.resolve()):
+        raise _mounted(path)
+
+
+def _mounted(path: Path) -> EdgeuqError:
+    return EdgeuqError(
+        f"Cannot write {path}: it is a mount point, which cannot be replaced in one step. Mount "
+        "the folder that holds it instead. Earlier files are unchanged."
+    )
 
 
 def set_aside(folder: Path) -> list[Path]:
@@ -160,12 +181,21 @@ def _exchange_by_renames(new: Path, old: Path) -> None:
             aside.rename(new if old.exists() else old)
 
 
+def _sync(descriptor: int) -> None:
+    os.fsync(descriptor)
+    if sys.platform == "darwin":  # where that stops at the drive's cache
+        import fcntl
+
+        with suppress(OSError):  # not every file system can
+            fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
+
+
 def _sync_names(folder: Path) -> None:
     """Put a folder's renames on the disk, so that a power cut keeps their order."""
     with suppress(OSError):  # Windows and some network file systems cannot
         descriptor = os.open(folder, os.O_RDONLY)
         try:
-            os.fsync(descriptor)
+            _sync(descriptor)
         finally:
             os.close(descriptor)
 
@@ -175,6 +205,9 @@ def _explaining_failure(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
+        is_closed = error.errno in (errno.EACCES, errno.EROFS) and os.path.ismount(path)
+        if is_closed or error.errno in (errno.EBUSY, errno.EXDEV):
+            raise _mounted(path) from error
         raise EdgeuqError(
             f"Cannot write {path}: {error.strerror or error}. Check that its folder exists, "
             "is writable and has free space; earlier files are unchanged."

@@ -6,6 +6,7 @@ import traceback
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 # ONNX Runtime puts a status, a source file and a C++ signature before what went wrong.
@@ -13,6 +14,7 @@ _RUNTIME_PREAMBLE = re.compile(
     r"\[ONNXRuntimeError\] : \d+ : \w+ : |Status Message: |/\S+\.(?:cc|h):\d+ [^(\n]*\([^)\n]*\) ?"
 )
 _FROM_PYTHON_3_11 = ("export", "ray")  # Transformers and Ray have left 3.10 behind
+_HELD: ContextVar[list[str] | None] = ContextVar("held_warnings", default=None)
 
 
 class EdgeuqError(Exception):
@@ -57,12 +59,26 @@ class EdgeuqWarning(UserWarning):
 
 def warn(message: str) -> None:
     """The one way to warn. It points at the caller's own line, however deep the cause lies."""
+    if (held := _HELD.get()) is not None:
+        held.append(message)
+        return
     outside = (
         level
         for level, (frame, _) in enumerate(traceback.walk_stack(sys._getframe()), 1)
         if frame.f_globals.get("__name__", "").partition(".")[0] not in ("edgeuq", "contextlib")
     )
     warnings.warn(message, EdgeuqWarning, stacklevel=next(outside, 1))  # noqa: TID251
+
+
+@contextmanager
+def holding_warnings() -> Iterator[list[str]]:
+    """This thread's go into the list instead. `catch_warnings` would change every thread's."""
+    held: list[str] = []
+    token = _HELD.set(held)
+    try:
+        yield held
+    finally:
+        _HELD.reset(token)
 
 
 @contextmanager

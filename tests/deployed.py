@@ -8,9 +8,9 @@ import numpy as np
 from filelock import FileLock
 
 import edgeuq
-from edgeuq.backports import catch_warnings
 from edgeuq.calibration import calibrate
 from edgeuq.fit import fit_novelty
+from tests.backports import catch_warnings
 from tests.blobs import CENTRES, blobs, leaning_texts
 from tests.sharing import shared_folder
 from tests.stored_bundles import NUMBERS, TEXT

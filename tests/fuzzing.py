@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from edgeuq import EdgeuqError
-from edgeuq.backports import catch_warnings
+from tests.backports import catch_warnings
 
 _SPARE_BYTES = 2**30
 _CPU_SECONDS = 20  # for a case that should take a hundredth of one

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from edgeuq.bench.advice import Candidate
-from edgeuq.bench.footprint import Workload, measure_footprint
+from edgeuq.bench.footprint import Workload, folder_of, measure_footprint
 from edgeuq.bench.formatting import metric_title
 from edgeuq.bench.latency import measure_latency, timing_sample
 from edgeuq.bench.placement import heavy_nodes_on_cpu
@@ -76,14 +76,15 @@ def run_on_device(
         on_progress("measuring memory", len(methods) / len(measured))
         rows = sample.take(np.arange(each.latency.batch_rows))
         own = loading._replace(device=str(device), early_exit=each.sampling.early_exit)
-        job = Workload(bundle.whole_folder(), own, each.sampling, rows)
+        with folder_of(bundle) as folder:
+            footprint = measure_footprint(Workload(folder, own, each.sampling, rows))
         methods.append(
             MethodResult(
                 name=each.name,
                 method=each.sampling.method,
                 options=each.options,
                 latency=each.latency,
-                footprint=measure_footprint(job),
+                footprint=footprint,
                 raw=each.raw.quality if each.raw else None,
                 calibrated=each.calibrated.quality if each.calibrated else None,
             )

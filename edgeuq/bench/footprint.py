@@ -9,7 +9,10 @@ import os
 import pickle
 import subprocess
 import sys
+import tempfile
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -18,7 +21,8 @@ import numpy as np
 from edgeuq.bench.latency import answer
 from edgeuq.bench.machine import proc_field
 from edgeuq.bench.results import Footprint
-from edgeuq.bundle import open_bundle
+from edgeuq.bundle import Bundle, open_bundle, update_bundle
+from edgeuq.bundle.reader import MANIFEST_FILE
 from edgeuq.errors import warn
 from edgeuq.runtime.loader import LoadOptions, open_engine
 from edgeuq.runtime.plan import make_plan
@@ -33,6 +37,18 @@ class Workload:
     loading: LoadOptions
     sampling: Sampling
     rows: Rows
+
+
+@contextmanager
+def folder_of(bundle: Bundle) -> Iterator[Path]:
+    """One from which another process can open this same version."""
+    if not bundle.is_stale():
+        yield bundle.folder
+        return
+    with tempfile.TemporaryDirectory(prefix="edgeuq-") as scratch:
+        copy = update_bundle(bundle, {}, lambda same: same, output=Path(scratch, bundle.name))
+        (copy.folder / MANIFEST_FILE).write_bytes(bundle.manifest_content)
+        yield copy.folder
 
 
 def measure_footprint(job: Workload) -> Footprint | None:

@@ -9,6 +9,7 @@ from importlib import metadata
 from pathlib import Path
 
 from edgeuq.bench.results import Machine
+from edgeuq.runtime.devices.cores import thread_limit
 from edgeuq.runtime.devices.discovery import onnxruntime
 from edgeuq.version import VERSION
 
@@ -24,7 +25,7 @@ def describe_machine() -> Machine:
             versions[package] = metadata.version(package)
     return Machine(
         processor=_processor(),
-        cores=len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1,
+        cores=thread_limit() or os.cpu_count() or 1,
         memory_bytes=_memory(),
         gpus=_answer("nvidia-smi", "--query-gpu=name", "--format=csv,noheader"),
         system=f"{platform.system()} {platform.machine()}",

@@ -29,11 +29,13 @@ def heavy_nodes_on_cpu(engine: Engine, samplings: Sequence[Sampling], row: Any) 
     values = [{name: download(tensor) for name, tensor in each.items()} for each in encoded]
     heads = {run.graph for sampling in samplings for run in engine.method(sampling).runs}
     profiles: dict[str, Counter[str]] = {}
-    with tempfile.TemporaryDirectory() as folder, engine.bundle.loading():
+    with tempfile.TemporaryDirectory() as folder:
 
         def profiled(graph: Graph) -> Session:
-            path = engine.bundle.path(graph.file)
-            return Session(path, engine.device, engine.threads, profile_to=Path(folder, "profile"))
+            stored = engine.bundle.graph(graph.file)
+            return Session(
+                stored, engine.device, engine.threads, profile_to=Path(folder, "profile")
+            )
 
         for encoder, known in zip(engine.bundle.manifest.encoders, values, strict=False):
             for stage in encoder.stages:

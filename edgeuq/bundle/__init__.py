@@ -13,7 +13,7 @@ from edgeuq.bundle.manifest import (
     SamplerName,
     Site,
 )
-from edgeuq.bundle.reader import SUFFIX, Bundle, BundlePath, open_bundle, open_snapshot
+from edgeuq.bundle.reader import SUFFIX, Bundle, BundlePath, StoredGraph, open_bundle, open_snapshot
 from edgeuq.bundle.writer import check_replaceable, content_name, seal, staged_bundle, update_bundle
 
 __all__ = [
@@ -31,6 +31,7 @@ __all__ = [
     "Precision",
     "SamplerName",
     "Site",
+    "StoredGraph",
     "check_replaceable",
     "content_name",
     "open_bundle",

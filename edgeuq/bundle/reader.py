@@ -2,14 +2,15 @@
 
 import hashlib
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import NamedTuple
 
 from edgeuq.atomic import set_aside
 from edgeuq.bundle.documents import NewerFormatError, decode_document
-from edgeuq.bundle.manifest import FORMAT, Manifest, first_fault
-from edgeuq.bundle.private_copy import PIECE_BYTES, PrivateCopy
+from edgeuq.bundle.kept_weights import Content, Source, Weights, drop_if_damaged, keep
+from edgeuq.bundle.manifest import FORMAT, Manifest, StoredFile, first_fault
 from edgeuq.bundle.stored_files import (
     RESTORE,
     Stamp,
@@ -31,11 +32,17 @@ BundlePath = str | os.PathLike[str] | None
 _ALWAYS_HASHED_BYTES = 2**24  # a few hundredths of a second
 _COPYING_NS = 600 * 10**9  # a slow copy of a whole bundle may write its manifest this much earlier
 _ATTEMPTS = 8
-_MAKE_ROOM = "Set TMPDIR to a folder that is writable and has room for it."
+_PIECE_BYTES = 2**23
 
 
 class OvertakenError(BundleError):
     """A writer changed the folder after its manifest was read."""
+
+
+class StoredGraph(NamedTuple):
+    name: str
+    content: bytes
+    weights: Weights
 
 
 class Bundle:
@@ -47,9 +54,8 @@ class Bundle:
         self.manifest = manifest
         self.version = version_of(manifest_content)
         self._stamps: dict[str, Stamp] = {}
-        self._copy: PrivateCopy | None = None
-        self._tried_to_hold = False
-        self._trusted: set[str] = set()  # held files that are used without being hashed
+        self._held: dict[str, Content] = {}
+        self._weights: Weights | None = None
 
     @classmethod
     def in_folder(cls, folder: Path, manifest_content: bytes) -> "Bundle":
@@ -59,17 +65,10 @@ class Bundle:
         return bundle
 
     @classmethod
-    def from_pieces(
-        cls, folder: Path, manifest_content: bytes, files: Mapping[str, Iterable[bytes]]
-    ) -> "Bundle":
+    def from_pieces(cls, folder: Path, manifest_content: bytes, source: Source) -> "Bundle":
         """A snapshot that another process sent. Nothing need be at `folder`."""
         bundle = cls(folder, manifest_content, _parsed(folder, manifest_content))
-        bundle._copy, bundle._tried_to_hold = PrivateCopy(bundle.name), True
-        with bundle._needing_room():
-            for name, stored in bundle.manifest.files.items():
-                bundle._copy.add_pieces(name, files[name], stored.size)
-        bundle._copy.add_pieces(MANIFEST_FILE, [manifest_content], 0)
-        bundle._trusted = bundle._large_files()
+        bundle._take(source)
         return bundle
 
     @property
@@ -91,85 +90,79 @@ class Bundle:
         """What no result may overwrite: the folder, and its files, wherever links lead."""
         return [self.folder, *(self.folder / n for n in (MANIFEST_FILE, *self.manifest.files))]
 
-    def hold(self) -> None:
-        """Take a private copy, from which all is read from now on, whatever befalls the folder."""
-        if self._tried_to_hold:
+    def hold(self, *, verify: bool = False) -> None:
+        """From now on, all is read from memory or the kept weights, whatever befalls the folder."""
+        if self._weights is not None:
             return
-        copy, files = PrivateCopy(self.name), self.manifest.files
+        newer = self._newer_than_manifest()
+        for name, stored in self._weight_files.items():
+            if verify or stored.size <= _ALWAYS_HASHED_BYTES or name in newer:
+                self._check_in_folder(name)
+        self._take(self._pieces_in_folder)
+        for name in self.manifest.named_files() if verify else ():
+            self.checked(name)
+
+    def _take(self, source: Source) -> None:
+        def checked(name: str) -> Iterator[bytes]:
+            if name in self._stamps:  # first, or a restart loop would copy a damaged file each time
+                self._check_in_folder(name)
+            digest = hashlib.sha256()
+            for piece in source(name):
+                digest.update(piece)
+                yield piece
+            if digest.hexdigest() != listing[name].sha256:
+                raise mismatch(self.folder / name)
+
+        # The small files first: fitted parts are the likeliest to be replaced meanwhile.
+        held = {name: b"".join(source(name)) for name in self.manifest.named_files()}
+        listing, manifest = self._weight_files, self.folder / MANIFEST_FILE
         try:
-            # Fitted parts first: they are small, and the likeliest to be replaced meanwhile.
-            for name in sorted(files, key=lambda name: files[name].size):
-                with self._unchanged(name) as path:
-                    _check_readable(path)
-                    copy.add_file(name, path, files[name].size)
-            copy.add_pieces(MANIFEST_FILE, [self.manifest_content], 0)
-            copy.check_room()
+            weights = keep(listing, checked, manifest) if listing else Weights({})
         except OSError as error:
+            weights = Weights({name: b"".join(checked(name)) for name in listing})
+            size = sum(stored.size for stored in listing.values())
             warn(
-                f"Cannot keep a temporary copy of {self.name}: {error.strerror or error}. It is "
-                f"read from its folder, which must not change while it is in use. {_MAKE_ROOM}"
+                f"Cannot keep a copy of the weights of {self.name}: {error.strerror or error}. "
+                f"They take {size / 1e6:,.0f} MB of memory instead. Set TMPDIR to a folder that "
+                "is writable and has room for them."
             )
-        else:
-            self._copy, self._trusted = copy, self._large_files() - self._newer_than_manifest()
-        self._tried_to_hold = True
+        self._held, self._weights = {**held, **weights.contents}, weights
 
-    @contextmanager
-    def loading(self) -> Iterator[None]:
-        """For libraries that read the files at once. A snapshot then leaves no names on disk."""
-        if self._copy is None:
-            yield
-            return
-        with self._copy.loading():
-            try:
-                yield
-            except EdgeuqError as error:
-                error.args = (self._copy.as_in(self.folder, str(error)),)
-                raise
+    def graph(self, name: str) -> StoredGraph:
+        self.hold()
+        assert self._weights is not None
+        return StoredGraph(name, self.checked(name)[1], self._weights)
 
-    def path(self, name: str) -> Path:
-        """A file as it was when the bundle was opened. A graph has its weights beside it."""
-        if self._copy is None:
-            with self._unchanged(name) as path:
-                return path
-        with self._needing_room():
-            for each in (*self._weights_of(name), name):
-                if each not in self._trusted:
-                    self._check_held(each)
-                path = self._copy.path(each)
-        return path
-
-    def whole_folder(self) -> Path:
-        """A folder from which another process can open this same version."""
-        if self._copy is None:
-            return self.folder
-        with self._needing_room():
-            return [self._copy.path(n) for n in (*self.manifest.files, MANIFEST_FILE)][-1].parent
+    def checked(self, name: str) -> tuple[Path, bytes]:
+        """A file's path, for messages, and its content, which has the manifest's checksum."""
+        content = self.read(name)
+        if hashlib.sha256(content).hexdigest() != self.manifest.files[name].sha256:
+            raise mismatch(self.folder / name)
+        return self.folder / name, content
 
     def pieces(self, name: str) -> Iterator[bytes]:
         """A file's content as it was when the bundle was opened, without a check of its sum."""
-        if self._copy is not None:
-            yield from self._copy.pieces(name)
-            return
-        with self._unchanged(name) as path:
-            try:
-                with path.open("rb") as stream:
-                    yield from iter(lambda: stream.read(PIECE_BYTES), b"")
-            except OSError as error:
-                raise unreadable(path, error) from error
+        if (held := self._held.get(name)) is None:
+            return self._pieces_in_folder(name)
+        return (held[start : start + _PIECE_BYTES] for start in range(0, len(held), _PIECE_BYTES))
+
+    def _pieces_in_folder(self, name: str) -> Iterator[bytes]:
+        with self._unchanged(name) as path, path.open("rb") as stream:
+            yield from iter(lambda: stream.read(_PIECE_BYTES), b"")
 
     def read(self, name: str) -> bytes:
-        return b"".join(self.pieces(name))
+        held = self._held.get(name)
+        return b"".join(self.pieces(name)) if held is None else held[:]
 
     def verify(self) -> None:
+        """Hash every file in the folder, and the kept copy, which is written anew if it differs."""
         for name, stored in self.manifest.files.items():
-            if self._copy is not None:
-                self._check_held(name)
-                continue
             with self._unchanged(name) as path:
-                _check_readable(path)
                 found = describe_file(path)
             if found != stored:
                 raise mismatch(path)
+        if self._weight_files:
+            drop_if_damaged(self._weight_files)
 
     def is_stale(self) -> bool:
         """Whether the folder now holds anything else. Only files that were touched are read."""
@@ -186,7 +179,11 @@ class Bundle:
             return False
         if stamp == self._stamps.get(name):
             return True
-        return self._copy is not None and checksum_at(path, stamp) == self._copy.checksum(name)
+        if name not in self._held:
+            return False
+        is_checked = name in self._weight_files
+        held = stored.sha256 if is_checked else hashlib.sha256(self._held[name]).hexdigest()
+        return checksum_at(path, stamp) == held
 
     @contextmanager
     def _unchanged(self, name: str) -> Iterator[Path]:
@@ -205,35 +202,22 @@ class Bundle:
         check()
         try:
             yield self.folder / name
+        except OSError as error:
+            raise unreadable(self.folder / name, error) from error
         finally:
             check()
 
-    @contextmanager
-    def _needing_room(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            raise BundleError(
-                f"Cannot write a temporary copy of {self.name}: {error.strerror or error}. "
-                f"{_MAKE_ROOM}"
-            ) from error
+    def _check_in_folder(self, name: str) -> None:
+        with self._unchanged(name) as path:
+            found = checksum_at(path, self._stamps[name])
+        if found != self.manifest.files[name].sha256:
+            raise mismatch(path)
 
-    def _check_held(self, name: str) -> None:
-        assert self._copy is not None
-        if self._copy.checksum(name) != self.manifest.files[name].sha256:
-            raise mismatch(self.folder / name)
-
-    def _weights_of(self, name: str) -> list[str]:
-        """Only a graph's own bytes say which files it refers to, and a device cannot parse them."""
-        weights = self.manifest.files.keys() - self.manifest.named_files()
-        if not weights or name not in {graph.file for graph in self.manifest.graphs()}:
-            return []
-        graph = self.read(name)
-        return [each for each in sorted(weights) if each.encode() in graph]
-
-    def _large_files(self) -> set[str]:
-        files = self.manifest.files
-        return {name for name in files if files[name].size > _ALWAYS_HASHED_BYTES}
+    @property
+    def _weight_files(self) -> dict[str, StoredFile]:
+        """Only a graph's own bytes name these."""
+        named = self.manifest.named_files()
+        return {name: stored for name, stored in self.manifest.files.items() if name not in named}
 
     def _newer_than_manifest(self) -> set[str]:
         """Writers put the manifest last, so these may be of another bundle that is half copied."""
@@ -280,17 +264,18 @@ def open_bundle(named: BundlePath = None) -> Bundle:
                 return bundle
 
 
-def open_snapshot(named: BundlePath = None) -> Bundle:
+def open_snapshot(named: BundlePath = None, *, verify: bool = False) -> Bundle:
     """Open and hold a bundle, starting again if a writer comes in between."""
+
+    def held() -> Bundle:
+        bundle = open_bundle(named)
+        bundle.hold(verify=verify)
+        return bundle
+
     for _ in range(_ATTEMPTS - 1):
         with suppress(OvertakenError):
-            return _held(open_bundle(named))
-    return _held(open_bundle(named))
-
-
-def _held(bundle: Bundle) -> Bundle:
-    bundle.hold()
-    return bundle
+            return held()
+    return held()
 
 
 def parse_manifest(content: bytes) -> Manifest:
@@ -338,10 +323,3 @@ def _parsed(folder: Path, content: bytes) -> Manifest:
         path = folder / MANIFEST_FILE
         # No cause is chained: the parser's holds the file, and a link may lead to any file.
         raise BundleError(f"Cannot read {path}: {first_line(error)}. {RESTORE}") from None
-
-
-def _check_readable(path: Path) -> None:
-    try:
-        path.open("rb").close()
-    except OSError as error:
-        raise unreadable(path, error) from error

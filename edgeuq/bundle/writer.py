@@ -8,9 +8,16 @@ from collections.abc import Callable, Container, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from edgeuq.atomic import atomic_file, atomic_folder, copy_access, partial_files, sole_writer
+from edgeuq.atomic import (
+    atomic_file,
+    atomic_folder,
+    copy_access,
+    partial_files,
+    refuse_mount_point,
+    sole_writer,
+)
 from edgeuq.bundle.documents import encode_document
-from edgeuq.bundle.manifest import FORMAT, Manifest
+from edgeuq.bundle.manifest import FORMAT, Manifest, StoredFile
 from edgeuq.bundle.reader import MANIFEST_FILE, Bundle, open_bundle, parse_manifest
 from edgeuq.bundle.stored_files import describe_file
 from edgeuq.errors import BundleError, EdgeuqError, OptionError
@@ -26,6 +33,7 @@ def content_name(stem: str, content: bytes, suffix: str) -> str:
 
 
 def check_replaceable(target: Path, force: bool) -> None:
+    refuse_mount_point(target)
     if not target.exists() or (target.is_dir() and not any(target.iterdir())):
         return
     manifest = target / MANIFEST_FILE
@@ -91,6 +99,24 @@ def update_bundle(
         return open_bundle(bundle.folder)
 
 
+def draft(bundle: Bundle, files: Mapping[str, bytes], change: Change) -> Bundle:
+    """The bundle as `update_bundle` would leave it, but in memory alone."""
+    old, new = bundle.manifest, change(bundle.manifest)
+    stored = old.files | {
+        name: StoredFile(size=len(content), sha256=hashlib.sha256(content).hexdigest())
+        for name, content in files.items()
+    }
+    content = encode_document(_with_files(old, new, stored))
+    return Bundle.from_pieces(
+        bundle.folder, content, lambda name: [files[name]] if name in files else bundle.pieces(name)
+    )
+
+
+def _with_files(old: Manifest, new: Manifest, stored: Mapping[str, StoredFile]) -> Manifest:
+    dropped = old.named_files() - new.named_files()
+    return dataclasses.replace(new, files={n: stored[n] for n in stored if n not in dropped})
+
+
 def _exported(bundle: Bundle) -> tuple[object, ...]:
     """All that a fit depends on, and that only another export changes."""
     manifest = bundle.manifest
@@ -104,10 +130,7 @@ def _apply(folder: Path, old: Manifest, files: Mapping[str, bytes], change: Chan
             if name not in stored or describe_file(folder / name) != stored[name]:  # or damaged
                 _write_file(folder / name, content)
                 stored[name] = describe_file(folder / name)
-        new = change(old)
-        dropped = old.named_files() - new.named_files()
-        kept = {name: stored[name] for name in stored if name not in dropped}
-        _write_manifest(folder, dataclasses.replace(new, files=kept))
+        _write_manifest(folder, _with_files(old, change(old), stored))
     finally:
         _remove_unlisted(folder, stored)
 

@@ -12,7 +12,6 @@ from typing import Any, NoReturn
 
 import click
 
-from edgeuq.backports import catch_warnings
 from edgeuq.errors import EdgeuqError, EdgeuqWarning, first_line
 from edgeuq.spelling import spelling_flags
 
@@ -30,12 +29,19 @@ class Command(click.Command):
         )
 
     def invoke(self, ctx: click.Context) -> Any:
+        from edgeuq.runtime.devices.discovery import OWNS_PROCESS
         from edgeuq.spelling import offering
 
+        OWNS_PROCESS.set()
         flags = {flag for each in self.params for flag in each.opts}
         debug = ctx.params.pop("debug") or ctx.find_root().params.get("debug")
         try:
-            with unwinding_on_sigterm(), catch_warnings(), spelling_flags(), offering(flags):
+            with (
+                unwinding_on_sigterm(),
+                warnings.catch_warnings(),  # noqa: TID251 (a command owns its process)
+                spelling_flags(),
+                offering(flags),
+            ):
                 if not debug:
                     warnings.simplefilter("ignore")
                     warnings.showwarning = _show_warning

@@ -38,7 +38,9 @@ def device(many: bool = False) -> Decorator:
     return _all(
         _repeatable(["--device"], many, text, default="auto", show_default=True),
         click.option(
-            "--threads", type=click.IntRange(1, 4096), help="CPU threads. Default: one per core."
+            "--threads",
+            type=click.IntRange(1, 4096),
+            help="CPU threads. Default: one per usable core.",
         ),
         click.option(
             "--max-batch-tokens",

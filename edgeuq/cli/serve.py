@@ -19,6 +19,12 @@ from edgeuq.limits import HOST, PORT
     help="0 takes any free one.",
 )
 @click.option("--no-auth", is_flag=True, help="Listen beyond this machine without $EDGEUQ_API_KEY.")
+@click.option(
+    "--allow-host",
+    multiple=True,
+    metavar="NAME",
+    help="A proxy or a web page that may use it without a token.",
+)
 @sensitivity
 def serve(**arguments: Any) -> None:
     """Answer other programs over HTTP, with the results that `score` gives.
@@ -35,5 +41,4 @@ def serve(**arguments: Any) -> None:
 
 
 def _say(message: str) -> None:
-    with suppress(OSError):  # a log that has gone away must not stop the scoring
-        click.echo(printable(message), err=True)
+    click.echo(printable(message), err=True)

@@ -15,6 +15,7 @@ from edgeuq.graph.exit_heads import ExitWeights, add_decision, add_mean, by_posi
 from edgeuq.graph.int8.rewrite import expose_levels
 from edgeuq.graph.shapes import Probe, Shapes, probe_shapes
 from edgeuq.graph.split import describe_stage
+from edgeuq.graph.storage import load_graph
 from edgeuq.graph.structure import weighted_layers, work
 from edgeuq.uncertainty.exits import exit_output
 from edgeuq.uncertainty.samplers import Noise
@@ -197,7 +198,7 @@ def open_trunk(bundle: Bundle, probes: Sequence[Probe], scratch: Path) -> Trunk:
     ((stage,), (head,)) = manifest.encoders[0].stages, manifest.heads["softmax"].graphs
     wanted = dict.fromkeys((*head.inputs, *manifest.encoders[0].views.values()))
     read = [name for name in wanted if name in stage.outputs]
-    model = extract(ir.load(bundle.path(stage.file)), (), read)
+    model = extract(load_graph(bundle.graph(stage.file)), (), read)
     expose_levels(model.graph, manifest.encoders[0].block_outputs)
     taken = names(model.graph.inputs)
     probes = [dataclasses.replace(p, feed={n: p.feed[n] for n in taken}) for p in probes]

@@ -1,10 +1,12 @@
-"""Writing a graph to a file."""
+"""Writing a graph to a file, and reading one of a bundle."""
 
 from pathlib import Path
 
+import onnx
 import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
+from edgeuq.bundle import StoredGraph
 from edgeuq.graph.edit import IR_VERSION
 
 # Weights in a file of their own are mapped rather than parsed: they load faster, the rows of an
@@ -26,3 +28,22 @@ def save_graph(model: ir.Model, path: Path, *, shared: bool = False) -> None:
     else:
         ir.external_data.load_to_model(model)
         ir.save(model, path)
+
+
+def load_graph(stored: StoredGraph) -> ir.Model:
+    model = ir.serde.deserialize_model(onnx.load_from_string(stored.content))
+    folder = stored.weights.folder
+    for value in (each for graph in model.graphs() for each in graph.initializers.values()):
+        if not isinstance(weight := value.const_value, ir.ExternalTensor):
+            continue
+        if folder:
+            weight.base_dir = folder
+        else:
+            start = weight.offset or 0
+            raw = stored.weights.contents[str(weight.location)][start : start + weight.nbytes]
+            proto = onnx.TensorProto(
+                data_type=weight.dtype, dims=weight.shape.numpy(), raw_data=raw
+            )
+            value.const_value = ir.serde.TensorProtoTensor(proto)
+            value.const_value.name = weight.name
+    return model

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -15,21 +15,10 @@ from edgeuq.tables.columns import Columns, sort_columns
 from edgeuq.tables.numbers import Problems
 from edgeuq.tables.reader import Converter
 from edgeuq.tables.sources import FOLDER
-from edgeuq.tables.table import Block, Cells, Table, show, show_all
+from edgeuq.tables.table import Block, Cells, FileContent, Table, show, show_all
 
 _PATH_NAMES = ("path", "file", "filename", "filepath")
 _BLOCK_FILES = 256
-
-
-@dataclass(frozen=True)
-class FileContent:
-    """A row's file that is in memory, as a request brings it."""
-
-    content: bytes
-
-    def __str__(self) -> str:
-        """As messages name it, in place of a path."""
-        return "the file"
 
 
 class FileReader(OneColumnReader):
@@ -92,9 +81,13 @@ def _walk(folder: Path, above: frozenset[str]) -> Iterator[Path]:
 
 
 def _paths(cells: Cells, folder: Path) -> tuple[list[Any], Problems]:
-    paths = [folder / str(cell or "").strip() for cell in cells]
+    paths = [
+        cell if isinstance(cell, FileContent) else folder / str(cell or "").strip()
+        for cell in map(FileContent.of, cells)
+    ]
     return paths, {
         at: (0, f"there is no file {show(path, 200)}. Correct the path")
         for at, path in enumerate(paths)
-        if not os.path.isfile(path)  # noqa: PTH113 (Path.is_file raises on a name too long)
+        # Path.is_file raises on a name that is too long.
+        if isinstance(path, Path) and not os.path.isfile(path)  # noqa: PTH113
     }

@@ -22,7 +22,7 @@ Role = Literal[
 ]
 Positions = Array | slice
 Width = TypeVar("Width", int, Array)
-Locate = Callable[[str], Path]  # a file of the bundle, by its name
+Locate = Callable[[str], tuple[Path, bytes]]  # a file of the bundle, by its name
 
 
 class Preprocess:

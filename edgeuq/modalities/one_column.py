@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection
 from typing import Any
 
-from edgeuq.errors import RowError, warn
+from edgeuq.errors import RowError
 from edgeuq.spelling import is_offered, option
 from edgeuq.tables import ReadOptions
 from edgeuq.tables.columns import (
@@ -49,9 +49,9 @@ class OneColumnReader:
             return "tsv" if "\t" in lines[0] else "csv"
         self._refuse_cells([line.strip() for line in lines if line.strip()])
         if options.header and lines[1:] and fold(lines[0]) in self.usual_names:
-            warn(
-                f"The first line, {show(lines[0])}, is read as a row. If it is a header, add "
-                f"{option('--input-format', 'tsv')}; if not, {option('--no-header')}."
+            raise RowError(
+                f"The first line, {show(lines[0])}, may be a header. If so, add "
+                f"{option('--input-format', 'tsv')}; if it is a row, {option('--no-header')}."
             )
         return "text"
 

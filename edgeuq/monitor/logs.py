@@ -17,7 +17,7 @@ from edgeuq.bundle import Manifest
 from edgeuq.errors import RowError, warn
 from edgeuq.monitor.state import Bookmark
 from edgeuq.monitor.tasks import Fields
-from edgeuq.tables.formats.delimited import allow_long_cells, read_delimited
+from edgeuq.tables.formats.delimited import read_delimited
 from edgeuq.tables.formats.empty_rows import EmptyRows
 from edgeuq.tables.formats.header import SEARCHED_LINES, header_layout
 from edgeuq.tables.formats.json_rows import parse_line
@@ -109,7 +109,6 @@ def _json_lines(lines: Lines, passed_over: "_PassedOver") -> Iterator[list[Recor
 def _csv(
     lines: Lines, ahead: Sequence[str], name: str, passed_over: "_PassedOver"
 ) -> Iterator[list[Record]]:
-    allow_long_cells()
     found = (header_layout(list(ahead), at, ",", _is_header) for at in range(len(ahead)))
     if (layout := next(filter(None, found), None)) is None or layout.names is None:
         raise RowError(

@@ -13,9 +13,8 @@ from typing import Any
 import numpy as np
 
 from edgeuq.atomic import refuse_to_overwrite
-from edgeuq.backports import catch_warnings
 from edgeuq.bundle import BundlePath, open_bundle
-from edgeuq.errors import OptionError, RowError, warn
+from edgeuq.errors import OptionError, RowError, holding_warnings, warn
 from edgeuq.limits import FALSE_ALARM_EVERY
 from edgeuq.monitor import agreement
 from edgeuq.monitor.logs import Record, ResultReader, is_error, read_results, read_unread
@@ -216,7 +215,7 @@ class Monitor:
             return
         first: Record = {}
         with (
-            catch_warnings(action="ignore"),
+            holding_warnings(),
             closing(read_results(path, encoding)) as read,
         ):
             for record in chain.from_iterable(read):

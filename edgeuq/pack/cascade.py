@@ -122,7 +122,7 @@ class JoinedCascade(JoinedGraph):
 
     def _stage(self, stage: Graph, values: Mapping[str, ir.Value]) -> dict[str, ir.Value]:
         """Two stages look up the words, so the stages share their weights by name."""
-        return splice(self._model, self._bundle.path(stage.file), values, self._weights)
+        return splice(self._model, self._bundle.graph(stage.file), values, self._weights)
 
 
 def _branch(build: Builder, add_nodes: Callable[[], list[Term]]) -> ir.Graph:

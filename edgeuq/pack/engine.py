@@ -9,8 +9,9 @@ import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
 from edgeuq.arrays import Array
-from edgeuq.bundle import HeadGraph
+from edgeuq.bundle import HeadGraph, StoredGraph
 from edgeuq.graph.edit import Builder, name_of
+from edgeuq.graph.storage import load_graph
 from edgeuq.pack.novelty import statistics_term
 from edgeuq.pack.tasks.summary import DrawNodes
 from edgeuq.pack.terms import Term
@@ -113,7 +114,7 @@ class JoinedGraph:
             feed[noise.input] = noise_value(
                 self._build, noise, method, self._tokens, self._max_tokens
             )
-        outputs = splice(self._model, self._bundle.path(graph.file), feed)
+        outputs = splice(self._model, self._bundle.graph(graph.file), feed)
         if graph.file == self._plain.head.graphs[0].file:
             # Its views are of the noise-free draw, whichever method it runs for.
             offered = graph.outputs if method is self._plain else graph.outputs[1:]
@@ -130,7 +131,7 @@ class JoinedGraph:
         if encoder not in self._encoded:
             known = self._encoded[encoder] = dict(self._inputs)
             for stage in self._bundle.manifest.encoders[encoder].stages:
-                known |= splice(self._model, self._bundle.path(stage.file), known)
+                known |= splice(self._model, self._bundle.graph(stage.file), known)
         return self._encoded[encoder]
 
 
@@ -141,17 +142,17 @@ def _joined(members: Sequence[Term]) -> Term:
 
 def splice(
     model: ir.Model,
-    path: Path,
+    stored: StoredGraph,
     inputs: Mapping[str, ir.Value],
     shared: dict[str, ir.Value] | None = None,
 ) -> dict[str, ir.Value]:
-    """Append the graph at `path`, fed by `inputs`. Returns its outputs, by their stored names.
+    """Append a stored graph, fed by `inputs`. Returns its outputs, by their stored names.
 
     Graphs that are given the same `shared` keep one copy of each weight, by its stored name.
     """
-    part = ir.load(path)
+    part = load_graph(stored)
     passes.InlinePass()(part)
-    graph, prefix = part.graph, f"{path.stem}/"
+    graph, prefix = part.graph, f"{Path(stored.name).stem}/"
     output_names = [name_of(value) for value in graph.outputs]
     for value in graph.inputs:
         value.replace_all_uses_with(inputs[name_of(value)], replace_graph_outputs=True)

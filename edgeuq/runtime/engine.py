@@ -78,7 +78,7 @@ class Engine:
         self.threads = threads
         self.budget = max_batch_tokens or (_CPU_BATCH_TOKENS if on_cpu else _GPU_BATCH_TOKENS)
         self.modality = manifest.modality
-        self.prepare = self.modality.preprocessor(bundle.path)
+        self.prepare = self.modality.preprocessor(bundle.checked)
         pads = self.modality.lengths.pads
         self._padding = (_CPU_PADDING if on_cpu else _GPU_PADDING) if pads else 0
         self.shapes = None if on_cpu else FixedShapes(manifest)
@@ -332,27 +332,19 @@ class Sessions:
 
     def __call__(self, graph: Graph) -> Session:
         bundle = self._bundle
-        with bundle.loading(), self._lock:
+        with self._lock:
             if graph.file not in self.by_file:
                 options = None
                 if self._device.kind == "tensorrt":
                     options = tensorrt.engine_options(bundle, graph, self._most_rows)
                 self.by_file[graph.file] = Session(
-                    bundle.path(graph.file),
+                    bundle.graph(graph.file),
                     self._device,
                     1 if graph.work < _LIGHT_WORK else self._threads,
                     spins=bundle.manifest.early_exit is None,  # stages take turns on the cores
                     engine_options=options,
-                    restart=weakly(self._restart),
                 )
             return self.by_file[graph.file]
 
     def forked(self) -> None:
         self._lock = threading.Lock()
-
-    def _restart(self) -> None:
-        """All at once, since stages share one file of weights, which has to be laid out anew."""
-        with self._bundle.loading(), self._lock:
-            for file, session in self.by_file.items():
-                if not session.is_started:
-                    session.start(self._bundle.path(file))

@@ -206,7 +206,7 @@ def one_label_each(labels: Any, count: int) -> list[str]:
             f"There are {count:,} rows, but the labels have shape {list(values.shape)}. "
             "Give one name, index or target for each row."
         )
-    return [str(_plain(value)) for value in values.ravel().tolist()]
+    return ["null" if value is None else str(_plain(value)) for value in values.ravel().tolist()]
 
 
 def several_labels_each(labels: Any, count: int, several: Sequence[str]) -> list[str]:
@@ -237,7 +237,8 @@ def _cells(labels: Any, several: Sequence[str]) -> list[Any]:
     if not isinstance(rows, list):
         return [rows]
     if not _are_marks(rows, len(several), is_array=getattr(labels, "ndim", 0) == 2):
-        return [None if isinstance(row, float) and math.isnan(row) else row for row in rows]
+        # NaN is how pandas reads an empty cell, which means no label.
+        return ["" if isinstance(row, float) and math.isnan(row) else row for row in rows]
     if len(rows[0]) != len(several):
         raise RowError(
             f"The labels have {len(rows[0])} columns of 0 and 1, and the model has "

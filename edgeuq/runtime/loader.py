@@ -1,15 +1,13 @@
 """Putting a bundle on a device, and checking that it computes there what it did at export."""
 
 import io
-import threading
-from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
 from edgeuq.arrays import DAMAGED_FILE, Array
-from edgeuq.bundle import Bundle, BundlePath, open_snapshot
+from edgeuq.bundle import Bundle
 from edgeuq.errors import (
     BundleError,
     DeviceError,
@@ -22,7 +20,6 @@ from edgeuq.runtime.devices.discovery import (
     PROVIDERS,
     find_device,
     is_built_in,
-    onnxruntime,
     wheel_conflict,
 )
 from edgeuq.runtime.early_exit import StagedEngine
@@ -43,29 +40,9 @@ class LoadOptions(NamedTuple):
     early_exit: bool = False
 
 
-def open_to_run(named: BundlePath) -> Bundle:
-    """A snapshot. Its copy needs no interpreter, so ONNX Runtime is imported meanwhile."""
-
-    def import_runtime() -> None:
-        with suppress(EdgeuqError):  # opening the engine raises it again
-            onnxruntime()
-
-    importing = threading.Thread(target=import_runtime)
-    importing.start()
-    try:
-        return open_snapshot(named)
-    finally:
-        importing.join()
-
-
 def open_engine(bundle: Bundle, options: LoadOptions) -> Engine:
     """This holds the bundle, so that neither the engine nor its caller sees it change."""
     bundle.hold()
-    with bundle.loading():
-        return _open_engine(bundle, options)
-
-
-def _open_engine(bundle: Bundle, options: LoadOptions) -> Engine:
     counts = {"--threads": options.threads, "--max-batch-tokens": options.max_batch_tokens}
     for flag, count in counts.items():
         if count is not None and count < 1:
@@ -80,7 +57,7 @@ def _open_engine(bundle: Bundle, options: LoadOptions) -> Engine:
         device = "cpu"
         if is_built_in(PROVIDERS["cuda"]) and bundle.manifest.precision != "int8":
             try:
-                return _open_engine(bundle, options._replace(device="cuda"))
+                return open_engine(bundle, options._replace(device="cuda"))
             except EdgeuqError as error:
                 warn(f"Using the CPU. {error}")
         elif conflict := wheel_conflict():

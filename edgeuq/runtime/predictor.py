@@ -12,7 +12,7 @@ from edgeuq.errors import BundleError, OptionError
 from edgeuq.modalities.sources import read_rows, read_values
 from edgeuq.runtime.encoded import EncodedRows, encode_rows
 from edgeuq.runtime.engine import Engine, warn_of_truncation
-from edgeuq.runtime.loader import LoadOptions, open_engine, open_to_run
+from edgeuq.runtime.loader import LoadOptions, open_engine
 from edgeuq.runtime.plan import ScorePlan, make_plan
 from edgeuq.runtime.stream import score_good_rows
 from edgeuq.tables import ReadOptions, Rows
@@ -85,8 +85,8 @@ class Predictor:
         earlier = self._loaded
         if not earlier.engine.bundle.is_stale():
             return False
-        bundle = open_snapshot(earlier.engine.bundle.folder)
-        bundle.verify()  # it has just changed, and may still be changing
+        # It has just changed, and may still be changing.
+        bundle = open_snapshot(earlier.engine.bundle.folder, verify=True)
         _check_frames(self._frames, bundle)
         loaded = _Loaded(bundle, self._options)
         if self._loaded is not earlier:  # another thread's reload ended first, and may be newer
@@ -143,7 +143,7 @@ class Predictor:
         - `sample_rate` is that of audio which is given as arrays.
         - `on_error="skip"` scores the good rows, and lists the others in `Scores.errors`.
         """
-        plan = self._loaded.plan(
+        options = (
             method,
             k,
             seed,
@@ -158,6 +158,10 @@ class Predictor:
             max_novelty,
             top_classes,
         )
+        try:
+            plan = self._loaded.plan(*options)
+        except TypeError:  # a list cannot be a key of the cache, and is refused with its name
+            plan = self._loaded.plan.__wrapped__(*options)
         if on_error == "stop":
             as_given = sample_rate is None and self._frames == "rgb"
             scores = plan.score(
@@ -221,7 +225,7 @@ def load(
     `frames="bgr"` says that images given as arrays are blue first, as OpenCV's are.
     """
     options = LoadOptions(device, threads, max_batch_tokens, early_exit)
-    opened = open_to_run(bundle)
+    opened = open_snapshot(bundle)
     _check_frames(frames, opened)
     return Predictor(_Loaded(opened, options), options, frames)
 
@@ -248,8 +252,7 @@ def _restore(
     if loaded := _LOADED.get((folder, version_of(manifest_content), options)):
         return Predictor(loaded, options, frames)
     if files is not None:
-        pieces = {name: [content] for name, content in files.items()}
-        bundle = Bundle.from_pieces(folder, manifest_content, pieces)
+        bundle = Bundle.from_pieces(folder, manifest_content, lambda name: [files[name]])
     elif (bundle := open_snapshot(folder)).manifest_content != manifest_content:
         raise BundleError(
             f"{folder} has changed since this predictor was loaded, so its results could differ. "

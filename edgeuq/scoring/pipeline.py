@@ -10,12 +10,12 @@ from pathlib import Path
 from typing import Literal
 
 from edgeuq.atomic import refuse_to_overwrite
-from edgeuq.bundle import BundlePath
+from edgeuq.bundle import BundlePath, open_snapshot
 from edgeuq.errors import OptionError
 from edgeuq.modalities.sources import read_chunks
 from edgeuq.runtime.engine import warn_of_truncation
 from edgeuq.runtime.inputs import ShowStep
-from edgeuq.runtime.loader import LoadOptions, open_to_run
+from edgeuq.runtime.loader import LoadOptions
 from edgeuq.runtime.plan import ScorePlan
 from edgeuq.runtime.stream import Scored, score_chunks
 from edgeuq.scoring.cluster.connection import check_address, import_ray
@@ -98,7 +98,7 @@ def score(
         ),
         skip_bad_rows=reading.on_error == "skip",
     )
-    opened = open_to_run(bundle)
+    opened = open_snapshot(bundle)
     refuse_to_overwrite(target, source, *opened.places)
     # Ray's driver scores nothing. It opens the model so that bad options fail at once.
     here = job if engine == "local" else job.on("cpu", 1)

@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 
 from edgeuq.arrays import Array
-from edgeuq.serve.modalities import TensorLayout
-from edgeuq.serve.requests import Answer, Asked, Refusal, check_row_count, json_object
+from edgeuq.modalities import Modality
+from edgeuq.serve.modalities import REQUEST_INPUTS, RequestInput, TensorLayout
+from edgeuq.serve.requests import MOST_ROWS, Answer, Asked, Refusal, check_row_count, json_object
 from edgeuq.tables.table import show
 
 HEADER_LENGTH = "inference-header-content-length"  # of the JSON, where binary data follows it
@@ -25,6 +26,7 @@ _NUMBERS = {
 _OF_KIND = {"b": "BOOL", "i": "INT64", "u": "INT64", "f": "FP64"}
 _PREFIX = 4  # bytes that give the length of each element of BYTES
 _MOST_AXES = 16
+_PIECE = 2**14  # values
 _EXAMPLE = '{"inputs": [{"name": ..., "shape": [...], "datatype": ..., "data": [...]}]}'
 
 
@@ -44,21 +46,28 @@ def output_layouts(fields: Mapping[str, Array]) -> list[TensorLayout]:
     ]
 
 
-def read_inference(
-    body: bytes, header_length: str | None, layout: TensorLayout, fields: Mapping[str, Array]
-) -> Inference:
+def split_body(body: bytes, header_length: str | None) -> tuple[bytes, memoryview]:
+    """The JSON, and the binary data that follows it."""
     split = len(body)
     if header_length is not None:
         is_count = header_length.isascii() and header_length.isdigit() and len(header_length) < 12
         if not is_count or (split := int(header_length)) > len(body):
             raise _bad(f"The header {HEADER_LENGTH} must count the body's first bytes, its JSON.")
-    document = json_object(body[:split], _EXAMPLE)
+    return body[:split], memoryview(body)[split:]
+
+
+def read_inference(
+    text: bytes, binary: memoryview, modality: Modality, fields: Mapping[str, Array]
+) -> Inference:
+    own = REQUEST_INPUTS[modality.settings.kind]
+    document, layout = json_object(text, _EXAMPLE), own.tensor(modality)
     tensors, parameters = document["inputs"], _parameters(document)
     if len(tensors) != 1 or not isinstance(tensors[0], dict):
         raise _bad(f"This model takes one input, named {layout.name!r}. Send {_EXAMPLE}.")
     if (name := tensors[0].get("name")) != layout.name:
         raise _bad(f"This model's input is named {layout.name!r}, not {show(name)}.")
-    asked = Asked(list(_tensor(tensors[0], body[split:])), parameters.get("sample_rate"), False)
+    values = _tensor(tensors[0], binary, layout, own)
+    asked = Asked(list(values), parameters.get("sample_rate"), False)
     is_binary = bool(parameters.get("binary_data_output"))
     wanted = document.get("outputs") or [{"name": name} for name in fields]
     outputs = {}
@@ -70,27 +79,35 @@ def read_inference(
     return Inference(asked, outputs, document.get("id"))
 
 
-def write_inference(inference: Inference, answer: Answer, model: str) -> tuple[bytes, bytes]:
-    """The JSON, and the binary data that follows it."""
-    outputs, binary = [], []
-    for name, is_binary in inference.outputs.items():
-        values = answer.fields[name]
-        datatype = _datatype(values)
-        output: dict[str, Any] = {"name": name, "datatype": datatype, "shape": values.shape}
-        if is_binary:
-            binary.append(_as_bytes(values, datatype))
-            output["parameters"] = {"binary_data_size": len(binary[-1])}
-        else:
-            output["data"] = _as_list(values, datatype)
-        outputs.append(output)
-    document = {"model_name": model, "model_version": MODEL_VERSION, "outputs": outputs}
-    more: dict[str, Any] = {} if inference.id is None else {"id": str(inference.id)}
+def write_inference(
+    inference: Inference, answer: Answer, model: str
+) -> tuple[list[bytes], list[bytes]]:
+    """The pieces of the JSON, and of the binary data that follows it."""
+    document: dict[str, Any] = {"model_name": model, "model_version": MODEL_VERSION}
+    if inference.id is not None:
+        document["id"] = str(inference.id)
     if answer.warnings:
-        more["parameters"] = {"warnings": " ".join(answer.warnings)}
-    return json.dumps(document | more).encode(), b"".join(binary)
+        document["parameters"] = {"warnings": " ".join(answer.warnings)}
+    text, binary = [f'{json.dumps(document)[:-1]}, "outputs": ['], []
+    for at, (name, is_binary) in enumerate(inference.outputs.items()):
+        values = answer.fields[name]
+        datatype, flat = _datatype(values), values.ravel()
+        parts = [flat[start : start + _PIECE] for start in range(0, len(flat), _PIECE)]
+        output = json.dumps({"name": name, "datatype": datatype, "shape": values.shape})
+        text.append(", " * bool(at) + output[:-1])
+        if is_binary:
+            binary += (own := [_as_bytes(part, datatype) for part in parts])
+            text.append(f', "parameters": {{"binary_data_size": {sum(map(len, own))}}}}}')
+        else:
+            lists = (json.dumps(_as_list(part, datatype))[1:-1] for part in parts)
+            text += [', "data": [', *(", " * bool(n) + each for n, each in enumerate(lists)), "]}"]
+    text.append("]}")
+    return [text.pop(0).encode() for _ in range(len(text))], binary
 
 
-def _tensor(tensor: Mapping[str, Any], binary: bytes) -> Array:
+def _tensor(
+    tensor: Mapping[str, Any], binary: memoryview, layout: TensorLayout, own: RequestInput
+) -> Array:
     shape, datatype = tensor.get("shape"), tensor.get("datatype")
     is_shape = isinstance(shape, list) and len(shape) <= _MOST_AXES
     if not (is_shape and shape and all(type(size) is int and size >= 0 for size in shape)):
@@ -98,6 +115,16 @@ def _tensor(tensor: Mapping[str, Any], binary: bytes) -> Array:
     check_row_count(shape[0])
     if datatype not in ("BYTES", *_NUMBERS):
         raise _bad(f"The datatype {show(datatype)} is none of BYTES, {', '.join(_NUMBERS)}.")
+    if datatype == "BYTES" and (own.takes_files or layout.datatype == "BYTES"):
+        is_right = shape[1:] in ([], [1]) or (shape[1:] == [2] and not own.takes_files)
+        shape = shape[:1] if own.takes_files and is_right else shape
+    else:
+        is_right = datatype in own.datatypes and len(shape) == len(layout.shape)
+    if not is_right:
+        raise _bad(
+            f"This model takes {' or '.join(own.datatypes)} of shape {list(layout.shape)}, with "
+            f"the rows first, and not {datatype} of {shape}."
+        )
     size = _parameters(tensor).get("binary_data_size")
     if (size or 0) != len(binary):
         raise _bad(
@@ -124,7 +151,7 @@ def _of_list(data: Any, datatype: str) -> Array:
         return values if kind == "U" else np.array(values.tolist(), _NUMBERS[datatype])
 
 
-def _of_bytes(binary: bytes, datatype: str) -> Array:
+def _of_bytes(binary: memoryview, datatype: str) -> Array:
     if datatype != "BYTES":
         return np.frombuffer(binary, _NUMBERS[datatype])
     elements, end = [], 0
@@ -132,7 +159,9 @@ def _of_bytes(binary: bytes, datatype: str) -> Array:
         start = end + _PREFIX
         if (end := start + int.from_bytes(binary[end:start], "little")) > len(binary):
             raise ValueError
-        elements.append(binary[start:end])
+        elements.append(bytes(binary[start:end]))
+        if len(elements) > 2 * MOST_ROWS:  # more than any shape has room for
+            break
     return np.array(elements, object)
 
 

@@ -52,6 +52,8 @@ class ServerMetrics(Collector):
         # A series that appears only with its first event would hide that event from `rate`.
         for reason in filter(None, REASONS):
             self._deferred.labels(reason)
+        for status in (200, 400, 401, 403, 404, 408, 413, 415, 429, 500):
+            self._requests.labels(status)
         for outcome in ("loaded", "failed"):
             self._reloads.labels(outcome)
         ProcessCollector(registry=own)

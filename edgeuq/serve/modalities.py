@@ -9,12 +9,11 @@ from edgeuq.arrays import Array
 from edgeuq.errors import BadRowError, OptionError
 from edgeuq.modalities import per_modality
 from edgeuq.modalities.audio import Audio
-from edgeuq.modalities.files import FileContent
 from edgeuq.modalities.image import Images
 from edgeuq.modalities.tabular import Tabular
 from edgeuq.modalities.tabular.preprocessor import NumberPreprocessor
 from edgeuq.modalities.text import Text
-from edgeuq.tables.table import show
+from edgeuq.tables.table import FileContent, show
 
 _MOST_CHANNELS = 4
 _SEND_PICTURE = (
@@ -39,6 +38,9 @@ class RequestInput(Protocol):
 
     takes_files: bool  # whether a request's body may be one row's file
 
+    @property
+    def datatypes(self) -> tuple[str, ...]: ...
+
     def tensor(self, modality: Any) -> TensorLayout: ...
 
     def value(self, row: Any, sample_rate: Any) -> Any:
@@ -51,6 +53,7 @@ class RequestInput(Protocol):
 
 class TextRequests:
     takes_files = False
+    datatypes = ("BYTES",)
 
     def tensor(self, modality: Text) -> TensorLayout:
         return TensorLayout("text", "BYTES", (-1, -1) if modality.settings.pairs else (-1,))
@@ -68,6 +71,7 @@ def _decoded(text: Any) -> Any:
 
 class ImageRequests:
     takes_files = True
+    datatypes = ("UINT8",)
 
     def tensor(self, modality: Images) -> TensorLayout:
         return TensorLayout("values", "UINT8", (-1, -1, -1, modality.settings.channels))
@@ -96,6 +100,7 @@ def _as_pixels(row: list[Any]) -> Array | None:
 
 class ClipRequests:
     takes_files = True
+    datatypes = ("FP32", "INT16")
 
     def tensor(self, modality: Audio) -> TensorLayout:
         return TensorLayout("values", "FP32", (-1, -1))
@@ -120,6 +125,12 @@ class ClipRequests:
 
 class NumberRequests:
     takes_files = False
+    datatypes = (
+        "FP16",
+        "FP32",
+        "FP64",
+        *(f"{u}INT{n}" for u in ("", "U") for n in (8, 16, 32, 64)),
+    )
 
     def tensor(self, modality: Tabular) -> TensorLayout:
         row_shape = NumberPreprocessor(modality.settings, modality.inputs).row_shape

@@ -1,33 +1,21 @@
-"""What a request asks, whichever protocol carried it, and whether there is room to let it in."""
+"""What a request asks, whichever protocol carried it."""
 
 import json
-import warnings
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-import anyio
-from starlette.requests import ClientDisconnect, Request
-
 from edgeuq.arrays import Array
-from edgeuq.backports import catch_warnings
-from edgeuq.errors import BadRowError, EdgeuqWarning, RowError, first_line
+from edgeuq.errors import BadRowError, RowError, first_line
 from edgeuq.modalities import Modality
 from edgeuq.modalities.sources import read_rows
 from edgeuq.serve.modalities import REQUEST_INPUTS
 from edgeuq.spelling import offering
 from edgeuq.tables import ReadOptions, Rows
+from edgeuq.tables.formats.json_rows import whole_object
 
-MOST_BYTES = 2**24  # in one request
 MOST_ROWS = 1024
-_MOST_CELLS = 2**22  # once records are laid out as a table, with a column for every key
-QUEUE_REQUESTS = 256  # that have begun to arrive, and are not yet answered
-QUEUE_BYTES = 2**26
-QUEUE_ROWS = 8192
-BODY_SECONDS = 30
-
-_RESERVED_AT_ONCE = 2**16
+_MOST_CELLS = 2**20  # once records are laid out as a table, with a column for every key
 
 
 class Refusal(Exception):
@@ -69,7 +57,7 @@ def check_row_count(count: int) -> None:
 
 def json_object(content: bytes, example: str) -> dict[str, Any]:
     try:
-        document = json.loads(content)
+        document = json.loads(content, object_pairs_hook=whole_object)
     except (ValueError, RecursionError) as error:
         raise Refusal(400, f"The body is not JSON: {first_line(error)}. Send {example}.") from error
     if not isinstance(document, dict) or not isinstance(document.get("inputs"), list):
@@ -107,67 +95,3 @@ def read_asked(asked: Asked, modality: Modality, reading: ReadOptions) -> Rows:
             raise RowError(errors[min(errors)], min(errors))
         return replace(rows, kept={name: [None] for name in kept})
     return replace(rows, kept=kept, errors=rows.errors | errors) if kept or errors else rows
-
-
-@contextmanager
-def noting_warnings(notes: list[str]) -> Iterator[None]:
-    """What would warn a Python caller goes to the client, and not into the server's log."""
-    with catch_warnings(record=True) as caught:
-        warnings.simplefilter("always", EdgeuqWarning)
-        yield
-    notes += [str(each.message) for each in caught if each.category is EdgeuqWarning]
-
-
-class Room:
-    """So many of something, shared by the requests in flight. Only the event loop uses it."""
-
-    def __init__(self, size: int, unit: str) -> None:
-        self._size, self._unit = size, unit
-        self.used = 0
-
-    @contextmanager
-    def taking(self, amount: int) -> Iterator[None]:
-        if self.used + amount > self._size:
-            raise Refusal(
-                429, f"The queue is full: it holds {self._size:,} {self._unit}. Try again shortly."
-            )
-        self.used += amount
-        try:
-            yield
-        finally:
-            self.used -= amount
-
-
-class Admission:
-    def __init__(self) -> None:
-        self.requests = Room(QUEUE_REQUESTS, "requests")
-        self.rows = Room(QUEUE_ROWS, "rows")
-        self._bytes = Room(QUEUE_BYTES, "bytes")
-
-    async def body(self, request: Request, held: ExitStack) -> bytes:
-        """What its headers rule out is refused before any of it is read."""
-        if request.headers.get("content-encoding", "identity").lower() != "identity":
-            raise Refusal(415, "The body is compressed. Send it as it is.")
-        _check_size(reserved := int(request.headers.get("content-length", 0)))
-        held.enter_context(self.requests.taking(1))
-        held.enter_context(self._bytes.taking(reserved))
-        content = bytearray()
-        try:
-            with anyio.fail_after(BODY_SECONDS):
-                async for chunk in request.stream():
-                    content += chunk
-                    _check_size(len(content))
-                    if len(content) > reserved:  # a body in chunks states no length
-                        more = max(len(content) - reserved, _RESERVED_AT_ONCE)
-                        held.enter_context(self._bytes.taking(more))
-                        reserved += more
-        except (TimeoutError, ClientDisconnect) as error:
-            raise Refusal(
-                408, f"The body did not arrive within {BODY_SECONDS} s. Send it again."
-            ) from error
-        return bytes(content)
-
-
-def _check_size(size: int) -> None:
-    if size > MOST_BYTES:
-        raise Refusal(413, f"A request may hold {MOST_BYTES:,} bytes. Send fewer or smaller rows.")

@@ -1,11 +1,10 @@
-"""The server's paths, who may use them, and how each failure is answered."""
+"""The server's paths, and how each failure is answered."""
 
 import dataclasses
-import hmac
 import json
+import re
 import time
 from collections.abc import Awaitable, Callable
-from contextlib import ExitStack
 from typing import Any
 
 from starlette.applications import Starlette
@@ -15,27 +14,29 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from edgeuq.errors import EdgeuqError, OptionError, RowError, first_line
-from edgeuq.serve import inference_protocol, metrics, requests
+from edgeuq.serve import admission, costs, inference_protocol, metrics, requests
+from edgeuq.serve.access import Access
+from edgeuq.serve.admission import Admission, Visit
 from edgeuq.serve.inference_protocol import HEADER_LENGTH, MODEL_VERSION
 from edgeuq.serve.modalities import REQUEST_INPUTS, TensorLayout
-from edgeuq.serve.requests import Admission, Answer, Asked, Refusal, json_object
+from edgeuq.serve.replies import Reply, result_pieces
+from edgeuq.serve.requests import Answer, Asked, Refusal, json_object
 from edgeuq.serve.service import Served, Service
-from edgeuq.tables.results.lines import JsonLines
-from edgeuq.tables.results.writer import ResultWriter
 from edgeuq.tables.table import show
 from edgeuq.version import VERSION
 
 _JSON = "application/json"
 _EXAMPLE = '{"inputs": [...]}'
+_JSON_START = re.compile(rb"\s*\{")
 _HEADERS_OF_STATUS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}}
 
 
 class Routes:
-    def __init__(self, service: Service, key: str) -> None:
+    def __init__(self, service: Service, access: Access) -> None:
         self._service = service
-        self._key = key.encode(errors="surrogateescape")
+        self._access = access
         self._admission = Admission()
-        service.metrics.queue.set_function(lambda: self._admission.requests.used)
+        service.metrics.queue.set_function(lambda: len(self._admission.visits))
 
     def application(self) -> Starlette:
         models = ("/v2/models/{model}", "/v2/models/{model}/versions/{version}")
@@ -59,35 +60,40 @@ class Routes:
     ) -> Route:
         async def endpoint(request: Request) -> Response:
             try:
-                if not is_open:
-                    self._check_token(request)
+                self._access.check(request.headers, needs_token=not is_open)
                 return tell(request)
             except Exception as error:
                 return self._failure(error)
 
         return Route(path, endpoint)
 
-    def _scoring(self, path: str, score: Callable[[Request, bytes], Awaitable[Response]]) -> Route:
+    def _scoring(self, path: str, score: Callable[[Request, Visit], Awaitable[Reply]]) -> Route:
         async def endpoint(request: Request) -> Response:
-            start = time.perf_counter()
+            start, visit = time.perf_counter(), Visit(self._admission, request)
+            response: Response | None = None
             try:
-                self._check_token(request)
-                with ExitStack() as held:
-                    response = await score(request, await self._admission.body(request, held))
+                self._access.check(request.headers)
+                with visit.scope:
+                    response = await score(request, visit)
+                if response is None:
+                    raise Refusal(429, "The queue is full, and this gave way. Try again shortly.")
             except Exception as error:
+                visit.end()
                 response = self._failure(error)
             self._service.metrics.count_request(response.status_code, time.perf_counter() - start)
             return response
 
         return Route(path, endpoint, methods=["POST"])
 
-    async def _predict(self, request: Request, body: bytes) -> Response:
+    async def _predict(self, request: Request, visit: Visit) -> Reply:
+        body = await visit.body()
         served, kind = self._service.served, request.headers.get("content-type", "").lower()
         if kind.startswith("multipart/"):
             raise Refusal(415, f"This is a form. Send {_EXAMPLE}, or a file's bytes as the body.")
         # curl calls every body a form unless it is told otherwise, so the type alone cannot say.
-        is_json = kind.startswith(_JSON) or body.lstrip().startswith(b"{")
+        is_json = kind.startswith(_JSON) or _JSON_START.match(body)
         if is_json or not REQUEST_INPUTS[served.plan.engine.modality.settings.kind].takes_files:
+            visit.make_room_to_parse(body)
             document = json_object(body, _EXAMPLE)
             if unknown := document.keys() - {"inputs", "sample_rate"}:
                 raise Refusal(
@@ -98,24 +104,26 @@ class Routes:
             asked = Asked(document["inputs"], document.get("sample_rate"))
         else:
             asked = Asked([body])
-        answer = await self._answer(asked, served)
-        return Response(_results(answer, served), 200, _version_header(served), _JSON)
+        answer = await self._answer(request, visit, asked, served)
+        return Reply(visit, result_pieces(answer, served), _version_header(served), _JSON)
 
-    async def _infer(self, request: Request, body: bytes) -> Response:
+    async def _infer(self, request: Request, visit: Visit) -> Reply:
+        body = await visit.body()
         served = self._named_model(request)
-        inference = inference_protocol.read_inference(
-            body, request.headers.get(HEADER_LENGTH), _input_layout(served), served.fields
-        )
-        answer = await self._answer(inference.asked, served)
+        head, data = inference_protocol.split_body(body, request.headers.get(HEADER_LENGTH))
+        visit.make_room_to_parse(head, len(data))
+        modality = served.plan.engine.modality
+        inference = inference_protocol.read_inference(head, data, modality, served.fields)
+        answer = await self._answer(request, visit, inference.asked, served)
         text, binary = inference_protocol.write_inference(inference, answer, served.name)
-        headers = _version_header(served) | ({HEADER_LENGTH: str(len(text))} if binary else {})
-        return Response(
-            text + binary, 200, headers, "application/octet-stream" if binary else _JSON
-        )
+        headers = _version_header(served)
+        if binary:
+            headers[HEADER_LENGTH] = str(sum(map(len, text)))
+        return Reply(visit, text + binary, headers, "application/octet-stream" if binary else _JSON)
 
-    async def _answer(self, asked: Asked, served: Served) -> Answer:
-        with self._admission.rows.taking(len(asked.inputs)):
-            return await self._service.batcher.answer(asked, served.plan)
+    async def _answer(self, request: Request, visit: Visit, asked: Asked, served: Served) -> Answer:
+        visit.make_room_to_answer(len(asked.inputs), served.bytes_a_row)
+        return await self._service.batcher.answer(asked, served.plan, request.state.is_gone)
 
     def _health(self, request: Request) -> Response:
         """The cause of a failed reload names paths, so only `/info` gives it."""
@@ -144,13 +152,7 @@ class Routes:
                 "fields": list(served.fields),
                 "calibrated": plan.calibrated,
                 "options": options,
-                "limits": {
-                    "request_bytes": requests.MOST_BYTES,
-                    "request_rows": requests.MOST_ROWS,
-                    "queue_requests": requests.QUEUE_REQUESTS,
-                    "queue_bytes": requests.QUEUE_BYTES,
-                    "queue_rows": requests.QUEUE_ROWS,
-                },
+                "limits": _limits(),
                 "reload_error": self._service.reload_error,
                 "monitor": monitor,
             }
@@ -187,14 +189,6 @@ class Routes:
             raise Refusal(404, f"The model's only version is {MODEL_VERSION}. Leave it out.")
         return served
 
-    def _check_token(self, request: Request) -> None:
-        if not self._key:
-            return
-        scheme, _, token = request.headers.get("authorization", "").partition(" ")
-        is_right = hmac.compare_digest(token.strip().encode("latin-1"), self._key)
-        if scheme.lower() != "bearer" or not is_right:
-            raise Refusal(401, "Send this server's token in the header Authorization: Bearer TOKEN")
-
     def _failure(self, error: Exception) -> Response:
         if isinstance(error, Refusal):
             return _json({"error": str(error)}, error.status)
@@ -209,14 +203,21 @@ class Routes:
         return _json({"error": message}, 500)
 
 
-def _results(answer: Answer, served: Served) -> bytes:
-    """Each result is the line that `score` would write."""
-    labels, written = served.plan.bundle.manifest.labels, list[str]()
-    form = JsonLines(labels, served.plan.options.top_classes)
-    ResultWriter(written.append, form, labels).write(answer.rows, answer.fields)
-    results = "".join(written).rstrip("\n").replace("\n", ", ")
-    warnings = f', "warnings": {json.dumps(answer.warnings)}' if answer.warnings else ""
-    return f'{{"results": [{results}]{warnings}}}\n'.encode(errors="replace")
+def _limits() -> dict[str, int]:
+    return {
+        "request_bytes": admission.MOST_BYTES,
+        "request_rows": requests.MOST_ROWS,
+        "request_parsed_bytes": admission.MOST_PARSED_BYTES,
+        "request_pixels_or_samples": costs.MOST_IN_ALL,
+        "answer_bytes": admission.MOST_ANSWER_BYTES,
+        "text_bytes": costs.MOST_TEXT_BYTES,
+        "picture_pixels": costs.MOST_PIXELS,
+        "jpeg_pixels": costs.MOST_JPEG_PIXELS,
+        "clip_samples": costs.MOST_SAMPLES,
+        "queue_requests": admission.QUEUE_REQUESTS,
+        "queue_bytes": admission.QUEUE_BYTES,
+        "queue_parsed_bytes": admission.QUEUE_PARSED_BYTES,
+    }
 
 
 def _input_layout(served: Served) -> TensorLayout:

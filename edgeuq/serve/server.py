@@ -4,7 +4,7 @@ import ipaddress
 import os
 import socket
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from edgeuq.bundle import BundlePath
@@ -18,6 +18,13 @@ from edgeuq.tables import ReadOptions
 KEY_VARIABLE = "EDGEUQ_API_KEY"
 # Longer than clients and proxies keep an idle connection: a request that crosses a close is lost.
 _IDLE_SECONDS = 120
+_LAST_SECONDS = 20  # for the scoring that is in flight at SIGTERM
+
+
+class _Listener(socket.socket):
+    def listen(self, backlog: int = 0, /) -> None:
+        """asyncio accepts `backlog` at a time, which must be few. Many more may wait."""
+        super().listen(socket.SOMAXCONN)
 
 
 def _to_standard_error(message: str) -> None:
@@ -30,6 +37,7 @@ def serve(
     host: str = HOST,
     port: int = PORT,
     no_auth: bool = False,
+    allow_host: str | Sequence[str] = (),
     reading: ReadOptions | None = None,
     false_alarm_every: int = FALSE_ALARM_EVERY,
     every: int = 1,
@@ -40,12 +48,14 @@ def serve(
 
     `options` are the keywords of `edgeuq.scoring.score` that choose the device, the method and
     the decisions. Port 0 takes any free one. `on_message` hears the address, and then each
-    reload and alarm.
+    reload and alarm. `allow_host` names the proxies or web pages that may use a server without
+    a token.
     """
     with needs_extra("serve", "Serving"):
         import uvicorn
 
-        from edgeuq.serve.connections import Connection
+        from edgeuq.serve.access import Access, check_host_names
+        from edgeuq.serve.connections import Connection, most_connections
         from edgeuq.serve.routes import Routes
         from edgeuq.serve.service import Service
 
@@ -53,16 +63,19 @@ def serve(
     job = Job(*options_from(options), skip_bad_rows=reading.on_error == "skip")
     sensitivity = Sensitivity(false_alarm_every, every)
     key = os.environ.get(KEY_VARIABLE, "").strip()
+    hosts = [allow_host] if isinstance(allow_host, str) else list(allow_host)
+    check_host_names(hosts)
     with (
         _bound(host, port, key, no_auth) as listener,
         Service(bundle, job, reading, sensitivity, on_message) as service,
     ):
         listener.listen()
         address, port = listener.getsockname()[:2]
+        access = Access(key, ipaddress.ip_address(address).is_loopback, [host, *hosts])
         address = f"[{address}]" if ":" in address else address
-        on_message(f"Serving {service.served.describe()} at http://{address}:{port}")
+        service.say(f"Serving {service.served.describe()} at http://{address}:{port}")
         settings = uvicorn.Config(
-            Routes(service, key).application(),
+            Routes(service, access).application(),
             http=Connection,
             ws="none",
             lifespan="off",
@@ -72,6 +85,8 @@ def serve(
             proxy_headers=False,
             server_header=False,
             timeout_keep_alive=_IDLE_SECONDS,
+            timeout_graceful_shutdown=_LAST_SECONDS,
+            backlog=max(most_connections() // 8, 1),
         )
         uvicorn.Server(settings).run([listener])
 
@@ -105,7 +120,7 @@ def _bound(host: str, port: int, key: str, no_auth: bool) -> socket.socket:
     """Before the model is loaded, so that a port in use fails at once."""
     *kind, address = allowed_address(host, port, key, no_auth)
     # asyncio turns off Nagle's delay of 40 ms only where the socket names its protocol.
-    listener = socket.socket(*kind)
+    listener = _Listener(*kind)
     try:
         if os.name == "posix":  # elsewhere this would take a port that is in use
             listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)

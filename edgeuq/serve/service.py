@@ -4,26 +4,27 @@ import contextvars
 import gc
 import threading
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
 from edgeuq.arrays import Array
+from edgeuq.backports import cached_property
 from edgeuq.bundle import Bundle, BundlePath, open_snapshot
 from edgeuq.bundle.reader import SUFFIX
 from edgeuq.bundle.stored_files import Stamp, stamp_of
 from edgeuq.errors import EdgeuqError, first_line
 from edgeuq.monitor.watch import Sensitivity, Watch
-from edgeuq.runtime.loader import open_to_run
 from edgeuq.runtime.plan import ScorePlan
 from edgeuq.scoring.job import Job
 from edgeuq.serve.batcher import Batcher
 from edgeuq.serve.metrics import ServerMetrics
 from edgeuq.tables import ReadOptions
 
+_NUMBER_BYTES = 24
 _LOOK_SECONDS = 0.5  # between looks at the folder, and at the results since the last look
 _RETRY_SECONDS = 60  # for a folder that failed and has not changed: the disk may have been full
 
@@ -41,6 +42,14 @@ class Served:
     def name(self) -> str:
         return self.plan.bundle.name.removesuffix(SUFFIX)
 
+    @cached_property
+    def bytes_a_row(self) -> int:
+        """About the most that one result takes, as JSON or as arrays."""
+        labels = self.plan.bundle.manifest.labels
+        named = sum(len(label.encode(errors="replace")) + _NUMBER_BYTES for label in labels)
+        wide = _NUMBER_BYTES * len(labels) if self.plan.options.top_classes else named
+        return sum(2 * _NUMBER_BYTES if each.ndim == 1 else wide for each in self.fields.values())
+
     def describe(self) -> str:
         bundle = self.plan.bundle
         return f"{bundle.name} (version {bundle.version}) on {self.plan.engine.device}"
@@ -57,8 +66,9 @@ class Service:
         sensitivity: Sensitivity,
         say: Callable[[str], None],
     ) -> None:
-        self.job, self.say, self._sensitivity = job, say, sensitivity
-        self.served = self._opened(open_to_run(bundle), None)
+        self.job, self._on_message, self._sensitivity = job, say, sensitivity
+        self._last_failure = ""
+        self.served = self._opened(open_snapshot(bundle), None)
         self.reload_error: str | None = None
         self.metrics = ServerMetrics(lambda: self.served.watch, lambda: bool(self.reload_error))
         self.batcher = Batcher(reading, self._note)
@@ -84,9 +94,23 @@ class Service:
             thread.join()
         self.catch_up()
 
+    def say(self, message: str) -> None:
+        with suppress(Exception):  # a log that fails must stop neither scoring nor reloads
+            self._on_message(message)
+
+    @contextmanager
+    def _going_on(self, work: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            failure = f"{work} failed, and goes on. {type(error).__name__}: {first_line(error)}."
+            if failure != self._last_failure:
+                self.say(failure)
+            self._last_failure = failure
+
     def catch_up(self) -> None:
         """The monitor takes results in bulk, where it costs a request next to nothing."""
-        with self._lock:
+        with self._lock, self._going_on("Watching the results"):
             parts, self._unseen, self._unseen_rows = self._unseen, [], 0
             if parts and (watch := self.served.watch):
                 fields = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
@@ -108,7 +132,8 @@ class Service:
             if version != (version := self.served.plan.bundle.version):
                 gc.collect()  # the traceback of a bad request may hold the old model in a cycle
             self.catch_up()
-            self._reload_if_changed()
+            with self._going_on("Following the bundle's folder"):
+                self._reload_if_changed()
 
     def _reload_if_changed(self) -> None:
         current = self.served
@@ -118,8 +143,7 @@ class Service:
             return
         try:
             if current.plan.bundle.is_stale():
-                bundle = open_snapshot(folder)
-                bundle.verify()  # it has just changed, and may still be changing
+                bundle = open_snapshot(folder, verify=True)  # it may still be changing
                 self._swap(self._opened(bundle, current))
         except Exception as error:
             cause = str(error) if isinstance(error, EdgeuqError) else f"{first_line(error)}."

@@ -1,21 +1,25 @@
 """From a table's cells to a model's inputs, with each bad cell named by row and column."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
+from functools import lru_cache
 from itertools import compress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from edgeuq.errors import RowError
+from edgeuq.errors import RowError, holding_warnings
 from edgeuq.spelling import is_offered, option
 from edgeuq.tables.columns import Columns
 from edgeuq.tables.labels import label_columns, label_list_cells
 from edgeuq.tables.numbers import Problems, label_of_table
 from edgeuq.tables.reader import Converter, RowReader
 from edgeuq.tables.rows import ReadOptions, Rows
-from edgeuq.tables.table import Block, Table, show, show_all
+from edgeuq.tables.table import Block, FileContent, Table, show, show_all
+
+_NULL_LABELS = "the labels are missing. Fill them in: a row that has none takes [], or 0"
 
 
 def table_chunks(
@@ -31,6 +35,19 @@ def table_chunks(
     columns = reader.columns(replace(table, set_aside=tuple(own.values())), options, labelled)
     if not set(own.values()).isdisjoint(columns.inputs):  # features that are named as labels are
         own = {}
+    label_places = [at for at in (columns.label, *own.values()) if labelled and at is not None]
+    groups = [at for name, at in columns.kept.items() if name == options.group_column]
+    needed = {*columns.inputs, *label_places, *groups}
+    table.used.update(needed, columns.kept.values())
+
+    @lru_cache(1024)
+    def matters(key: str) -> bool:
+        wider = replace(table, names=[*(table.names or ()), key], set_aside=tuple(own.values()))
+        with suppress(RowError), holding_warnings():
+            other = reader.columns(wider, options, labelled)
+            return (other.inputs, other.label) != (columns.inputs, columns.label)
+        return True
+
     convert: Converter | None = None
     first_row = 1
     for block in table.blocks:
@@ -46,6 +63,15 @@ def table_chunks(
             cells = block.columns[columns.label]
             labels = [label_of_table(_label_text(cell), table) for cell in cells]
         reasons = _reasons(table, block, columns, problems, None if several else labels)
+        unusable = {place: why for place, why in block.unreal.items() if place[0] in needed}
+        for column in label_places if several else ():
+            nulls = (at for at, cell in enumerate(block.columns[column]) if cell is None)
+            unusable |= {(column, at): _NULL_LABELS for at in nulls if at not in block.broken}
+        for (column, at), why in unusable.items():
+            reasons[at] = f", column {show(columns.names[column])}: {why}"
+        for key in filter(matters, block.late_keys):
+            why = f": the first rows lack its key {show(key)}. Give every row the same keys"
+            reasons |= dict.fromkeys(block.late_keys[key], why)
         errors = {first_row + at: f"Row {first_row + at}{reasons[at]}" for at in sorted(reasons)}
 
         rows = np.arange(first_row, first_row + count)
@@ -62,7 +88,7 @@ def table_chunks(
             rows,
             inputs,
             labels,
-            {name: list(block.columns[at]) for name, at in columns.kept.items()},
+            {name: _kept(block, at, columns) for name, at in columns.kept.items()},
             {row: f"{message}." for row, message in errors.items()},
             block.fraction_read,
             columns=tuple(columns.names[at] for at in columns.inputs) if table.names else (),
@@ -106,3 +132,10 @@ def _reasons(
 
 def _label_text(cell: Any) -> str:
     return "" if cell is None else str(cell).strip()
+
+
+def _kept(block: Block, column: int, columns: Columns) -> list[Any]:
+    """Of a file that the table holds, only its name."""
+    cells = block.columns[column]
+    found = map(FileContent.of, cells) if column in columns.inputs else cells
+    return [str(cell) if isinstance(cell, FileContent) else cell for cell in found]

@@ -14,6 +14,9 @@ from edgeuq.tables.numbers import TRUTH_VALUES, as_number
 from edgeuq.tables.table import Block, show, show_all
 
 UNKNOWN = -1  # the index of a label that the model lacks
+# What pandas, R, spreadsheets and public data sets write where there is no label.
+_PLACEHOLDERS = {-1.0, -100.0, "", "?", "na", "n/a", "#n/a", "<na>", "nan", "null", "\\n"}
+_PLACEHOLDERS |= {"#ref!", "#value!", "#name?", "#div/0!"}
 
 
 def match_labels(
@@ -38,6 +41,13 @@ def match_labels(
         found = [index for index in found if names[index] == label.strip()] or found
         if takes_indices and isinstance(key, float) and key.is_integer() and 0 <= key < len(names):
             found = [int(key)]
+        if not found and key in _PLACEHOLDERS:
+            row = int(rows[written.index(label)])
+            raise RowError(
+                f"Row {row}: the label is missing, as {show(label)} stands for no value. Fill it "
+                "in, or leave the row out.",
+                row,
+            )
         found = found or ([] if strict else [UNKNOWN])
         if len(found) != 1:
             row = int(rows[written.index(label)])
@@ -83,4 +93,4 @@ def label_list_cells(block: Block, column: int | None, own: Mapping[str, int]) -
 def _as_text(cell: Any) -> str:
     if isinstance(cell, list | dict):
         return json.dumps(cell, default=str)
-    return "" if cell is None else str(cell).strip()
+    return "null" if cell is None else str(cell).strip()

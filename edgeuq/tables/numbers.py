@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from edgeuq.arrays import Array
-from edgeuq.errors import warn
+from edgeuq.errors import RowError
 from edgeuq.tables.table import Cells, Decimals, PlainLines, Table, show
 
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
@@ -97,22 +97,23 @@ class NumberParser:
             return None
         if any("," in text for text in marked):
             return ","
-        warn(
-            f"{show(marked[0])} is read with a decimal point. If points separate thousands in "
-            "this file, remove them."
+        raise RowError(
+            f"{show(marked[0])} is ambiguous: between semicolons, a point may separate thousands. "
+            "Remove such points, or write decimals with a comma."
         )
-        return "."
 
     def _parse_clean(self, cells: list[Any]) -> Array:
         if self._mark == ",":  # swapping the marks makes a point fail to parse
             cells = [str.replace(cell, ".", "?").replace(",", ".") for cell in cells]
+        if any("_" in cell for cell in cells if isinstance(cell, str)):
+            raise ValueError  # only Python reads 1_000 as a number
         return np.fromiter(map(float, cells), np.float64, len(cells))
 
     def _parse_cell(self, cell: Any) -> float:
         if isinstance(cell, str):
             if (truth := TRUTH_VALUES.get(cell.strip().lower())) is not None:
                 return truth
-            cell = cell.replace("\N{MINUS SIGN}", "-")
+            cell = cell.replace("\N{MINUS SIGN}", "-").replace("_", "?")
             if self._mark == ",":
                 cell = cell.replace(".", "?").replace(",", ".")
         try:
@@ -145,7 +146,7 @@ def _told_mark(texts: list[str]) -> str | None:
 def as_number(cell: str) -> float | None:
     """A cell's number, with either decimal mark."""
     try:
-        return float(cell.replace(",", ".").replace("\N{MINUS SIGN}", "-"))
+        return float(cell.replace(",", ".").replace("\N{MINUS SIGN}", "-").replace("_", "?"))
     except ValueError:
         return None
 

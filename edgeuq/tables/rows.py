@@ -12,6 +12,7 @@ import numpy as np
 from edgeuq.arrays import Array
 from edgeuq.backports import file_digest
 from edgeuq.errors import BadRowError, OptionError, RowError
+from edgeuq.tables.table import FileContent
 
 Inputs = (
     list[Any] | Array
@@ -137,7 +138,9 @@ def _digest(row: Any) -> bytes:
         return file_digest(file, hashlib.blake2b(digest_size=8))
 
 
-def _row_bytes(row: str | tuple[str, str] | Array) -> bytes:
+def _row_bytes(row: str | tuple[str, str] | FileContent | Array) -> bytes:
+    if isinstance(row, FileContent):
+        return row.content
     if isinstance(row, str | tuple):
         return ("\0".join(row) if isinstance(row, tuple) else row).encode("utf-8", "surrogatepass")
     return np.asarray(row, "<f4").tobytes()

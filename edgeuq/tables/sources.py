@@ -10,7 +10,7 @@ from typing import cast
 
 from edgeuq.errors import OptionError, RowError
 from edgeuq.spelling import option
-from edgeuq.tables.formats.delimited import allow_long_cells, read_delimited
+from edgeuq.tables.formats.delimited import read_delimited
 from edgeuq.tables.formats.empty_rows import EmptyRows
 from edgeuq.tables.formats.header import SEARCHED_LINES
 from edgeuq.tables.formats.json_rows import is_document, read_json_document, read_json_lines
@@ -98,7 +98,6 @@ def standard_input() -> io.BufferedReader:
 def _table_of_lines(
     stream: io.BufferedReader, form: str | None, reader: RowReader, options: ReadOptions
 ) -> Table | None:
-    allow_long_cells()
     lines = Lines(stream, options.encoding, limited=form != "json")
     tabbed = lines.skip_blank()
     if not (first := lines.peek(SEARCHED_LINES)):

@@ -30,12 +30,37 @@ class PlainLines:
 
 
 @dataclass(frozen=True)
+class FileContent:
+    """A row's file that is in memory, as a request or a Parquet file brings it."""
+
+    content: bytes
+    name: str = "the file"
+
+    def __str__(self) -> str:
+        """As messages name it, in place of a path."""
+        return self.name
+
+    @classmethod
+    def of(cls, cell: Any) -> Any:
+        """From bytes, or from `{bytes, path}` as Hugging Face's datasets has it. Else the cell."""
+        if isinstance(cell, dict) and cell.keys() == {"bytes", "path"}:
+            has_bytes = isinstance(cell["bytes"], bytes)
+            return cls(cell["bytes"], cell["path"] or cls.name) if has_bytes else cell["path"]
+        return cls(cell) if isinstance(cell, bytes) else cell
+
+
+@dataclass(frozen=True)
 class Block:
     """Consecutive rows, held by column. A row that could not be split has None in each."""
 
     columns: Sequence[Cells] | PlainLines
     broken: dict[int, str] = field(default_factory=dict)  # such a row's position, and why
     fraction_read: float | None = None
+    # By column and position, why a cell holds no real value. It matters only if the column is used.
+    unreal: dict[tuple[int, int], str] = field(default_factory=dict)
+    late_keys: dict[str, list[int]] = field(
+        default_factory=dict
+    )  # no columns, yet these rows' keys
 
     @property
     def row_count(self) -> int:
@@ -61,6 +86,7 @@ class Table:
     has_index: bool = False  # a column of row names, which shows that the names are a header
     whole_rows: int | None = None  # a column whose cells are known to be whole inputs
     decimals: Decimals = field(default_factory=Decimals)
+    used: set[int] = field(default_factory=set)  # filled before the first block; others may be None
 
 
 def show(value: object, limit: int = 40) -> str:

@@ -76,32 +76,43 @@ def _blocks(kinds: Array, misfit: Array) -> Groups:
     A rare class may come in runs that the whole file hides, so each is also looked at alone.
     """
     members = np.split(kinds.argsort(kind="stable"), np.bincount(kinds).cumsum()[:-1])
-    scores = np.zeros(len(kinds))
-    for rows in members:
-        scores[rows] = _normal_ranks(misfit[rows]) if len(rows) > 1 else 0
+    scores, worse = np.zeros(len(kinds)), np.zeros(len(kinds))
+    for rows in filter(len, members):
+        _, places, counts = np.unique(misfit[rows], return_inverse=True, return_counts=True)
+        better = (counts.cumsum() - counts / 2) / len(rows)
+        normal = -normal_scores(better)[places]
+        scores[rows], worse[rows] = normal - normal.mean(), 1 - better[places]
     alone = [rows for rows in members if _FEWEST_IN_ORDER <= len(rows) < len(kinds)]
-    blocks = _cut(scores, _PLAIN)
+    blocks = _cut(scores, worse, _PLAIN)
     for rows in alone:
-        own = _cut(scores[rows], math.sqrt(_PLAIN**2 + 2 * math.log(len(alone))))
+        own = _cut(scores[rows], worse[rows], math.sqrt(_PLAIN**2 + 2 * math.log(len(alone))))
         if own[-1] + 1 < len(np.unique(blocks[rows])):
             blocks[rows] = blocks.max() + 1 + own
     blocks = numbered(blocks)
     return blocks if blocks.max() + 1 < len(blocks) else None
 
 
-def _normal_ranks(values: Array) -> Array:
-    _, places, counts = np.unique(values, return_inverse=True, return_counts=True)
-    scores = -normal_scores((counts.cumsum() - counts / 2) / len(values))[places]
-    return np.asarray(scores - scores.mean())
+def _cut(scores: Array, worse: Array, plain: float) -> Array:
+    count, lasts = len(scores), 0
+    if count >= _FEWEST_IN_ORDER:
+        spans = np.unique(np.geomspace(1, count / 4, int(2 * math.log2(count))).astype(int))
+        lasts = _likeness_lasts(scores, spans.tolist(), plain) or _bad_run(worse, spans, plain)
+    return np.arange(count) * max(int(count / max(_BLOCK_SPANS * lasts, 1)), 1) // count
 
 
-def _cut(scores: Array, plain: float) -> Array:
-    count = len(scores)
-    length = _BLOCK_SPANS * _likeness_lasts(scores, plain) if count >= _FEWEST_IN_ORDER else 0
-    return np.arange(count) * max(int(count / max(length, 1)), 1) // count
+def _bad_run(worse: Array, spans: Array, plain: float) -> int:
+    """The length of a run that is too bad for chance, or 0. A single one hardly shows as likeness.
+
+    `worse` is the share of rows that fit worse. Its logs sum to a gamma, of which this is the tail.
+    """
+    sums = np.append(0, -np.log(worse).cumsum())
+    means = np.array([(sums[span:] - sums[:-span]).max() / span for span in spans]).clip(1)
+    surprise = spans * (means - 1 - np.log(means))
+    is_plain = surprise.max() > plain**2 / 2 + math.log(len(worse))
+    return int(spans[surprise.argmax()]) if is_plain else 0
 
 
-def _likeness_lasts(scores: Array, plain: float) -> int:
+def _likeness_lasts(scores: Array, spans: list[int], plain: float) -> int:
     """Over how many rows. 0 unless rows plainly resemble those before them."""
     count, sums = len(scores), np.append(0, scores.cumsum())
     places = np.arange(count)
@@ -112,7 +123,6 @@ def _likeness_lasts(scores: Array, plain: float) -> int:
         products = scores * before
         return float(products.sum() / max(math.sqrt(products @ products), 1e-9))
 
-    spans = np.unique(np.geomspace(1, count / 4, int(2 * math.log2(count))).astype(int)).tolist()
     within = [likeness(0, span) for span in spans]
     if max(within) < plain:
         return 0

@@ -30,7 +30,9 @@ def test_generated_rows_suit_the_model(settings, dtype, shape, tmp_path):
     inputs = (ModelInput(name="x", role=role, dtype=dtype, shape=("batch", *shape)),)
     manifest = stored.Manifest(labels=(), inputs=inputs, preprocess=settings, encoders=(), heads={})
     rows = generate_dataset(manifest).take(np.arange(3))
-    prepared = manifest.modality.preprocessor(tmp_path.joinpath)(rows.inputs)
+    prepared = manifest.modality.preprocessor(
+        lambda n: (tmp_path / n, (tmp_path / n).read_bytes())
+    )(rows.inputs)
     fed = prepared.feed(slice(0, 3))["x"]
     assert len(fed) == 3 and np.abs(fed).max() < 6 and not prepared.truncated
 

@@ -29,7 +29,7 @@ def export_again(folder, original, **changes):
         for name in original.manifest.files:
             shutil.copyfile(original.path(name), staging / name)
         if not changes:
-            (staging / "head.onnx").write_bytes(original.path("head.onnx").read_bytes()[::-1])
+            (staging / "head.onnx").write_bytes(original.read("head.onnx")[::-1])
         seal(staging, dataclasses.replace(original.manifest, **changes))
 
 

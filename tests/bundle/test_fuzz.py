@@ -9,12 +9,12 @@ import numpy as np
 import pytest
 
 import edgeuq
-from edgeuq.backports import catch_warnings
 from edgeuq.bundle import open_bundle, seal
 from edgeuq.calibration import calibrate
 from edgeuq.cli.description import describe
 from edgeuq.fit import fit_exits, fit_head, fit_novelty
 from edgeuq.modalities.image.pixels import ImageSettings
+from tests.backports import catch_warnings
 from tests.blob_files import write_blobs
 from tests.blobs import blobs, sentences
 from tests.fuzzing import damaged_bytes, damaged_json, fuzz
@@ -98,7 +98,7 @@ def test_a_wrong_array_is_named(bundles, copy_of, name, change, cause):
 
 def test_a_damaged_part_with_a_matching_checksum(bundles, copy_of):
     bundle = open_bundle(copy_of(bundles["numbers"]))
-    contents = {part.file: bundle.path(part.file).read_bytes() for part in bundle.manifest.parts}
+    contents = {part.file: bundle.read(part.file) for part in bundle.manifest.parts}
 
     def damaged_arrays(content, rng):
         arrays = dict(np.load(io.BytesIO(content)))

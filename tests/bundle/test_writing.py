@@ -61,7 +61,7 @@ def test_only_a_bundle_is_replaced_and_only_with_force(mlp_bundle, text_bundle, 
     assert contents(bundle) == contents(text_bundle)
     assert list(tmp_path.iterdir()) == [bundle]
     with pytest.raises(EdgeuqError, match=r"changed|replaced"):
-        opened.path("head.onnx")
+        opened.read("head.onnx")
 
 
 def test_writers_at_once_all_take_effect(mlp_bundle, copy_of):

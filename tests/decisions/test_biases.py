@@ -7,13 +7,13 @@ from sklearn.metrics import log_loss
 
 import edgeuq
 from edgeuq import EdgeuqWarning
-from edgeuq.backports import catch_warnings
 from edgeuq.bench import evaluate
 from edgeuq.calibration import calibrate
 from edgeuq.monitor import Monitor
 from edgeuq.pack import pack
 from edgeuq.tasks.classification.biases import fit_biases
 from edgeuq.tasks.classification.tuning import tune
+from tests.backports import catch_warnings
 from tests.decisions.machines import readings
 from tests.pack.reader import assert_same_fields, run_packed
 

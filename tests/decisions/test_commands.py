@@ -9,7 +9,6 @@ import pytest
 
 import edgeuq
 from edgeuq import BundleError, EdgeuqWarning, OptionError
-from edgeuq.backports import catch_warnings
 from edgeuq.bundle import open_bundle
 from edgeuq.bundle.parts import store_parts
 from edgeuq.calibration import calibrate
@@ -18,6 +17,7 @@ from edgeuq.fit import fit_novelty
 from edgeuq.pack import pack
 from edgeuq.runtime.fitted_parts import parts_of
 from edgeuq.uncertainty.metrics import auroc
+from tests.backports import catch_warnings
 from tests.decisions.machines import readings
 from tests.multi_label.test_commands import export_faults, faults
 from tests.pack.reader import assert_same_fields, read_settings, run_packed

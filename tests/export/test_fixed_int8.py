@@ -103,7 +103,7 @@ def test_a_transformer_stays_close_and_its_rows_independent(fixed_text, text_bun
 def test_short_texts_are_also_joined_into_long_ones(paired, pads, text_bundle):
     opened, texts = open_bundle(text_bundle), ["a fine film", "bad film"] * 32
     modality, rows = opened.manifest.modality, [(t, t) for t in texts] if paired else texts
-    prepare = modality.preprocessor(opened.path)
+    prepare = modality.preprocessor(opened.checked)
     settings = replace(opened.manifest.preprocess, ignores_padding=pads)
     plan = TextPlan(opened.manifest.inputs, settings, tokenizer=prepare.tokenizer)
     found = plan.with_extremes(rows, prepare)
@@ -197,7 +197,7 @@ def test_packs_are_right_on_a_processor_without_vnni(sensor, fixed_text, tmp_pat
     for name, bundle, rows in (("a", sensor[1], 9 * windows(4)), ("b", fixed_text, EXAMPLE_TEXTS)):
         pack(tmp_path / f"{name}.onnx", bundle)
         opened = open_bundle(bundle)
-        prepared = opened.manifest.modality.preprocessor(opened.path)(rows)
+        prepared = opened.manifest.modality.preprocessor(opened.checked)(rows)
         np.savez(tmp_path / name, **prepared.feed(slice(None)))
         expected[tmp_path / name] = edgeuq.load(bundle).score(rows).probabilities
     # The emulator has to saturate as the processor does, or the rest would prove nothing.

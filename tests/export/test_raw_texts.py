@@ -196,7 +196,7 @@ def preprocessor(tokenizer, folder, limit):
         for n, r in roles.items()
     ]
     settings = TextSettings(max_tokens=limit, pairs=True, truncation_side=tokenizer.truncation_side)
-    return TextPreprocessor(folder / "tokenizer.json", settings, inputs)
+    return TextPreprocessor(path := folder / "tokenizer.json", path.read_bytes(), settings, inputs)
 
 
 @pytest.mark.parametrize("side", ["right", "left"])

@@ -12,11 +12,9 @@ PARENT = """
 import gc, multiprocessing, os, shutil, signal, sys, threading, time, warnings
 from pathlib import Path
 import numpy as np, edgeuq
-from edgeuq.bundle import private_copy
 from tests.stored_bundles import NUMBERS, TEXT, answer, cases, truncate
 
 warnings.simplefilter("ignore")
-private_copy.IN_MEMORY_BYTES = 20_000
 
 def load(bundle, **options):
     folder = shutil.copytree(bundle, Path(f"{len(os.listdir())}.edgeuq"))
@@ -52,7 +50,7 @@ def run_parent(tmp_path):
             timeout=300,
         )
         assert done.returncode == 0, done.stderr
-        assert not list(scratch.glob("edgeuq*"))
+        assert len(list(scratch.glob("edgeuq*/*"))) <= 1  # one copy serves every child
 
     return run
 
@@ -102,7 +100,7 @@ in_child(reuses_the_parents_sessions)
 model, holding, stop = load(TEXT, threads=2), threading.Event(), threading.Event()
 
 def hold_every_lock():
-    with model._engine.bundle.loading(), model._engine.session._lock:
+    with model._engine.session._lock:
         holding.set()
         stop.wait()
 

@@ -1,6 +1,5 @@
 """A loaded predictor keeps its answers, whatever happens to its folder."""
 
-import errno
 import gc
 import itertools
 import json
@@ -13,6 +12,7 @@ import sys
 import threading
 import weakref
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -20,8 +20,9 @@ import pytest
 import edgeuq
 from edgeuq import BundleError, EdgeuqWarning
 from edgeuq.bench import bench, device_run
-from edgeuq.bundle import open_bundle, open_snapshot, private_copy, reader
+from edgeuq.bundle import kept_weights, open_bundle, open_snapshot, reader
 from edgeuq.calibration import calibrate
+from edgeuq.runtime import predictor
 from edgeuq.scoring import score
 from tests.blobs import leaning_texts
 from tests.file_calls import READING, before_call
@@ -35,13 +36,17 @@ RAW = {"rows": PLAIN["rows"], "score": {"raw": True}}
 
 @pytest.fixture(autouse=True)
 def scratch(tmp_path, monkeypatch):
-    """The temporary folder, which the tiny weights go to as a real model's do."""
     (folder := tmp_path / "scratch").mkdir()
-    monkeypatch.setattr(private_copy, "temporary_folder", lambda: folder)
-    monkeypatch.setattr(private_copy, "IN_MEMORY_BYTES", 20_000)
-    monkeypatch.setattr(private_copy, "PIECE_BYTES", 2**16)
-    assert (TEXT / "encoder.onnx.data").stat().st_size > 20_000
+    monkeypatch.setenv("TMPDIR", str(folder))
+    monkeypatch.setattr(kept_weights, "temporary_folder", lambda: folder)
+    monkeypatch.setattr(reader, "_PIECE_BYTES", 2**14)
     return folder
+
+
+def kept(scratch):
+    """Each kept file, with all that a new write would change."""
+    found = {path: path.stat() for path in scratch.glob("*/*/*.data")}
+    return {path: (each.st_ino, each.st_ctime_ns) for path, each in found.items()}
 
 
 @pytest.fixture(scope="module")
@@ -181,7 +186,8 @@ def test_a_load_that_is_overtaken_holds_one_version_whole(other, copy_of):
         overwrite(folder, TEXT)
         with before_call(number, lambda: overwrite(folder, other), READING) as seen:
             held = open_snapshot(folder)
-        held.verify()
+        for name in held.manifest.files:
+            held.checked(name)
         versions.add(held.version)
         if len(seen) <= number:
             break
@@ -254,22 +260,49 @@ def test_calibrate_finishes_a_copy_of_the_version_that_it_began(copy_of, tmp_pat
     assert len({open_bundle(tmp_path / f"{name}.edgeuq").version for name in ("calm", "out")}) == 1
 
 
-def test_another_process_can_open_the_held_version(copy_of):
-    held = open_snapshot(folder := copy_of(TEXT))
-    shutil.rmtree(folder)
-    (again := open_bundle(held.whole_folder())).verify()
-    assert (again.name, again.version) == (held.name, held.version)
+def test_the_weights_are_written_once_however_the_bundle_is_loaded_fitted_or_moved(
+    copy_of, scratch
+):
+    expected = answer(edgeuq.load(folder := copy_of(TEXT)), RAW)
+    assert len(first := kept(scratch)) == 1
+    recalibrate(folder)
+    moved = folder.rename(folder.with_name("moved.edgeuq"))
+    np.testing.assert_equal(answer(edgeuq.load(moved), RAW), expected)
+    program = f"import edgeuq; edgeuq.load({str(moved)!r}).score('a fine film')"
+    subprocess.run([sys.executable, "-c", program], check=True)
+    assert kept(scratch) == first and next(scratch.iterdir()).stat().st_mode & 0o077 == 0
+
+
+@pytest.mark.parametrize("shows", [True, False])
+def test_a_kept_copy_that_was_damaged_is_written_again(shows, scratch, run_cli):
+    expected = answer(edgeuq.load(TEXT), RAW)
+    (path,) = kept(scratch)
+    before = path.stat()
+    path.write_bytes(bytes(before.st_size))
+    if not shows:
+        os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+        assert run_cli("info", "--verify", "-b", TEXT).exit_code == 0
+    np.testing.assert_equal(answer(edgeuq.load(TEXT), RAW), expected)
+
+
+def test_a_damaged_bundle_is_never_kept(other, copy_of, scratch, monkeypatch):
+    monkeypatch.setattr(reader, "_ALWAYS_HASHED_BYTES", 0)
+    shutil.copyfile(other / "encoder.onnx.data", (folder := copy_of(TEXT)) / "encoder.onnx.data")
+    os.utime(folder / "manifest.json")
+    with pytest.raises(BundleError, match="does not match its checksum"):
+        edgeuq.load(folder)
+    assert not list(scratch.glob("*/*"))
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-def test_nothing_has_a_name_or_is_mapped_from_the_folder_and_all_is_freed(copy_of, scratch):
+def test_nothing_is_mapped_from_the_folder_and_all_is_freed(copy_of, scratch):
     gc.disable()
     try:
         model = edgeuq.load(folder := copy_of(TEXT))
         for case in cases(TEXT):
             answer(model, case)
         mapped = Path("/proc/self/maps").read_text()
-        assert str(scratch) in mapped and str(folder) not in mapped and not any(scratch.iterdir())
+        assert str(scratch) in mapped and str(folder) not in mapped
         del model
         opened = [os.path.realpath(each) for each in Path("/proc/self/fd").iterdir()]
         assert str(scratch) not in Path("/proc/self/maps").read_text() + "".join(opened)
@@ -277,28 +310,48 @@ def test_nothing_has_a_name_or_is_mapped_from_the_folder_and_all_is_freed(copy_o
         gc.enable()
 
 
-def test_the_next_load_removes_what_a_killed_one_left_but_not_what_is_in_use(scratch):
-    in_use = open_snapshot(TEXT)
-    folder = in_use.whole_folder()
-    if not (child := os.fork()):
-        held = open_snapshot(TEXT)
-        os._exit(held is None)
-    assert os.waitpid(child, 0)[1] == 0 and len(list(scratch.iterdir())) == 2
-    edgeuq.load(TEXT)
-    assert list(scratch.iterdir()) == [folder.parent]
+def test_a_copy_goes_once_its_bundle_has_moved_on_and_nothing_uses_it(other, copy_of, scratch):
+    in_use = edgeuq.load(folder := copy_of(TEXT))
+    first = kept(scratch)
+    (left := next(scratch.iterdir()) / ".0a.00000000.partial").mkdir()
+    overwrite(folder, other)
+    edgeuq.load(folder)
+    both = kept(scratch)
+    assert len(both) == 2 and first.items() <= both.items() and not left.exists()
+    del in_use
+    edgeuq.load(folder)
+    assert kept(scratch).keys() == both.keys() - first.keys()
 
 
-def test_without_room_for_a_copy_it_warns_and_still_scores(scratch, monkeypatch):
-    def full(source, target):
-        Path(target).touch()
-        raise OSError(errno.ENOSPC, "No space left on device")
+@pytest.mark.parametrize("trouble", ["No space", "No such file", "this user alone", "cleared"])
+def test_without_a_kept_copy_it_is_a_snapshot_all_the_same(trouble, copy_of, scratch, monkeypatch):
+    import onnxruntime
 
-    expected = answer(edgeuq.load(TEXT), PLAIN)
-    monkeypatch.setattr(shutil, "copyfile", full)
-    with pytest.warns(EdgeuqWarning, match="No space left.*must not change.*TMPDIR") as warned:
-        model = edgeuq.load(TEXT)
-    np.testing.assert_equal(answer(model, PLAIN), expected)
-    assert len(warned) == 1 and not model.is_stale() and not any(scratch.iterdir())
+    expected = [answer(edgeuq.load(TEXT), case) for case in cases(TEXT)]
+    shutil.rmtree(root := next(scratch.iterdir()))
+    folder = copy_of(TEXT)
+    if trouble == "No space":
+        monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=1000))
+    elif trouble == "No such file":
+        scratch.rmdir()
+    elif trouble == "this user alone":
+        root.mkdir()
+        root.chmod(0o777)
+    if trouble == "cleared":
+        held = open_snapshot(folder)
+        shutil.rmtree(root)
+    else:
+        with pytest.warns(EdgeuqWarning, match=f"{trouble}.*of memory instead.*TMPDIR"):
+            held = open_snapshot(folder)
+    truncate(folder)
+    monkeypatch.setattr(predictor, "open_snapshot", lambda _: held)
+    if hasattr(onnxruntime.SessionOptions, "add_external_initializers_from_files_in_memory"):
+        model = edgeuq.load(folder)
+        np.testing.assert_equal([answer(model, case) for case in cases(TEXT)], expected)
+    else:
+        with pytest.raises(BundleError, match="Upgrade onnxruntime, or set TMPDIR"):
+            edgeuq.load(folder).score("a fine film")
+    assert not kept(scratch)
 
 
 def test_an_error_names_the_bundles_file_and_not_the_copy(copy_of):

@@ -20,10 +20,10 @@ from PIL import Image
 
 import edgeuq
 from edgeuq import EdgeuqError, EdgeuqWarning, ReadOptions
-from edgeuq.backports import catch_warnings
 from edgeuq.calibration import calibrate
 from edgeuq.scoring import RowCounts, score
 from edgeuq.scoring.cluster.connection import STARTS_DASHBOARD, connected, import_ray
+from tests.backports import catch_warnings
 from tests.blobs import sentences
 
 pytestmark = [

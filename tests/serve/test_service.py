@@ -18,8 +18,7 @@ import edgeuq
 from edgeuq import OptionError
 from edgeuq.calibration import calibrate
 from edgeuq.cli import main
-from edgeuq.serve import requests as asking
-from edgeuq.serve import serve
+from edgeuq.serve import admission, serve
 from edgeuq.serve.server import allowed_address
 from tests.deployed import classes, foreign
 from tests.serve.client import Client, nearly, wait_for
@@ -59,7 +58,7 @@ def test_a_response_arrives_in_one_piece(serving, connection):
     with closing(client.connect()) as opened:
         opened.connect()
         opened.sock.sendall(
-            b"GET /health HTTP/1.1\r\nhost: x\r\nconnection: %s\r\n\r\n" % connection
+            b"GET /health HTTP/1.1\r\nhost: localhost\r\nconnection: %s\r\n\r\n" % connection
         )
         body = opened.sock.recv(4096).partition(b"\r\n\r\n")[2]
     assert json.loads(body) == client.ask("/health")[1]
@@ -72,9 +71,11 @@ def test_a_row_that_fails_within_a_batch_harms_no_other(serving, gate):
     assert answers[0] == answers[1] == answers[3] and answers[2][1]["row"] == 1
 
 
-@pytest.mark.parametrize(("limit", "size"), [("REQUESTS", 1), ("ROWS", 3), ("BYTES", 100)])
+@pytest.mark.parametrize(
+    ("limit", "size"), [("REQUESTS", 1), ("PARSED_BYTES", 2000), ("BYTES", 1000)]
+)
 def test_a_full_queue_refuses_at_once(serving, gate, deployed, monkeypatch, limit, size):
-    monkeypatch.setattr(asking, f"QUEUE_{limit}", size)
+    monkeypatch.setattr(admission, f"QUEUE_{limit}", size)
     client = serving(deployed().bundle)
     with ThreadPoolExecutor(1) as pool:
         try:
@@ -84,19 +85,22 @@ def test_a_full_queue_refuses_at_once(serving, gate, deployed, monkeypatch, limi
             assert client.ask("/health")[0] == 200
         finally:
             gate.set()
-    assert status == 429 and f"holds {size} {limit.lower()}" in answer["error"]
+    assert (
+        status == 429
+        and f"holds {size:,} {limit.lower().removeprefix('parsed_')}" in answer["error"]
+    )
     assert first.result() == client.results([ROW, ROW])
 
 
 def test_too_much_is_refused_before_it_is_read(serving, deployed, monkeypatch):
     client = serving(deployed().bundle)
-    assert client.ask("/predict", b"", content_length=str(asking.MOST_BYTES + 1))[0] == 413
+    assert client.ask("/predict", b"", content_length=str(admission.MOST_BYTES + 1))[0] == 413
     assert len(client.results([ROW] * 1024)) == 1024 and client.predict([ROW] * 1025)[0] == 413
     assert client.predict([{f"{n}-{m}": 0 for m in range(5)} for n in range(1024)])[0] == 413
-    monkeypatch.setattr(asking, "MOST_BYTES", 1000)
+    monkeypatch.setattr(admission, "MOST_BYTES", 1000)
     assert client.ask("/predict", iter([b" " * 600] * 2))[0] == 413
     assert client.ask("/predict", iter([b'{"inputs": ', b"[[1, 2, 3, 4]]}"]))[0] == 200
-    monkeypatch.setattr(asking, "BODY_SECONDS", 0.01)
+    monkeypatch.setattr(admission, "BODY_SECONDS", 0.01)
     assert client.ask("/predict", b"{", content_length="50")[0] == 408
     assert client.metric("queue_requests") == 0
 

@@ -7,11 +7,11 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from edgeuq.backports import catch_warnings
 from edgeuq.errors import EdgeuqError
 from edgeuq.modalities.tabular.reader import NumberReader
 from edgeuq.modalities.text.reader import TextReader
 from edgeuq.tables.labels import match_labels
+from tests.backports import catch_warnings
 from tests.tables.writers import OF_NUMBERS, TABLES
 
 # Texts that look like a header, a comment, a number, or the end of a cell.

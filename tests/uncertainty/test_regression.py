@@ -5,7 +5,6 @@ import pytest
 from scipy.stats import norm
 
 from edgeuq import EdgeuqWarning
-from edgeuq.backports import catch_warnings
 from edgeuq.bundle import Head
 from edgeuq.tasks import OUTPUT_KINDS
 from edgeuq.tasks.regression import Regression
@@ -14,6 +13,7 @@ from edgeuq.uncertainty.conformal import Cover
 from edgeuq.uncertainty.options import ScoreOptions
 from edgeuq.uncertainty.samplers import SAMPLERS, Noise, Sampling
 from edgeuq.uncertainty.summary import Draws, Output
+from tests.backports import catch_warnings
 from tests.fitting import calibrate_draws
 
 LEVELS = (0.1, 0.4, 0.8)

@@ -16,6 +16,7 @@ from edgeuq.export.modalities.plan import (
 )
 from edgeuq.export.preprocess_file import ScalingKeys, preprocess_fault, require_positive
 from edgeuq.export.tracing.source_model import SourceModel
+from edgeuq.modalities.image.depth import Bits
 from edgeuq.modalities.image.pixels import FILTERS, ImageSettings, Transparency
 from edgeuq.modalities.image.values import image_rows
 from edgeuq.spelling import option
@@ -34,6 +35,7 @@ class ImageKeys(ScalingKeys):
     colours: Literal["rgb", "bgr"] | None = None
     transparency: Transparency | None = None
     upright: bool | None = None
+    bits: Bits | None = None
 
     def __post_init__(self) -> None:
         require_positive(self.size, self.resize, self.channels, self.scale)
@@ -120,6 +122,7 @@ def _with_keys(settings: ImageSettings, declared: ImageKeys) -> ImageSettings:
         colours=declared.colours or settings.colours,
         transparency=declared.transparency or settings.transparency,
         upright=settings.upright if declared.upright is None else declared.upright,
+        bits=declared.bits,
     )
     if not {len(settings.mean), len(settings.std)} <= {1, channels}:
         raise preprocess_fault("changes the channels", 'Give their "mean" and "std" too')

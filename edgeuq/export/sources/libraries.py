@@ -7,8 +7,13 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from edgeuq.backports import catch_warnings
-from edgeuq.errors import EdgeuqError, EdgeuqWarning, first_line, needs_extra, warn
+from edgeuq.errors import (
+    EdgeuqError,
+    first_line,
+    holding_warnings,
+    needs_extra,
+    warn,
+)
 
 _MODEL_LIBRARIES = ("timm", "torchvision")
 
@@ -56,12 +61,12 @@ def quiet() -> Iterator[None]:
     disabled_before = logging.root.manager.disable
     logging.disable(logging.ERROR)
     try:
-        with catch_warnings(record=True, action="ignore") as caught:
-            warnings.simplefilter("always", EdgeuqWarning)
+        # PyTorch's exporter swaps the filters itself, so an export is no guest beside threads.
+        with warnings.catch_warnings(action="ignore"), holding_warnings() as held:  # noqa: TID251
             yield
     finally:
         logging.disable(disabled_before)
-    for text in dict.fromkeys(str(w.message) for w in caught if w.category is EdgeuqWarning):
+    for text in dict.fromkeys(held):
         warn(text)
 
 

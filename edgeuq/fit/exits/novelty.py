@@ -70,16 +70,15 @@ def origin_of_ranks(held_out_hashes: Array, is_new: bool) -> dict[str, Any]:
     return {"ranked_only": np.unique(held_out_hashes)} if is_new else {"ranked_among": "training"}
 
 
-def add_exit_novelty(
-    bundle: Bundle, like: Engine, known: Rows, held_out: Rows, is_new: bool, show: ShowStep
-) -> None:
+def exit_novelty_part(
+    like: Engine, known: Rows, held_out: Rows, is_new: bool, show: ShowStep, bundle: Bundle
+) -> tuple[Part, bytes]:
     """For new exits in a bundle that has novelty. The classes are the model's own predictions.
 
     `is_new` says that the held-out rows were given as such, and are no part of the training file.
     """
     known = known.take(shuffled(len(known), "exits.novelty")[:_MOST_KNOWN_ROWS])
-    with bundle.loading():
-        engine = EveryExitEngine(bundle, like.device, like.threads, like.budget)
+    engine = EveryExitEngine(bundle, like.device, like.threads, like.budget)
     methods, views = (engine.method(Sampling()),), every_view(bundle.manifest)
     (draws,), (others,) = (
         draw_all(engine, each, methods, views, show) for each in (known, held_out)
@@ -87,10 +86,9 @@ def add_exit_novelty(
     classes = clusters_of(draws.noise_free.argmax(axis=1), hashes_of(known.inputs))
     fit = fit_exit_novelty(engine, draws.views, classes, others.views, held_out, show)
     fit = replace(fit, **origin_of_ranks(hashes_of(held_out.inputs), is_new))
-    part = packed(
+    return packed(
         bundle, fit, np.concatenate([hashes_of(known.inputs), hashes_of(held_out.inputs)])
     )
-    store_novelty(bundle, [part], None, False)
 
 
 def store_novelty(

@@ -1,19 +1,20 @@
 """From a file of unlabelled rows to exits that agree with the full model at a stated rate."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from edgeuq.arrays import Array
-from edgeuq.backports import catch_warnings
-from edgeuq.bundle import Bundle, BundlePath, EarlyExit, Manifest, open_snapshot
+from edgeuq.bundle import Bundle, BundlePath, EarlyExit, Manifest, Part, open_snapshot
 from edgeuq.bundle.parts import check_output, pack_part, store_parts
-from edgeuq.errors import EdgeuqWarning, OptionError, RowError, needs_extra, warn
-from edgeuq.fit.exits.novelty import add_exit_novelty
+from edgeuq.bundle.writer import draft
+from edgeuq.errors import OptionError, RowError, holding_warnings, needs_extra, warn
+from edgeuq.fit.exits.novelty import exit_novelty_part
 from edgeuq.fit.exits.thresholds import (
     Costs,
     Rule,
@@ -59,6 +60,8 @@ _TINY_WORK, _PLANNED_TOLL = 2e7, 0.03
 DISSENT_WEIGHT = 0.35
 _SOFT_LEAD = 2.5  # what the full model's median lead is softened to
 _FEWEST_ROWS, _HALVINGS = 20, 40
+
+FitNovelty = Callable[[Bundle], tuple[Part, bytes]]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -107,17 +110,12 @@ def fit_exits(
     training, held_out = read_rows(engine, data, holdout, agreement, reading, groups)
     study = study_exits(engine, training, held_out, on_progress)
     taught = hashes_of(training.inputs)
-    fitted = store_exits(study, held_out.truth, agreement, target, force, taught, training.columns)
+    novelty = None
     if fitted_parts.novelty_part(opened):
-        add_exit_novelty(
-            open_snapshot(target or opened.folder),
-            engine,
-            training,
-            held_out,
-            holdout is not None,
-            on_progress,
-        )
-    return fitted
+        is_new = holdout is not None
+        novelty = partial(exit_novelty_part, engine, training, held_out, is_new, on_progress)
+    truth = held_out.truth
+    return store_exits(study, truth, agreement, target, force, taught, training.columns, novelty)
 
 
 def _check_suitable(bundle: Bundle) -> None:
@@ -191,7 +189,7 @@ def _read(given: GivenRows, manifest: Manifest, reading: ReadOptions, groups: Gi
     """With their truth, if every row has one of the model's labels. The fit itself needs none."""
     rows = read_given(given, manifest, reading, labelled=False, takes_encoded=False, groups=groups)
     if (path := file_of(given)) is None or path.is_file() or path.is_dir():  # a pipe is read once
-        with suppress(RowError), catch_warnings(action="ignore", category=EdgeuqWarning):
+        with suppress(RowError), holding_warnings():
             labelled = read_given(given, manifest, reading)
             if len(labelled) == len(rows):
                 return replace(rows, truth=read_truth(labelled, manifest))
@@ -206,6 +204,7 @@ def store_exits(
     force: bool,
     taught: Array | None = None,
     columns: tuple[str, ...] = (),
+    novelty: FitNovelty | None = None,
 ) -> FittedExits:
     """`truth` is that of the held-out rows, and `taught` has the training rows' hashes."""
     rules = _choose_rules(study, sorted({agreement, *_SHOWN_AGREEMENTS}, reverse=True))
@@ -233,7 +232,7 @@ def store_exits(
         dropped=tuple(study.depths[:-1][~rule.is_open].tolist()),
         trades=(_full_model(study, truth), *trades.values()),
     )
-    _store(study, rule, agreement, output, force, taught, columns)
+    _store(study, rule, agreement, output, force, taught, columns, novelty)
     if fitted.speed_up < _LEAST_SPEED_UP:
         warn(
             "Expect no speed-up: the exits cost about as much as they save, or more. Score "
@@ -277,6 +276,7 @@ def _store(
     force: bool,
     taught: Array | None,
     columns: tuple[str, ...],
+    novelty: FitNovelty | None,
 ) -> None:
     scales = logit_scales(rule.taken(study.held_out.margins), study.exit_logits, study.full_logits)
     heads = zip(study.heads.items(), rule.is_open, strict=True)
@@ -300,8 +300,11 @@ def _store(
             if each.kind != fitted_parts.EXITS
             and each.fitted_to.get(fitted_parts.EXITS) in (None, key[fitted_parts.EXITS])
         ]
-        return replace(manifest, early_exit=plan, parts=tuple(kept))
+        changed = replace(manifest, early_exit=plan, parts=tuple(kept))
+        return fitted_parts.without_lapsed_gates(changed, [part for part, _ in records])
 
+    if novelty is not None:  # it needs the exits to run, and is stored in the same swap
+        records.append(novelty(draft(study.bundle, staged.files, change)))
     store_parts(
         study.bundle, records, output, force, columns=columns, files=staged.files, first=change
     )

@@ -13,10 +13,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from edgeuq.arrays import Array
-from edgeuq.backports import catch_warnings
 from edgeuq.bundle import Manifest
 from edgeuq.calibration.method import MethodFit
-from edgeuq.errors import EdgeuqWarning, OptionError
+from edgeuq.errors import OptionError, holding_warnings
 from edgeuq.tasks import OUTPUT_KINDS
 from edgeuq.uncertainty.evidence import CONFIDENCE, Groups, Tally
 from edgeuq.uncertainty.exits import EXIT
@@ -153,7 +152,7 @@ def with_uncertainty(trade: Trade, manifest: Manifest, draws: Draws, truth: Arra
     halves, outcomes, accepted = _HALVES.split(len(truth)), [], 0
     for own, other in (halves, halves[::-1]):
         fit = MethodFit(Sampling(), head, truth[own], manifest.labels, full_depth=depth)
-        with catch_warnings(action="ignore", category=EdgeuqWarning):
+        with holding_warnings():
             fit.gather(slice(0, len(own)), draws.take(own))
             fit.tune()
             fit.judge(slice(0, len(own)), draws.take(own))

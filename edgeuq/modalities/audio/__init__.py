@@ -16,7 +16,8 @@ from edgeuq.tables import Inputs, ReadOptions
 __all__ = ["Audio", "AudioSettings"]
 
 # The last three are not read, but are sound, and so are refused as that rather than as text.
-_SUFFIXES = ".aif .aiff .flac .mp3 .oga .ogg .opus .wav .aac .m4a .wma".split()
+_SUFFIXES = ".aif .aifc .aiff .au .caf .flac .mp3 .oga .ogg .opus .w64 .wav .wave".split()
+_SUFFIXES += ".aac .amr .m4a .webm .wma".split()  # each is a bad row, and so is not lost in silence
 _TIMED_SECONDS = 2  # for a model that takes any length
 
 
@@ -68,5 +69,5 @@ class Audio:
         return [Clip(made_up_clip(samples, rng), rate) for _ in range(made_up_shape((samples,))[0])]
 
     def preprocessor(self, locate: Locate) -> AudioPreprocessor:
-        companions = {setting: locate(name).read_bytes() for setting, name in self.files.items()}
+        companions = {setting: locate(name)[1] for setting, name in self.files.items()}
         return AudioPreprocessor(self.settings, self.inputs, companions)

@@ -1,29 +1,24 @@
 """From a file, an array or any Python value to mono samples at a model's rate."""
 
-import functools
-import io
 import os
-import re
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
 from dataclasses import dataclass
 from numbers import Real
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import numpy as np
 
 from edgeuq.arrays import Array
-from edgeuq.errors import BadRowError, OptionError, RowError, first_line, needs_extra, warn
-from edgeuq.modalities.files import FileContent, FileReader
+from edgeuq.errors import BadRowError, OptionError, RowError, needs_extra
+from edgeuq.modalities.audio.sound_files import open_sound
+from edgeuq.modalities.files import FileReader
 from edgeuq.modalities.values import as_named, each_checked
 from edgeuq.tables import ReadOptions
+from edgeuq.tables.table import FileContent
 
 _BLOCK_VALUES = 2**16  # read at once, and at most as many again once resampled
 _MOST_STRETCH = 1000  # between two rates; beyond it, one of them is damaged or in kHz
-# Readers pass over a WAV file that ends early, and libsndfile tells of it only in its log.
-_MISSING_DATA = re.compile(r"^data : (\d+) \(should be (\d+)\)", re.MULTILINE)
-_UNKNOWN_SIZE = 0x7FFF0000  # and above: what a recorder writes that cannot seek back
 
 USUAL_COLUMNS = ("audio", "audiopath", "audiofile", "clip", "sound", "wav", "recording")
 
@@ -49,53 +44,13 @@ class Clip:
 def read_clip(clip: Path | FileContent | Clip, rate: int, most: int) -> Array:
     """Its first `most` samples, as float32, and one more if it goes on."""
     if not isinstance(clip, Clip):
-        return _read_file(clip, rate, most)
+        with open_sound(clip) as file:
+            size = _block_size(file.rate, rate, file.channels)
+            return _start_of(file.blocks(size), file.rate, rate, most, str(clip))
     samples = clip.samples.reshape(len(clip.samples), -1) if clip.samples.size else np.zeros((0, 1))
     size = _block_size(clip.rate, rate, samples.shape[1])
     blocks = (_as_floats(samples[at : at + size]) for at in range(0, len(samples), size))
     return _start_of(blocks, clip.rate, rate, most, "the clip")
-
-
-def _read_file(path: Path | FileContent, rate: int, most: int) -> Array:
-    with needs_extra("audio", "Reading audio files"):
-        import soundfile
-
-    try:
-        with _unnamed(path) as stream, _forward_only(soundfile.SoundFile)(stream) as file:
-            sizes = _MISSING_DATA.search(file.extra_info)
-            if sizes and int(sizes[2]) + 1 < int(sizes[1]) < _UNKNOWN_SIZE:
-                raise RowError(f"{path} ends before its header says. Copy or record it again.")
-            blocks = _blocks(file, _block_size(file.samplerate, rate, file.channels))
-            return _start_of(blocks, file.samplerate, rate, most, str(path))
-    except soundfile.LibsndfileError as error:
-        cause = error.error_string.removeprefix("Error : ").rstrip(".")
-        raise RowError(
-            f"Cannot read {path} as audio: {cause}. Give a whole WAV, FLAC, OGG or MP3 file."
-        ) from error
-    except (OSError, ValueError) as error:
-        raise RowError(f"Cannot read {path}: {first_line(error)}. Check the path.") from error
-
-
-@contextmanager
-def _unnamed(path: Path | FileContent) -> Iterator[BinaryIO]:
-    """Opened by its descriptor, so that its contents alone say what it is, as on a worker."""
-    if isinstance(path, FileContent):
-        yield io.BytesIO(path.content)
-        return
-    with path.open("rb") as named, open(named.fileno(), "rb", closefd=False) as stream:
-        yield stream
-
-
-@functools.cache
-def _forward_only(sound_file: type) -> Any:
-    """soundfile seeks after each block if it can, which silences the next frames of an MP3."""
-    return type("ForwardOnly", (sound_file,), {"seekable": lambda self: False})
-
-
-def _blocks(file: Any, size: int) -> Iterator[Array]:
-    """`SoundFile.blocks` trusts the header's length, which for MP3 is a guess."""
-    while len(block := file.read(size, "float32", always_2d=True)):
-        yield block
 
 
 def _block_size(own_rate: int, rate: int, channels: int) -> int:
@@ -127,6 +82,11 @@ def _start_of(blocks: Iterable[Array], own_rate: int, rate: int, most: int, name
         raise RowError(f"{name} is empty. Replace it, or leave it out.")
     if not np.isfinite(samples).all():
         raise RowError(f"{name} has samples that are not finite. Replace it.")
+    if max(samples.max(), -samples.min()) > _LOUDEST:
+        raise RowError(
+            f"{name} has samples far outside -1 to 1. If they are 16-bit values, store them as "
+            "int16, or divide them by 32768."
+        )
     return samples
 
 
@@ -145,14 +105,7 @@ def clip_rows(values: Any, options: ReadOptions) -> list[Path | FileContent | Cl
     rows = [values] if _is_one_clip(values) else list(values)
     if rows and isinstance(rows[0], Real):  # a list of one clip's samples
         rows = [rows]
-    clips = each_checked(rows, lambda position, row: _clip(row, options.sample_rate, position))
-    new = (clip for clip, row in zip(clips, rows, strict=True) if clip is not row)
-    if any(isinstance(clip, Clip) and _is_unscaled(clip.samples) for clip in new):
-        warn(
-            "Some clips have samples far outside -1 to 1, the range that files are read in. If "
-            "they are 16-bit values, pass them as int16, or divide them by 32768."
-        )
-    return clips
+    return each_checked(rows, lambda position, row: _clip(row, options.sample_rate, position))
 
 
 def _is_one_clip(values: Any) -> bool:
@@ -165,6 +118,7 @@ def _is_one_clip(values: Any) -> bool:
 
 
 def _clip(row: Any, sample_rate: Any, position: int) -> Path | FileContent | Clip:
+    row = FileContent.of(row) if isinstance(row, dict) else row
     if isinstance(row, Path | FileContent | Clip):
         return row
     if isinstance(row, str | os.PathLike):
@@ -198,7 +152,3 @@ def _samples(row: Any, position: int) -> Array:
     if samples.ndim > 2 or (samples.ndim == 2 and min(samples.shape) > _MOST_CHANNELS):
         raise BadRowError(position, f"an array of {list(samples.shape)} is not a clip. {_TAKEN}.")
     return samples.T if samples.ndim == 2 and samples.shape[1] > _MOST_CHANNELS else samples
-
-
-def _is_unscaled(samples: Array) -> bool:
-    return samples.dtype.kind == "f" and bool(_LOUDEST < samples.max(initial=0) < np.inf)

@@ -16,7 +16,12 @@ from edgeuq.tables import Inputs, ReadOptions
 
 __all__ = ["ImageSettings", "Images"]
 
-_SUFFIXES = ".bmp .gif .jpeg .jpg .pgm .png .ppm .tif .tiff .webp".split()
+_SUFFIXES = (
+    ".avif .bmp .gif .jfif .jpe .jpeg .jpg .pbm .pgm .png .pnm .ppm .tif .tiff .webp".split()
+)
+_SUFFIXES += (
+    ".dng .heic .heif .jp2 .jxl".split()
+)  # each is a bad row, and so is not lost in silence
 
 
 @dataclass(frozen=True)

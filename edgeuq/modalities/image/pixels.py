@@ -10,20 +10,27 @@ from typing import TYPE_CHECKING, Any, Literal
 import numpy as np
 
 from edgeuq.arrays import Array
-from edgeuq.backports import catch_warnings
 from edgeuq.errors import BadRowError, EdgeuqError, RowError, first_line, needs_extra
 from edgeuq.limits import MAX_IMAGE_PIXELS
-from edgeuq.modalities.files import FileContent
+from edgeuq.modalities.image.depth import (
+    Bits,
+    DepthError,
+    eight_bits,
+    stored_depth,
+    with_eight_bits,
+)
 from edgeuq.modalities.image.values import image_rows
 from edgeuq.modalities.modality import ModelInput, Positions, Prepared, Preprocess
 from edgeuq.modalities.statistics import SHORTEST_SIGNAL, InputStatistics, OwnValues, Signals
 from edgeuq.modalities.tensors import TensorPreprocessor
+from edgeuq.tables.table import FileContent
 
 if TYPE_CHECKING:
     from PIL.Image import Image
 
 # Pillow knows many more, and starts another program for some.
 _FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "BMP", "GIF", "TIFF", "PPM")
+_ORIENTATION = 0x0112  # of EXIF
 
 
 FILTERS = ("nearest", "bilinear", "bicubic", "lanczos", "box", "hamming")
@@ -50,6 +57,7 @@ class ImageSettings(Preprocess):
     colours: Literal["rgb", "bgr"] = "rgb"  # the model's order, and that of mean and std
     channels_last: bool = False
     dtype: Literal["float32", "uint8"] = "float32"
+    bits: Bits | None = None  # how many of a 16-bit picture's bits its camera fills
 
 
 class ImagePreprocessor(TensorPreprocessor):
@@ -104,22 +112,25 @@ def prepare_image(
 
     name = str(image) if isinstance(image, Path | str | FileContent) else "the image"
     try:
-        # Pillow warns of damaged metadata, and of sizes that are refused here anyway.
-        with catch_warnings(action="ignore"):
-            if isinstance(image, Path | str | FileContent):
-                file = io.BytesIO(image.content) if isinstance(image, FileContent) else image
-                with PIL.Image.open(file, formats=_FORMATS) as opened:
-                    fitted = _fitted(opened, settings, name)
-            else:
-                picture = _from_array(image) if isinstance(image, np.ndarray) else image
-                fitted = _fitted(picture, settings, name)
+        if isinstance(image, Path | str | FileContent):
+            with open_picture(image) as opened:
+                if _is_several(opened):
+                    raise RowError(f"{name} holds several frames or pages. Save each on its own.")
+                fitted = _fitted(opened, settings, name)
+        else:
+            picture = _from_array(image, settings.bits) if isinstance(image, np.ndarray) else image
+            fitted = _fitted(picture, settings, name)
+    except DepthError as error:
+        raise RowError(f"{name} {error}") from error
+    except EdgeuqError:
+        raise
     except PIL.Image.DecompressionBombError as error:
         raise _too_large(name) from error
     except PIL.UnidentifiedImageError as error:
         raise RowError(f"{name} is not an image. Give one of: {', '.join(_FORMATS)}.") from error
     except MemoryError as error:  # as when a damaged header claims gigabytes
         raise RowError(f"There is no memory to read {name}. Check it, or shrink it.") from error
-    except (OSError, SyntaxError, ValueError, EOFError) as error:
+    except Exception as error:  # each of Pillow's decoders fails in ways of its own
         raise RowError(f"Cannot read {name}: {first_line(error)}. Replace it.") from error
     pixels = np.atleast_3d(np.asarray(fitted))[..., :: -1 if settings.colours == "bgr" else 1]
     planes = np.ascontiguousarray(pixels.transpose(2, 0, 1))
@@ -127,6 +138,14 @@ def prepare_image(
         tables = _scaled_levels(settings.scale, settings.mean, settings.std, len(planes))
         planes = np.array([table.take(plane) for table, plane in zip(tables, planes, strict=True)])
     return np.ascontiguousarray(planes.transpose(1, 2, 0)) if settings.channels_last else planes
+
+
+def open_picture(file: Path | str | FileContent) -> "Image":
+    """Only its header is read so far."""
+    import PIL.Image
+
+    source = io.BytesIO(file.content) if isinstance(file, FileContent) else file
+    return PIL.Image.open(source, formats=_FORMATS)
 
 
 @functools.lru_cache(8)
@@ -146,7 +165,7 @@ def crop_offset(margin: int, rounding: Rounding) -> int:
     return round(margin / 2) if margin >= 0 else -(-margin // 2)  # as torchvision: a half to even
 
 
-def _from_array(pixels: Array) -> "Image":
+def _from_array(pixels: Array, bits: Bits | None) -> "Image":
     import PIL.Image
 
     is_picture = pixels.ndim == 2 or (pixels.ndim == 3 and 1 <= pixels.shape[2] <= 4)
@@ -155,7 +174,7 @@ def _from_array(pixels: Array) -> "Image":
             "An image given as an array must be uint8 or uint16, [height, width] or "
             f"[height, width, channels]. This one is {pixels.dtype} {list(pixels.shape)}."
         )
-    pixels = np.atleast_3d(pixels if pixels.dtype == np.uint8 else _eight_bits(pixels))
+    pixels = np.atleast_3d(pixels if pixels.dtype == np.uint8 else eight_bits(pixels, bits))
     return PIL.Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
 
 
@@ -168,10 +187,13 @@ def _fitted(image: "Image", settings: ImageSettings, name: str) -> "Image":
         raise _too_large(name)
     if not image.width * image.height:
         raise ValueError("it has no pixels")
-    image = PIL.ImageOps.exif_transpose(image) if settings.upright else image
-    image = _opaque(image, settings.transparency)
-    image = image.convert("L" if settings.channels == 1 else "RGB")
-    height, width = _resized_shape(image, settings)
+    stored = stored_depth(image)
+    if settings.upright and image.getexif().get(_ORIENTATION, 1) != 1:  # else it would be copied
+        image = PIL.ImageOps.exif_transpose(image)
+    image = _opaque(with_eight_bits(image, stored, settings.bits), settings.transparency)
+    mode = "L" if settings.channels == 1 else "RGB"
+    image = image if image.mode == mode else image.convert(mode)
+    height, width = resized_shape(image.size, settings)
     if height * width > MAX_IMAGE_PIXELS:
         raise RowError(f"{name} is too long and thin to resize. Crop it first.")
     image = image.resize((width, height), PIL.Image.Resampling[settings.resample.upper()])
@@ -180,36 +202,36 @@ def _fitted(image: "Image", settings: ImageSettings, name: str) -> "Image":
     return image.crop((left, top, left + settings.size[1], top + settings.size[0]))
 
 
+def _is_several(image: "Image") -> bool:
+    """A phone's JPEG also holds previews and depth maps, and a TIFF may hold a thumbnail."""
+    if image.format == "MPO" or not getattr(image, "is_animated", False):
+        return False
+    if image.format != "TIFF":
+        return True
+    size = image.size
+    image.seek(1)
+    is_alike = image.size == size
+    image.seek(0)
+    return is_alike
+
+
 def _opaque(image: "Image", transparency: Transparency) -> "Image":
-    """With 8 bits a channel, and on its background where it was transparent."""
+    """On its background where it was transparent."""
     import PIL.Image
 
-    if image.mode == "F" or (image.mode == "I" and not _fits_16_bits(np.asarray(image))):
-        raise ValueError("its 32-bit pixels have no known range; 8 or 16 bits are needed")
-    if image.mode.startswith("I"):
-        # Pillow's own conversion clips at 255, which turns nearly every pixel white.
-        return PIL.Image.fromarray(_eight_bits(np.asarray(image)))
     if transparency not in BACKGROUNDS or not image.has_transparency_data:
         return image
     background = PIL.Image.new("RGBA", image.size, transparency)
     return PIL.Image.alpha_composite(background, image.convert("RGBA"))
 
 
-def _fits_16_bits(pixels: Array) -> bool:
-    return bool(pixels.min() >= 0 and pixels.max() < 2**16)
-
-
-def _eight_bits(pixels: Array) -> Array:
-    # The high byte, as Pillow takes from 16-bit colour files.
-    return (pixels >> 8).astype(np.uint8)
-
-
-def _resized_shape(image: "Image", settings: ImageSettings) -> tuple[int, int]:
+def resized_shape(size: tuple[int, int], settings: ImageSettings) -> tuple[int, int]:
+    """The height and width, from a picture's width and height."""
     if settings.resize_shortest is None:
         return settings.resize_to or settings.size
     short = settings.resize_shortest
-    long = int(short * max(image.size) / min(image.size))
-    return (long, short) if image.width <= image.height else (short, long)
+    long = int(short * max(size) / min(size))
+    return (long, short) if size[0] <= size[1] else (short, long)
 
 
 def _too_large(name: str) -> EdgeuqError:

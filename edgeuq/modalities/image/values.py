@@ -10,9 +10,10 @@ import numpy as np
 
 from edgeuq.arrays import Array
 from edgeuq.errors import BadRowError, RowError
-from edgeuq.modalities.files import FileContent, FileReader
+from edgeuq.modalities.files import FileReader
 from edgeuq.modalities.values import holds_rows, listed, one_column_rows
 from edgeuq.tables import ReadOptions
+from edgeuq.tables.table import FileContent
 
 IMAGE_NAMES = ("image", "imagepath", "imagefile", "img")
 
@@ -69,6 +70,7 @@ def _pixels(value: Any) -> Array | None:
 
 
 def _checked(is_bgr: bool, position: int, row: Any) -> Any:
+    row = FileContent.of(row) if isinstance(row, dict) else row
     if isinstance(row, str | os.PathLike):
         return Path(row)
     # Pillow is an extra, and slow to import.

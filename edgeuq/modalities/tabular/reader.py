@@ -80,6 +80,8 @@ class NumberReader(RowShape):
             if found:
                 return found
             splits = splits_of(line)
+            if _are_words(lines[at:], splits):
+                splits = [(" ", line.split())]
             if found := _without_header(lines, at, splits, self, options):
                 comments = list(filter(is_comment, lines[:at])) if options.header else []
                 found = named_by_comments(found, comments, self.features, options)
@@ -162,6 +164,13 @@ def _counts_up(cells: list[str], width: int) -> bool:
     return len(cells) == width > 1 and all(cell == str(at) for at, cell in enumerate(cells))
 
 
+def _are_words(lines: list[str], splits: list[tuple[str, list[str]]]) -> bool:
+    """Whether spaces part the cells of every line alike, though only some cells are numbers."""
+    rows = [line.split() for line in lines if line.strip() and not is_comment(line)]
+    is_even = len(splits[0][1]) == 1 and len({*map(len, rows)}) == 1
+    return is_even and bool(lines[0].strip()) and len(rows[0]) > 1 and is_data(rows[0])
+
+
 def _without_header(
     lines: list[str],
     at: int,
@@ -178,10 +187,9 @@ def _without_header(
     for separator, cells in sorted(splits, key=lambda split: len(split[1]) < (width or 0)):
         if is_data(cells):
             if options.header and _counts_up(cells, len(cells)):
-                warn(
-                    "The first line (0, 1, ...) is scored as a row, but may be a header that "
-                    f"pandas wrote. If so, remove it; if not, {option('--no-header')} silences "
-                    "this."
+                raise RowError(
+                    "The first line (0, 1, ...) may be a row, or a header that pandas wrote. "
+                    f"Remove it if it is a header, and add {option('--no-header')} if it is a row."
                 )
             # An empty last cell is a column if a row of the same length fills it.
             rows = (split_line(line, separator) for line in lines[at:] if not is_comment(line))

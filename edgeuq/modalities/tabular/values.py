@@ -7,8 +7,7 @@ from typing import Any
 import numpy as np
 
 from edgeuq.arrays import Array
-from edgeuq.backports import catch_warnings
-from edgeuq.errors import EdgeuqWarning, RowError
+from edgeuq.errors import RowError, holding_warnings
 from edgeuq.modalities.tabular.reader import NumberReader, warn_of_order
 from edgeuq.modalities.tabular.shapes import RowShape, describe_row, wrong_width
 from edgeuq.modalities.values import Named, SomeRowsBad, as_named, listed
@@ -103,7 +102,7 @@ def column_names(rows: Any, reader: NumberReader, options: ReadOptions) -> tuple
     named = None if reader.features else as_named(rows, None)
     if named is None or (named.is_one_row and not isinstance(rows, Mapping)):
         return ()
-    with catch_warnings(action="ignore", category=EdgeuqWarning):
+    with holding_warnings():
         shape = tuple(size or 1 for size in reader.shape)
         return tuple(named.names[at] for at in _places(named, reader, shape, options))
 

@@ -63,4 +63,4 @@ class Text:
         return [" ".join(rng.choice(_SENTENCE.split(), length)) for length in lengths]
 
     def preprocessor(self, locate: Locate) -> TextPreprocessor:
-        return TextPreprocessor(locate(self.settings.tokenizer), self.settings, self.inputs)
+        return TextPreprocessor(*locate(self.settings.tokenizer), self.settings, self.inputs)

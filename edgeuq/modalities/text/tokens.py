@@ -36,11 +36,13 @@ class TextSettings(Preprocess):
 
 
 class TextPreprocessor:
-    def __init__(self, path: Path, settings: TextSettings, inputs: Sequence[ModelInput]) -> None:
+    def __init__(
+        self, path: Path, content: bytes, settings: TextSettings, inputs: Sequence[ModelInput]
+    ) -> None:
         from tokenizers import Tokenizer
 
         try:
-            self.tokenizer = Tokenizer.from_file(str(path))
+            self.tokenizer = Tokenizer.from_buffer(content)
         except Exception as error:
             raise BundleError(
                 f"Cannot read {path}: {first_line(error)}. "
@@ -135,7 +137,7 @@ class TextPreprocessor:
         settings = self._settings
         return not isinstance(row, str) and (
             settings.odd_token_to == "first"
-            or min(map(len, row)) > _CHARACTERS_A_TOKEN * settings.max_tokens
+            or len(row[0]) * len(row[1]) > (_CHARACTERS_A_TOKEN * settings.max_tokens) ** 2
         )
 
     def _cut_pair(self, pair: Any) -> Any:

@@ -6,6 +6,7 @@ import importlib
 import importlib.util
 import os
 import re
+import threading
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -16,6 +17,7 @@ from edgeuq.spelling import option
 
 _FATAL_ONLY = 4  # every failure also comes as an exception, which edgeuq explains
 _OLDEST = (1, 22)
+OWNS_PROCESS = threading.Event()  # in the command line. Another program keeps its own logging.
 
 _CUDA_INSTALL = 'pip uninstall -y onnxruntime && pip install ".[cuda]" in your edgeuq checkout'
 _CUDA_CHECK = (
@@ -32,7 +34,7 @@ def onnxruntime() -> Any:
     try:
         with needs_extra("cpu", "Running a model", DeviceError):
             import onnxruntime
-        onnxruntime.set_default_logger_severity(_FATAL_ONLY)
+        quieten = onnxruntime.set_default_logger_severity
     except (ImportError, AttributeError) as error:
         raise DeviceError(
             wheel_conflict()
@@ -40,6 +42,8 @@ def onnxruntime() -> Any:
             'checkout, run: pip uninstall -y onnxruntime onnxruntime-gpu && pip install ".[cpu]"'
         ) from error
     refuse_if_too_old(onnxruntime.__version__)
+    if OWNS_PROCESS.is_set():
+        quieten(_FATAL_ONLY)
     return onnxruntime
 
 

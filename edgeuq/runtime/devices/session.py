@@ -4,15 +4,17 @@ import ctypes
 import os
 import sys
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from edgeuq.arrays import Array
 from edgeuq.backports import cached_property
+from edgeuq.bundle import StoredGraph
 from edgeuq.errors import BundleError, DeviceError, EdgeuqError, first_line
 from edgeuq.forks import watch_for_forks
 from edgeuq.runtime.devices import tensorrt
+from edgeuq.runtime.devices.cores import thread_limit
 from edgeuq.runtime.devices.discovery import Device, onnxruntime
 from edgeuq.spelling import is_offered, option
 
@@ -29,7 +31,7 @@ class Session:
 
     def __init__(
         self,
-        model: Path | bytes,
+        model: Path | bytes | StoredGraph,
         device: Device,
         threads: int | None = None,
         *,
@@ -37,41 +39,33 @@ class Session:
         optimise: bool = True,
         spins: bool = True,
         engine_options: Mapping[str, str] | None = None,
-        restart: Callable[[], None] | None = None,
     ) -> None:
-        """A forked child calls `restart`, which calls `start`, if `model` may have gone by then."""
         self.device = device
         self._model = model
-        self._threads = threads
+        self._threads, self._threads_in_use = threads, 0
         self._profile_to = profile_to
         self._optimise = optimise
         self._spins = spins
         self._engine_options = engine_options or {}
-        self._restart = restart
-        self._name = model.name if isinstance(model, Path) else "the graph"
+        self._name = "the graph" if isinstance(model, bytes) else model.name
         self._on_cpu = device.kind == "cpu"
         watch_for_forks(self)
-        self.start(model)
+        self._start()
 
     @cached_property
     def native(self) -> Any:
-        """`start` sets it, so this runs only in a forked child, on its first use there."""
-        if self._restart is None:
-            self.start(self._model)
-        else:
-            self._restart()
+        """`_start` sets it, so this runs only in a forked child, on its first use there."""
+        self._start()
         return vars(self)["native"]
 
-    @property
-    def is_started(self) -> bool:
-        return "native" in vars(self)
-
-    def start(self, model: Path | bytes) -> None:
+    def _start(self) -> None:
         with PROCESS.starting:
+            if "native" in vars(self):
+                return
             if not self._on_cpu:
                 PROCESS.claim(self.device)
             try:
-                native = self._open(model, self._engine_options)
+                native = self._open(self._engine_options)
             except EdgeuqError:
                 raise
             except Exception as error:
@@ -90,15 +84,16 @@ class Session:
 
     def forked(self) -> None:
         """One with no threads of its own still works, and shares its weights with the parent."""
-        survives = self._on_cpu and self._threads == 1 and not PROCESS.had_other_threads
-        if self.is_started and not survives:
+        survives = self._on_cpu and self._threads_in_use == 1 and not PROCESS.had_other_threads
+        if "native" in vars(self) and not survives:
             # It is never freed, not even at exit: that would wait for threads that have gone.
             ctypes.pythonapi.Py_IncRef(ctypes.py_object(vars(self).pop("native")))
 
-    def _open(self, model: Path | bytes, engine_options: Mapping[str, str]) -> Any:
+    def _open(self, engine_options: Mapping[str, str]) -> Any:
         runtime = onnxruntime()
         options = runtime.SessionOptions()
-        options.intra_op_num_threads = self._threads or 0
+        limit = None if "ORT_INTRA_OP_NUM_THREADS" in os.environ else thread_limit()
+        self._threads_in_use = options.intra_op_num_threads = self._threads or limit or 0
         options.log_severity_level = 4
         # Hands out work in shrinking pieces, so that a core that is held up delays no other.
         options.add_session_config_entry("session.dynamic_block_base", "4")
@@ -109,6 +104,10 @@ class Session:
         if self._profile_to is not None:
             options.enable_profiling = True
             options.profile_file_prefix = str(self._profile_to)
+        model = self._model
+        if isinstance(model, StoredGraph):
+            _give_weights(options, model)
+            model = model.content
         providers = self.device.attach(options, engine_options)
         try:
             return runtime.InferenceSession(
@@ -121,7 +120,7 @@ class Session:
         except Exception as error:
             if (fewer := tensorrt.options_after(error, engine_options)) is None:
                 raise
-        return self._open(model, fewer)
+        return self._open(fewer)
 
     def run(
         self, feed: Mapping[str, Tensor], outputs: Sequence[str], *, stay: bool = False
@@ -167,6 +166,29 @@ class Session:
     def _memory(self) -> tuple[str, int]:
         memory = self.device.provider.memory
         return memory, 0 if memory == "cpu" else self.device.index
+
+
+def _give_weights(options: Any, graph: StoredGraph) -> None:
+    contents = graph.weights.contents
+    if not (names := [name for name in contents if name.encode() in graph.content]):
+        return
+    if folder := graph.weights.folder:
+        key = "session.model_external_initializers_file_folder_path"
+        options.add_session_config_entry(key, str(folder))
+    elif hasattr(options, "add_external_initializers_from_files_in_memory"):
+        options.add_session_config_entry(
+            "session.use_external_initializer_file_buffers_directly", "1"
+        )
+        buffers = [contents[name] for name in names]
+        options.add_external_initializers_from_files_in_memory(
+            names, buffers, list(map(len, buffers))
+        )
+    else:
+        raise BundleError(
+            f"There is no kept copy of the weights of {graph.name}, and this ONNX Runtime cannot "
+            "take them from memory. Upgrade onnxruntime, or set TMPDIR to a folder that is "
+            "writable and has room for them, and load the bundle again."
+        )
 
 
 def download(tensor: Tensor) -> Array:

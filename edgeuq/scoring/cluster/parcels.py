@@ -10,9 +10,8 @@ from typing import Any
 
 import ray
 
-from edgeuq.backports import catch_warnings
 from edgeuq.bundle import Bundle
-from edgeuq.errors import BadRowError, EdgeuqError, first_line
+from edgeuq.errors import BadRowError, EdgeuqError, first_line, holding_warnings
 from edgeuq.runtime.plan import ScorePlan, rows_at_once
 from edgeuq.runtime.stream import Scored, score_part
 from edgeuq.scoring.job import Job
@@ -35,10 +34,12 @@ class JobParcel:
         return cls(job, bundle.folder, bundle.manifest_content, files)
 
     def open(self) -> ScorePlan:
-        files: dict[str, Any] = {name: map(ray.get, each) for name, each in self.files.items()}
+        def source(name: str) -> Iterator[bytes]:
+            return map(ray.get, self.files[name])
+
         # The driver has given the warnings.
-        with catch_warnings(action="ignore"), spelling_flags(self.job.as_flags):
-            return self.job.open(Bundle.from_pieces(self.folder, self.manifest_content, files))
+        with holding_warnings(), spelling_flags(self.job.as_flags):
+            return self.job.open(Bundle.from_pieces(self.folder, self.manifest_content, source))
 
 
 @dataclass(frozen=True)
@@ -77,7 +78,7 @@ class RowParcel:
 
 def pack_rows(plan: ScorePlan, chunk: Rows, skip_bad_rows: bool) -> Iterator[RowParcel]:
     size = min(rows_at_once(plan), plan.engine.modality.rows_per_parcel)
-    names_files = any(isinstance(row, Path) for row in chunk.inputs[:1])
+    names_files = any(isinstance(row, Path) for row in chunk.inputs)
     if names_files:
         size = min(size, max(1, _PIECE_BYTES // _largest_file(chunk.inputs)))
     for part in chunk.pieces(size):
@@ -89,7 +90,7 @@ def _with_files(chunk: Rows, skip_bad_rows: bool) -> RowParcel:
     paths: list[Any] = list(chunk.inputs)
     for path in paths:
         try:
-            files.append(path.read_bytes())
+            files.append(path.read_bytes() if isinstance(path, Path) else path.content)
         except OSError as error:
             bad = BadRowError(len(files), f"Cannot read {path}: {first_line(error)}. Replace it.")
             if not skip_bad_rows:
@@ -100,7 +101,7 @@ def _with_files(chunk: Rows, skip_bad_rows: bool) -> RowParcel:
 
 def _largest_file(paths: Any) -> int:
     largest = 1
-    for path in paths:
+    for path in (each for each in paths if isinstance(each, Path)):
         with suppress(OSError):  # reading it will say so
             largest = max(largest, path.stat().st_size)
     return largest

@@ -1,16 +1,16 @@
 """CSV and TSV. A stray quote or a ragged row never costs a row silently."""
 
-import csv
 import re
 from collections.abc import Iterator
 from itertools import repeat
 
 from edgeuq import limits
-from edgeuq.backports import csv_reader
 from edgeuq.errors import EdgeuqError, RowError, warn
+from edgeuq.tables.formats.cells import CsvError, csv_reader
 from edgeuq.tables.formats.empty_rows import EmptyRows
 from edgeuq.tables.formats.header import Layout
 from edgeuq.tables.formats.lines import Lines, row_too_long
+from edgeuq.tables.numbers import is_number
 from edgeuq.tables.table import BLOCK_BYTES, BLOCK_ROWS, Block, PlainLines, Table
 
 _QUOTING_REMEDY = 'Put the whole cell in quotes, and double each quote inside it ("")'
@@ -25,11 +25,6 @@ def read_delimited(lines: Lines, layout: Layout, empty: EmptyRows) -> Table:
     lines.take(layout.lines_above_data)
     blocks = _blocks(lines, layout, empty)
     return Table(layout.names, layout.width, blocks, layout.separator, has_index=layout.has_index)
-
-
-def allow_long_cells() -> None:
-    """Lift the csv module's limit, which is shared by the process, to ours."""
-    csv.field_size_limit(max(csv.field_size_limit(), 2 * limits.MAX_ROW_CHARACTERS))
 
 
 def _blocks(lines: Lines, layout: Layout, empty: EmptyRows) -> Iterator[Block]:
@@ -116,7 +111,7 @@ def _cells(line: str, lines: Lines, layout: Layout) -> list[str]:
             if len(cells) == layout.width or len(plain) != layout.width:
                 return cells
             return plain
-        except csv.Error:
+        except CsvError:
             if len(plain) == layout.width and not _runs_on(line, lines, layout):
                 return _without_backslashes(plain) if '\\"' in line else plain
     return _quoted_row(line, lines, layout)
@@ -157,7 +152,7 @@ def _quoted_row(line: str, lines: Lines, layout: Layout) -> list[str]:
 
     try:
         cells = _unquote(row_lines(line), layout)
-    except csv.Error as error:
+    except CsvError as error:
         if len(taken) == 1:
             raise _BrokenRow(f"line {start} has a stray quote. {_QUOTING_REMEDY}") from error
         raise _unclosed_quote(start, lines.number) from error
@@ -165,10 +160,14 @@ def _quoted_row(line: str, lines: Lines, layout: Layout) -> list[str]:
         if _is_ragged(cells, layout):
             raise _unclosed_quote(start, lines.number)
         if _look_like_rows(taken, cells, layout):
-            warn(
-                f"Lines {start} to {lines.number} are read as one row, as their quotes say, but "
-                "each looks like a row of its own. If so, fix the stray quotes."
-            )
+            lines_are = f"Lines {start} to {lines.number} are one row, as their quotes say"
+            if layout.width > 1:
+                raise RowError(
+                    f"{lines_are}, but each looks like a row of its own. {_QUOTING_REMEDY}. If "
+                    "they are one row, save the data as JSON Lines or a workbook."
+                )
+            # With one column, this is also how every program saves a text of several lines.
+            warn(f"{lines_are}. If each is a row of its own, fix the stray quotes.")
     return cells
 
 
@@ -184,8 +183,11 @@ def _look_like_rows(taken: list[str], cells: list[str], layout: Layout) -> bool:
         parts = line.split(layout.separator)
         if len(parts) != len(cells) or not line:
             return False
-        if any(" " in part and " " not in cell for part, cell in zip(parts, cells, strict=True)):
-            return False  # a comma in prose, not one before a label or an id
+        for at, (part, cell) in enumerate(zip(parts, cells, strict=True)):
+            is_prose = at and part.startswith(" ") and not layout.spaced
+            is_prose = is_prose or (" " in part and " " not in cell and "\n" not in cell)
+            if is_prose or (cell and not part) or (is_number(cell) and not is_number(part)):
+                return False  # a comma in a text, not one before a label or an id
     return True
 
 

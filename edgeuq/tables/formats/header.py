@@ -4,8 +4,8 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from edgeuq.backports import csv_reader
 from edgeuq.tables.columns import INDEX_NAME
+from edgeuq.tables.formats.cells import csv_reader
 from edgeuq.tables.numbers import TRUTH_VALUES, is_number
 from edgeuq.tables.rows import ReadOptions
 

@@ -8,7 +8,7 @@ from typing import Any
 from edgeuq.errors import RowError, first_line
 from edgeuq.spelling import option
 from edgeuq.tables.formats.lines import Lines
-from edgeuq.tables.table import BLOCK_ROWS, Block, Table
+from edgeuq.tables.table import BLOCK_ROWS, Block, Table, show
 
 _REMEDY = "Put one whole JSON value on each line"
 
@@ -27,7 +27,8 @@ def read_json_lines(lines: Lines) -> Table:
 
     def blocks(values: list[Any], broken: dict[int, str]) -> Iterator[Block]:
         while True:
-            yield Block(json_columns(values, names, broken), broken, lines.fraction_read)
+            columns, late = json_columns(values, names, broken), _late_keys(values, {*names})
+            yield Block(columns, broken, lines.fraction_read, late_keys=late)
             if not lines.peek(1):
                 return
             values, broken = _parse(lines)
@@ -42,6 +43,30 @@ def json_names(values: list[Any]) -> list[str]:
     return list(dict.fromkeys(keys)) if isinstance(first, dict) else []
 
 
+def _late_keys(values: list[Any], names: set[str]) -> dict[str, list[int]]:
+    late: dict[str, list[int]] = {}
+    for at, value in enumerate(values) if names else ():
+        if not names.issuperset(value):
+            for key in (key for key in value if key not in names and value[key] is not None):
+                late.setdefault(key, []).append(at)
+    return late
+
+
+class RepeatedKeyError(ValueError):
+    pass
+
+
+def whole_object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Left alone, `json` keeps the last of a key's values, and drops the others in silence."""
+    if len(found := dict(pairs)) < len(pairs):
+        for key in (key for key, value in pairs if value is not found[key] and value != found[key]):
+            raise RepeatedKeyError(f"it gives the key {show(key)} two values")
+    return found
+
+
+_decode = json.JSONDecoder(object_pairs_hook=whole_object).decode
+
+
 def parse_line(line: str) -> Any:
     """The line's value, or None if it is not JSON."""
     try:
@@ -51,14 +76,18 @@ def parse_line(line: str) -> Any:
 
 
 def _parse(lines: Lines) -> tuple[list[Any], dict[int, str]]:
-    batch = list(filter(str.strip, lines.take()))
-    values = list(map(parse_line, batch))
-    problem = f"it is not valid JSON. {_REMEDY}"
-    return values, {
-        at: problem
-        for at, value in enumerate(values)
-        if value is None and batch[at].strip() != "null"
-    }
+    values: list[Any] = []
+    broken = {}
+    for at, line in enumerate(filter(str.strip, lines.take())):
+        try:
+            values.append(_decode(line))
+        except RepeatedKeyError as error:
+            values.append(parse_line(line))
+            broken[at] = f"{error}. Keep one"
+        except (ValueError, RecursionError):
+            values.append(None)
+            broken[at] = f"it is not valid JSON. {_REMEDY}"
+    return values, broken
 
 
 def json_columns(values: list[Any], names: list[str], broken: dict[int, str]) -> list[list[Any]]:
@@ -85,7 +114,7 @@ def is_document(lines: Lines, is_row: IsRow) -> bool:
 def read_json_document(lines: Lines, is_row: IsRow) -> Table:
     text = "\n" * lines.number + "\n".join(map("\n".join, iter(lines.take, [])))
     try:
-        rows = _rows(json.loads(text), is_row)
+        rows = _rows(_decode(text), is_row)
     except (ValueError, RecursionError) as error:
         raise RowError(
             f"The data is not valid JSON: {first_line(error)}. Write one array of rows, or one "

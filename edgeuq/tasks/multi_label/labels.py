@@ -15,12 +15,14 @@ from edgeuq.errors import RowError
 from edgeuq.tables.labels import UNKNOWN, match_labels
 from edgeuq.tables.table import show
 
+_ITEM = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|[\w.+-]+"""
+_ARRAY = re.compile(rf"\[\s*(?:{_ITEM})(?:\s+(?:{_ITEM}))*\s*\]")
+_NUMPY_SCALAR = re.compile(rf"\bnp\.(?:\w+\(({_ITEM})\)|(True|False)_)")
 _FLAGS = {
     "": False,
     "0": False,
     "0.0": False,
     "false": False,
-    "none": False,
     "1": True,
     "1.0": True,
     "true": True,
@@ -63,14 +65,18 @@ def _names(cell: str, row: int, labels: Sequence[str]) -> list[str]:
 
 
 def _literal(cell: str, row: int) -> Any:
-    """JSON, or a list as Python prints one, which is how pandas saves it."""
-    for parse in (json.loads, ast.literal_eval):
+    """JSON, or a list or an array as Python prints one, which is how pandas saves it."""
+    printed = _NUMPY_SCALAR.sub(r"\1\2", cell)
+    if _ARRAY.fullmatch(printed):  # Python would read ['a' 'b'] as the one name 'ab'
+        printed = f"[{', '.join(re.findall(_ITEM, printed))}]"
+    for parse, text in ((json.loads, cell), (ast.literal_eval, printed)):
         with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            # Python reads NumPy's ['a' 'b'] as the one name 'ab'.
-            if isinstance(found := parse(re.sub(r"(?<=\w') +(?=')", ", ", cell)), Collection):
-                return [found] if isinstance(found, str) else found
+            if isinstance(found := parse(text), str):
+                return [found]
+            if isinstance(found, Collection) and ... not in found:  # which stands for many
+                return found
     raise RowError(
-        f'Row {row}: {show(cell)} is not a list of labels. Write a;b or ["a", "b"].', row
+        f'Row {row}: {show(cell)} is not a whole list of labels. Write a;b or ["a", "b"].', row
     )
 
 
