@@ -39,7 +39,7 @@ def check_newest_member(members: Sequence[Bundle]) -> None:
 def join_members(members: Sequence[Bundle], folder: Path) -> Bundle:
     first = members[0].manifest
     for name in first.files:
-        members[0].path(name).rename(folder / name)
+        (members[0].folder / name).rename(folder / name)
     encoders = [first.encoders[0]]
     position = {_encoder_id(members[0]): 0}
     graphs = list(first.heads["softmax"].graphs)
@@ -98,7 +98,7 @@ def _encoder_id(member: Bundle) -> tuple[str, ...]:
 def _copied(graph: AnyGraph, member: Bundle, number: int, folder: Path) -> AnyGraph:
     """Saved anew rather than renamed, since a graph holds the name of its weights' file."""
     file = f"{Path(graph.file).stem}-{number}.onnx"
-    save_graph(ir.load(member.path(graph.file)), folder / file)
+    save_graph(ir.load(member.folder / graph.file), folder / file)
     return replace(graph, file=file)
 
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from edgeuq.arrays import Array
 from edgeuq.bundle import Bundle, Exit, Graph
-from edgeuq.errors import OptionError
+from edgeuq.errors import BundleError, OptionError
 from edgeuq.modalities.modality import Positions, Prepared
 from edgeuq.runtime.batches import filled
 from edgeuq.runtime.devices.discovery import Device
@@ -145,10 +145,18 @@ class StagedEngine(Engine):
                 groups.append({n: each[leave] for n, each in read.items()} | {EXIT: way_out.block})
                 notes = {name: each[stay] for name, each in notes.items()}
                 values = {
-                    name: download(values[name]).take(stay, axis)
+                    name: self._rows_of(download(values[name]), axis, len(sure)).take(stay, axis)
                     for name, axis in way_out.carried.items()
                 }
         return [*groups, values | notes | {EXIT: way_out.block if way_out else self._full_depth}]
+
+    def _rows_of(self, tensor: Array, axis: int, rows: int) -> Array:
+        if tensor.shape[axis : axis + 1] != (rows,):
+            raise BundleError(
+                f"The manifest of {self.bundle.name} gives an exit a wrong batch axis. Copy the "
+                "bundle again, or fit its exits again."
+            )
+        return tensor
 
     def _leaving(self, way_out: Exit, values: Mapping[str, Tensor], notes: Notes) -> Array:
         """Which rows leave here. What the exit learns of the others goes into `notes`."""

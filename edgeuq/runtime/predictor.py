@@ -2,7 +2,7 @@
 
 import functools
 import weakref
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from pathlib import Path
 from typing import Any, Literal
 
@@ -16,6 +16,7 @@ from edgeuq.runtime.loader import LoadOptions, open_engine
 from edgeuq.runtime.plan import ScorePlan, make_plan
 from edgeuq.runtime.stream import score_good_rows
 from edgeuq.tables import ReadOptions, Rows
+from edgeuq.tables.table import show
 from edgeuq.uncertainty.options import MissLimits, ScoreOptions, miss_pairs
 from edgeuq.uncertainty.samplers import Sampling
 from edgeuq.uncertainty.scores import Scores
@@ -160,8 +161,13 @@ class Predictor:
         )
         try:
             plan = self._loaded.plan(*options)
-        except TypeError:  # a list cannot be a key of the cache, and is refused with its name
-            plan = self._loaded.plan.__wrapped__(*options)
+        except TypeError as error:
+            if several := [each for each in options if not isinstance(each, Hashable)]:
+                raise OptionError(
+                    f"Each option of `score` takes one value, not {show(several[0])}. Call it "
+                    "once for each."
+                ) from error
+            raise
         if on_error == "stop":
             as_given = sample_rate is None and self._frames == "rgb"
             scores = plan.score(

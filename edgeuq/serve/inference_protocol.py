@@ -122,8 +122,8 @@ def _tensor(
         is_right = datatype in own.datatypes and len(shape) == len(layout.shape)
     if not is_right:
         raise _bad(
-            f"This model takes {' or '.join(own.datatypes)} of shape {list(layout.shape)}, with "
-            f"the rows first, and not {datatype} of {shape}."
+            f"This model takes {layout.datatype} of shape {list(layout.shape)}, with the rows "
+            f"first, and not {datatype} of {show(shape)}."
         )
     size = _parameters(tensor).get("binary_data_size")
     if (size or 0) != len(binary):

@@ -19,7 +19,7 @@ from edgeuq.tables.reader import Converter, RowReader
 from edgeuq.tables.rows import ReadOptions, Rows
 from edgeuq.tables.table import Block, FileContent, Table, show, show_all
 
-_NULL_LABELS = "the labels are missing. Fill them in: a row that has none takes [], or 0"
+_NULL_LABELS = "the labels are missing, since null is not an empty list. Fill them in"
 
 
 def table_chunks(

@@ -162,10 +162,11 @@ def test_bad_values_are_explained(meter, values, rate, kind, message):
         meter.score(values, sample_rate=rate)
 
 
-def test_floats_on_the_scale_of_integers_get_one_warning(meter):
-    with pytest.warns(EdgeuqWarning, match="divide them by 32768") as caught:
-        meter.score(CLIP * 32768, sample_rate=8000)
-    assert len(caught) == 1
+def test_floats_on_the_scale_of_integers_are_refused(meter, tmp_path):
+    soundfile.write(tmp_path / "a.wav", CLIP * 32768, 8000, "FLOAT")
+    for clip in (CLIP * 32768, tmp_path / "a.wav"):
+        with pytest.raises(RowError, match="divide them by 32768"):
+            meter.score(clip, sample_rate=8000)
 
 
 def test_a_recording_whose_header_has_no_size_is_read(tmp_path):

@@ -27,7 +27,7 @@ def export_again(folder, original, **changes):
     """What `export --force` does. The files keep their sizes, as those of a retrained model do."""
     with staged_bundle(folder, force=True) as staging:
         for name in original.manifest.files:
-            shutil.copyfile(original.path(name), staging / name)
+            shutil.copyfile(original.folder / name, staging / name)
         if not changes:
             (staging / "head.onnx").write_bytes(original.read("head.onnx")[::-1])
         seal(staging, dataclasses.replace(original.manifest, **changes))

@@ -122,6 +122,15 @@ def test_blocks_outlast_the_likeness_also_where_only_a_rare_class_has_it():
     assert len(set(blocks[kinds == 1])) <= kinds.sum() / 8
 
 
+def test_a_single_run_of_bad_rows_shows():
+    rng = np.random.default_rng(0)
+    for start in range(0, 1200, 100):
+        misfit = rng.random(1200)
+        misfit[start : start + 20] = rng.uniform(0.96, 1, 20)
+        found = find_groups(None, None, rng.integers(2, size=1200), misfit)
+        assert found.by == "neighbours" and len(set(found.groups[start : start + 20])) <= 4
+
+
 def test_coverage_holds_for_new_groups():
     rng, groups = np.random.default_rng(0), np.repeat(np.arange(25), 30)
     files = (rng.random(25)[groups] + rng.normal(0, 1e-3, 750) for _ in range(1000))

@@ -310,7 +310,10 @@ def test_exits_that_are_timed_too_dear_are_dropped_and_new_ones_get_novelty(
     monkeypatch.setattr("edgeuq.fit.exits.study.time_exits", lambda *arguments: costs)
     monkeypatch.setattr("edgeuq.fit.exits.pipeline._TINY_WORK", 0)
     bundle, files = copy_of(guarded), (folder / "train.csv", "--holdout", folder / "holdout.csv")
+    swapped, swap = [], Path.replace
+    monkeypatch.setattr(Path, "replace", lambda a, b: swapped.append(b.name) or swap(a, b))
     lines = run_cli("fit", "exits", *files, "--agreement", 0.95).stdout.splitlines()
+    assert swapped.count("manifest.json") == 1
     assert [line.split()[-2] for line in lines if line.endswith("dropped")] == ["0", "2", "3"]
     assert any(line.endswith("accepted") for line in lines)
     scores = edgeuq.load(bundle, early_exit=True).score(texts(50, 17) + UNFAMILIAR)

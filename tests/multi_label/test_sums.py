@@ -197,7 +197,7 @@ NAMES = ("hot", "worn out", "a;b")
 @pytest.mark.parametrize(
     ("cell", "expected"),
     [
-        *((cell, [0, 0, 0]) for cell in ("", "[]", ";", "[0, 0, 0]", '{"hot": "", "a;b": null}')),
+        *((cell, [0, 0, 0]) for cell in ("", "[]", ";", "[0, 0, 0]", '{"hot": "", "a;b": 0}')),
         *(
             (cell, [1, 1, 0])
             for cell in ("hot;worn out", " Worn_Out ; HOT;", "0;1", "[1, 0]", "1;1;0")
@@ -210,6 +210,12 @@ NAMES = ("hot", "worn out", "a;b")
             (cell, [0, 0, 1])
             for cell in ("a;b", "2", '["a;b"]', "('a;b',)", "[false, false, true]")
         ),
+        *((str(each), [1, 0, 1]) for each in (np.array([0, 2]), np.array([1.0, 0, 1]))),
+        (str(np.array([True, False, True])), [1, 0, 1]),
+        ("[np.int64(0), np.int64(2)]", [1, 0, 1]),
+        ("[np.True_, np.False_, np.True_]", [1, 0, 1]),
+        ("[np.str_('hot'), np.str_('a;b')]", [1, 0, 1]),
+        ("['hot'\n 'a;b']", [1, 0, 1]),
         ('{"hot": "1.0", "worn out": 0, "a;b": "True"}', [1, 0, 1]),
     ],
 )

@@ -78,6 +78,7 @@ def _arguments(name, function):
     parameters = [p for p in inspect.signature(function).parameters.values() if p.name != "self"]
     for at, each in enumerate(parameters, 1):
         place = "keyword" if each.kind is each.KEYWORD_ONLY else f"argument {at}"
+        place = "keywords" if each.kind is each.VAR_KEYWORD else place
         default = "..." if inspect.isfunction(each.default) else repr(each.default)
         yield f"{name} {place} {each.name}" + ("" if each.default is each.empty else f"={default}")
 

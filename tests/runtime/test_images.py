@@ -1,3 +1,4 @@
+import dataclasses
 import struct
 import zlib
 
@@ -5,7 +6,7 @@ import numpy as np
 import pytest
 from PIL import ExifTags, Image
 
-from edgeuq.errors import EdgeuqError
+from edgeuq.errors import EdgeuqError, RowError
 from edgeuq.modalities.image.pixels import ImageSettings, prepare_image
 
 RAW = ImageSettings(size=(2, 3), scale=1.0)
@@ -119,3 +120,72 @@ def test_a_photo_may_be_left_as_it_is_stored(tmp_path):
     path = saved(Image.fromarray(PIXELS), tmp_path / "a.png", exif=exif)
     settings = ImageSettings(size=(2, 3), scale=1.0, upright=False, channels_last=True)
     np.testing.assert_array_equal(prepare_image(path, settings), PIXELS)
+
+
+@pytest.mark.parametrize("bits", [8, 10, 12, 14])
+def test_a_shallow_camera_in_16_bits_is_right_or_refused(tmp_path, bits):
+    grey = ImageSettings(size=(2, 3), scale=1.0, channels=1)
+    deep = PIXELS[..., 2].astype("u2") << (bits - 8)
+    for image in (deep, *(saved(Image.fromarray(deep), tmp_path / n) for n in ("a.png", "a.tif"))):
+        with pytest.raises(EdgeuqError, match=r'fewer bits.*"bits" in --preprocess'):
+            prepare_image(image, grey)
+        found = prepare_image(image, dataclasses.replace(grey, bits=bits))
+        np.testing.assert_array_equal(found[0], PIXELS[..., 2])
+        dark = prepare_image(image, dataclasses.replace(grey, bits=16))
+        np.testing.assert_array_equal(dark[0], deep >> 8)
+    with pytest.raises(EdgeuqError, match="too much"):
+        prepare_image(deep * 2, dataclasses.replace(grey, bits=bits))
+
+
+def test_a_depth_that_the_file_states_is_used(tmp_path):
+    (tmp_path / "a.pgm").write_bytes(b"P5 3 2 1023\n" + np.full(6, 100, ">u2").tobytes())
+    assert prepare_image(tmp_path / "a.pgm", RAW).max() == 25
+
+
+def test_shallow_colour_in_16_bits_is_refused(tmp_path):
+    def chunk(kind, data):
+        return (
+            struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data))
+        )
+
+    def png(pixels):
+        lines = b"".join(b"\0" + line.astype(">u2").tobytes() for line in pixels)
+        head = chunk(b"IHDR", struct.pack(">IIBBBBB", 3, 2, 16, 2, 0, 0, 0))
+        body = chunk(b"IDAT", zlib.compress(lines)) + chunk(b"IEND", b"")
+        (tmp_path / "a.png").write_bytes(b"\x89PNG\r\n\x1a\n" + head + body)
+        return tmp_path / "a.png"
+
+    deep = PIXELS.astype("u2")
+    np.testing.assert_array_equal(prepare_image(png(deep << 8), RAW), PIXELS.transpose(2, 0, 1))
+    with pytest.raises(EdgeuqError, match="16-bit colour"):
+        prepare_image(png(deep << 4), RAW)
+
+
+@pytest.mark.parametrize("suffix", ["gif", "png", "tif", "webp"])
+def test_further_frames_are_not_dropped(tmp_path, suffix):
+    first, second = Image.fromarray(PIXELS), Image.fromarray(~PIXELS)
+    path = saved(first, tmp_path / f"a.{suffix}", save_all=True, append_images=[second])
+    with pytest.raises(EdgeuqError, match="several frames"):
+        prepare_image(path, RAW)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("suffix", ["jpg", "webp", "avif", "tif"])
+def test_any_damage_to_a_photo_is_one_bad_row(tmp_path, suffix):
+    if f".{suffix}" not in Image.registered_extensions():
+        suffix = "png"  # AVIF came with Pillow 11.3
+    exif, rng, refused = Image.Exif(), np.random.default_rng(0), 0
+    exif.update(
+        {ExifTags.Base.Orientation: 6, ExifTags.Base.Make: "a", ExifTags.Base.XResolution: 7}
+    )
+    path = saved(Image.fromarray(PIXELS), tmp_path / f"a.{suffix}", exif=exif.tobytes())
+    whole = np.fromfile(path, np.uint8)
+    for _ in range(300):
+        damaged = whole.copy()
+        damaged[rng.integers(len(whole), size=2)] = rng.integers(12, size=2)
+        damaged.tofile(path)
+        try:
+            assert prepare_image(path, RAW).shape == (3, 2, 3)
+        except RowError:
+            refused += 1
+    assert 0 < refused < 300

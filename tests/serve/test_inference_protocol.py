@@ -76,7 +76,7 @@ def test_pictures_go_as_pixels_or_as_their_files(serving):
     for array in (pixels[None], np.array([picture.read_bytes()], object)):
         assert_same(infer(client, "image-fp16", "values", array), fields)
     for array in (pixels, pixels[None].astype(np.float32)):
-        with pytest.raises(InferenceServerException, match=r"400.*Row 1"):
+        with pytest.raises(InferenceServerException, match=r"400.*takes UINT8 of shape"):
             infer(client, "image-fp16", "values", array)
 
 
@@ -87,7 +87,10 @@ def test_a_malformed_request_is_told_why(serving, deployed):
     for change, more, message in [
         ({"name": "x"}, {}, "named 'values'"),
         ({"shape": [2, 4]}, {}, "do not fill"),
-        ({"shape": [1, 10**30, 0], "data": []}, {}, "do not fill"),
+        ({"shape": [1, 10**30], "data": []}, {}, "do not fill"),
+        ({"shape": [4]}, {}, "takes FP32 of shape [-1, 4]"),
+        ({"shape": [1, 2, 2]}, {}, "takes FP32 of shape [-1, 4]"),
+        ({"datatype": "BYTES", "data": list("1234")}, {}, "and not BYTES"),
         ({"shape": [-1, 4]}, {}, "not a list of sizes"),
         ({"shape": [2, 2]}, {}, "Row 1"),
         ({"datatype": "INT32"}, {}, "not all of datatype INT32"),

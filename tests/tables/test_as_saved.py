@@ -106,9 +106,10 @@ def test_a_label_on_each_line_is_not_scored_as_text(read, mark):
     assert read(content, TEXT, "a.txt", input_format="text").inputs == content.splitlines()
 
 
-def test_a_lone_name_above_lines_of_text_is_pointed_out(read):
-    with pytest.warns(EdgeuqWarning, match="'text', is read as a row.*--input-format tsv"):
-        assert read("text\nwell, fine\n", TEXT, "a.txt").inputs == ["text", "well, fine"]
+def test_a_lone_name_above_lines_of_text_is_refused(read):
+    with pytest.raises(RowError, match=r"'text', may be a header.*--input-format tsv"):
+        read("text\nwell, fine\n", TEXT, "a.txt")
+    assert read("text\nwell, fine\n", TEXT, "a.txt", header=False).inputs == ["text", "well, fine"]
     assert read("text\nwell, fine\n", TEXT, "a.txt", input_format="tsv").inputs == ["well, fine"]
 
 
@@ -286,8 +287,10 @@ def test_a_workbook(read):
         assert read(workbook(X.tolist(), rows), THREE, "a.xlsx").inputs.tolist() == X.tolist()
     with pytest.warns(EdgeuqWarning, match="Only the sheet 'Sheet2' is read, not 'Sheet1'"):
         assert read(workbook(rows, X.tolist()), THREE, "a.xlsx").inputs.tolist() == X.tolist()
-    with pytest.raises(RowError, match="Row 1, column 'c': the value is missing"):
-        read(workbook([list("abc"), [1, 2, "=A2+B2"]]), ABC, "a.xlsx")  # it was never calculated
+    with pytest.raises(RowError, match="Row 1, column 'c': its formula has not been computed"):
+        read(workbook([list("abc"), [1, 2, "=A2+B2"]]), ABC, "a.xlsx")
+    with pytest.raises(RowError, match="'Sheet1', 'Sheet2' all have the model's columns"):
+        read(workbook(rows, rows), TEXT, "a.xlsx")
     with pytest.raises(RowError, match="no data rows"):
         read(workbook([]), TEXT, "a.xlsx")
 

@@ -30,9 +30,10 @@ def test_flat_folder_and_single_file_have_no_labels(folder):
 
 
 def test_other_files_are_named(folder):
-    (folder / "dog/d.heic").touch()
-    with pytest.warns(EdgeuqWarning, match="dog/d.heic"):
-        read_all(folder, IMAGE)
+    for name in ("d.avif", "e.heic", "notes.txt"):
+        (folder / "dog" / name).touch()
+    with pytest.warns(EdgeuqWarning, match=r"suffix: 'dog/notes.txt'\.$"):
+        assert read_all(folder, IMAGE).kept["file"][-2:] == ["dog/d.avif", "dog/e.heic"]
 
 
 def test_listed_paths_are_relative_to_the_list(folder, read):

@@ -28,7 +28,7 @@ def test_labels_are_matched(written, names, expected):
     [
         (["1", "neutral"], SENTIMENT, "Row 12: the label 'neutral' is unknown"),
         (["2"], SENTIMENT, "index from 0 to 1"),
-        (["-1"], SENTIMENT, "unknown"),
+        (["-1"], SENTIMENT, "is missing"),
         (["0.5"], SENTIMENT, "unknown"),
         (["4", "0"], list("12345"), "Row 12: .* none is read as an index"),
         (["Us"], ["US", "us"], "Row 11: the label 'Us' could be any of 'US', 'us'"),

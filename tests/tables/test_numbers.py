@@ -129,14 +129,19 @@ def test_bad_input_names_its_cause(read, name, content, message):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        ("0,1\n5,6\n", "may be a header"),
-        ("1.234;2\n", "decimal point"),
-        ("b,a,label\n1,2,0\n", "The columns 'b', 'a' are read in that order"),
+        ("0,1\n5,6\n", "may be a row, or a header"),
+        ("1.234;2\n", "a point may separate thousands"),
+        ("5,6\n1_000,2\n", "'1_000' is not a finite number"),
     ],
 )
-def test_a_reading_that_may_be_wrong_is_pointed_out(read, content, message):
-    with pytest.warns(EdgeuqWarning, match=message):
+def test_a_reading_that_may_be_wrong_is_refused(read, content, message):
+    with pytest.raises(EdgeuqError, match=message):
         read(content, TWO)
+
+
+def test_names_that_cannot_be_checked_are_pointed_out(read):
+    with pytest.warns(EdgeuqWarning, match="The columns 'b', 'a' are read in that order"):
+        read("b,a,label\n1,2,0\n", TWO)
 
 
 @pytest.mark.filterwarnings("error")

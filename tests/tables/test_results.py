@@ -7,9 +7,9 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from edgeuq.backports import csv_reader
 from edgeuq.errors import EdgeuqError
 from edgeuq.tables import Rows
+from edgeuq.tables.formats.cells import csv_reader
 from edgeuq.tables.results.lines import ResultRows
 from edgeuq.tables.results.terminal import TerminalTable
 from edgeuq.tables.results.writer import open_results

@@ -8,7 +8,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from edgeuq import limits
-from edgeuq.errors import EdgeuqError, EdgeuqWarning
+from edgeuq.errors import EdgeuqError
 from edgeuq.modalities.sources import read_all, read_chunks
 from edgeuq.modalities.tabular.reader import NumberReader
 from edgeuq.modalities.text.reader import TextReader
@@ -100,9 +100,19 @@ def test_a_quoted_tsv_cell_may_span_lines(read, content):
     assert read(content, TEXT, "a.tsv").inputs == ['a\n"b"']
 
 
-def test_stray_quotes_that_pair_up_are_pointed_out(read):
-    with pytest.warns(EdgeuqWarning, match="Lines 2 to 4 are read as one row"):
+def test_stray_quotes_that_pair_up_are_refused(read):
+    with pytest.raises(EdgeuqError, match=r"Lines 2 to 4 are one row.*each looks like a row"):
         read('text,label\n"so good,1\nbad,0\na 7",1\n', TEXT)
+
+
+@pytest.mark.parametrize("text", ["Great\nWell, ok", "Dear Sir,\nthanks", "a,b\nc", "a\nb,c"])
+@pytest.mark.parametrize("order", [["id", "text"], ["text", "id"]])
+def test_texts_of_several_lines_are_no_stray_quotes(read, text, order):
+    import pandas
+
+    assert read(
+        pandas.DataFrame({"id": [7], "text": [text]})[order].to_csv(index=False), TEXT
+    ).inputs == [text]
 
 
 @pytest.mark.parametrize(

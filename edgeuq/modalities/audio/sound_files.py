@@ -14,14 +14,14 @@ from edgeuq.tables.table import FileContent
 
 # libsndfile tells of these only in its log.
 _SOUND_SIZE = re.compile(r"^ *(?:data|SSND|Riff size) *: (\d+) \(should be (\d+)\)", re.MULTILINE)
-_FILE_SIZE = re.compile(r"^ *(?:RIFF|FORM|Riff size) *: (\d+) \(should be (\d+)\)", re.MULTILINE)
-_NO_END = "without an End-Of-Stream flag"
+_SIZES = re.compile(r"^ *(?:RIFF|FORM|Riff size|data|SSND) *: (\d+)\b", re.MULTILINE)
+_MENDED = "Fixing it"  # of a header without sizes
 _UNKNOWN_SIZE = 0x7FFF0000  # and above: what a recorder writes that cannot seek back
 _TAGS = (b"ID3", b"id3 ", b"TAG", b"APETAGEX", b"LIST")
 _OGG_START = b"OggS\0\2"
 _NEAR_BYTES = 2**17  # more than a page of Ogg, and than its decoder reads ahead
 _MOST_BIT_RATES = 64  # an MP3's largest frame, as a multiple of its smallest
-_SHORT = "ends before its header says. Copy or record it again."
+_SHORT = "ends before its header says, or lacks its end. Copy, convert or record it again."
 _MORE = (
     "holds more sound than its header gives as its length, as when files were joined or a "
     "recorder was cut off. Convert it to a new WAV or FLAC file."
@@ -53,10 +53,17 @@ class SoundFile:
             count += len(block)
             yield block
         is_cut = file.format == "MP3" and self._is_counted and count < file.frames
-        if is_cut or _NO_END in file.extra_info:
-            raise RowError(f"{self._name} {_SHORT}")
         if self._has_more():
             raise RowError(f"{self._name} {_MORE}")
+        if is_cut or (file.format == "OGG" and not self._has_last_page()):
+            raise RowError(f"{self._name} {_SHORT}")
+
+    def _has_last_page(self) -> bool:
+        """Whole, and marked as the last. The log says otherwise of many a sound file."""
+        page = self._read(max(self._size - _NEAR_BYTES, 0), _NEAR_BYTES).rpartition(b"OggS\0")[2]
+        if len(page) < 22 or not page[0] & 4:
+            return False
+        return len(page) >= 22 + page[21] + sum(page[22 : 22 + page[21]])
 
     def _has_more(self) -> bool:
         import soundfile
@@ -69,11 +76,12 @@ class SoundFile:
                 rest = self._read(end, self._size)
                 rest = rest[128:] if rest.startswith(b"TAG") else rest
                 return bool(soundfile.info(io.BytesIO(rest)).frames)
-        sizes = _FILE_SIZE.search(file.extra_info)
-        if sizes and end < self._size and int(sizes[1]) + 1024 < int(sizes[2]):
-            rest = self._read(max(int(sizes[1]) + 8, end), _NEAR_BYTES).lstrip(b"\0")
-            return bool(rest) and not rest.startswith(_TAGS)
-        return False
+        # Some programs state too small a file, but the right size of its sound.
+        stated = 44 + max(map(int, _SIZES.findall(file.extra_info)), default=self._size)
+        if stated + 1024 > self._size or _MENDED in file.extra_info:
+            return False
+        rest = self._read(stated - 36, _NEAR_BYTES)
+        return bool(rest[36:].strip(b"\0")) and not any(tag in rest[:64] for tag in _TAGS)
 
     def _has_counting_frame(self) -> bool:
         """Opening the file has left the stream just past any tag and the first frames."""

@@ -31,7 +31,10 @@ def open_xlsx(stream: BinaryIO, reader: RowReader, options: ReadOptions) -> Iter
                     "their rows into it."
                 )
             others = show_all([sheet.title for sheet in sheets if sheet is not chosen])
-            warn(f"Only the sheet {show(chosen.title)} is read: {others} lack the model's columns.")
+            warn(
+                f"Only the sheet {show(chosen.title)} is read, not {others}, for want of the "
+                "model's columns."
+            )
         yield None if chosen is None else _table(book, chosen, reader, options)
 
 

@@ -76,7 +76,7 @@ def _literal(cell: str, row: int) -> Any:
             if isinstance(found, Collection) and ... not in found:  # which stands for many
                 return found
     raise RowError(
-        f'Row {row}: {show(cell)} is not a whole list of labels. Write a;b or ["a", "b"].', row
+        f'Row {row}: {show(cell)} is not a list of labels. Write a;b or ["a", "b"].', row
     )
 
 
