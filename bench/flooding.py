@@ -64,20 +64,20 @@ def tensor(shape, datatype, data, **parameters):
     return "/v2/models/m/infer", head + data, {"inference-header-content-length": str(len(head))}
 
 
-def files(content):
-    count = min(1024, (admission.MOST_BYTES - 999) // (len(content) + 4))
+def files(content, cost):
+    count = min(1024, costs.MOST_IN_ALL // cost, (admission.MOST_BYTES - 999) // (len(content) + 4))
     return tensor([count], "BYTES", (len(content).to_bytes(4, "little") + content) * count)
 
 
 def of_any_model():
     """JSON of each kind of value, just within the limit on what it parses to."""
-    most = admission.MOST_PARSED_BYTES
+    most = admission.MOST_PARSED_BYTES - 2**16
     return [
-        predict([[[]] * (most // 147)]),
-        predict([[{"a": 0.5}] * (most // 730)]),
-        predict([[0.5] * (most // 49)]),
-        predict([["ab"] * (most // 115)]),
-        predict(["\N{GRINNING FACE}" + "a" * (most // 8 - 999)]),
+        predict([[[]] * (most // 107)]),
+        predict([[{"a": 0.5}] * (most // 533)]),
+        predict([[0.5] * (most // 73)]),
+        predict([["ab"] * (most // 99)]),
+        predict(["\N{GRINNING FACE}" + "a" * (most // 9 - 999)]),
         whole(b" " * admission.MOST_BYTES),
     ]
 
@@ -88,7 +88,7 @@ def texts(_, bundle):
         predict(["!" * most] * 127),
         predict(["a b " * 4000] * 1024),
         predict([["! " * 1000, "!" * (most - 2000)]] * 100),
-        predict(["\ufdfa" * (most // 3)] * 70),
+        predict(["\ufdfa" * (most // 3)] * 56),
         predict(["!" * 2000]),
     ]
     return bundle, predict(["a fine film"]), worst
@@ -101,14 +101,19 @@ def pictures(folder, _):
         Image.new(mode, (side, side)).save(file := io.BytesIO(), form, exif=turned, **options)
         return file.getvalue()
 
+    most = costs.MOST_PIXELS
     large = [
-        saved("CMYK", costs.MOST_JPEG_PIXELS, "JPEG", progressive=True),
-        saved("RGB", costs.MOST_JPEG_PIXELS, "JPEG", progressive=True, subsampling=0),
-        saved("P", costs.MOST_PIXELS, "PNG", transparency=0),
-        saved("RGBA", costs.MOST_PIXELS, "WEBP", lossless=True),
-        saved("RGBA", costs.MOST_PIXELS, "AVIF", speed=10, subsampling="4:4:4"),
+        saved("CMYK", most["other"], "JPEG", progressive=True),
+        saved("RGB", most["JPEG"], "JPEG", progressive=True, subsampling=0),
+        saved("P", most["other"], "PNG", transparency=0),
+        saved("RGBA", most["WEBP"], "WEBP", lossless=True),
+        saved("RGBA", most["AVIF"], "AVIF", speed=10, subsampling="4:4:4"),
     ]
-    worst = [*map(whole, large), files(large[2]), files(saved("RGBA", 2**17, "PNG"))]
+    worst = [
+        *map(whole, large),
+        files(large[2], most["other"]),
+        files(saved("RGBA", 2**17, "PNG"), 2**17),
+    ]
     worst += [
         predict([[[[0, 0, 0]] * 640] * 480]),
         tensor([1, 2300, 2300, 3], "UINT8", bytes(2300**2 * 3)),
@@ -125,9 +130,9 @@ def clips(folder, _):
 
     worst = [
         whole(saved(10, 384_000, 8)),
-        files(saved(10, 384_000, 8)),
-        files(saved(8, 16_000, 1)),
-        predict([[0.5] * 160_000] * 10, sample_rate=16_000),
+        files(saved(10, 384_000, 8), 30_720_000),
+        files(saved(8, 16_000, 1), 128_000),
+        predict([[0.5] * 160_000] * 5, sample_rate=16_000),
         predict([[0.5] * 160] * 1024, sample_rate=16),
         tensor([50, 160_000], "INT16", bytes(16_000_000), sample_rate=16_000),
     ]
@@ -137,12 +142,12 @@ def clips(folder, _):
 
 def numbers(folder, _):
     worst = [
-        predict(RNG.normal(size=(1024, 1500)).round(1).tolist()),
-        tensor([1024, 1500], "FP64", RNG.normal(size=(1024, 1500)).tobytes()),
-        tensor([1024, 16_000], "UINT8", bytes(1024 * 16_000)),
+        predict(RNG.normal(size=(690, 850)).round(1).tolist()),
+        tensor([1024, 850], "FP64", RNG.normal(size=(1024, 850)).tobytes()),
+        tensor([1024, 1700], "UINT8", bytes(1024 * 1700)),
         predict([{f"{row}": 0} for row in range(1024)]),
     ]
-    return linear(folder, (1500,), 1000), predict([[0.5] * 1500]), worst
+    return linear(folder, (850,), 1000), predict([[0.5] * 850]), worst
 
 
 def mib(process, field):

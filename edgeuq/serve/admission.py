@@ -1,5 +1,8 @@
 """The memory that requests share. Where it is full, the large and the stalled give way."""
 
+import asyncio
+import ctypes
+import sys
 import time
 from collections.abc import Callable
 
@@ -9,16 +12,18 @@ from starlette.requests import ClientDisconnect, Request
 from edgeuq.serve.requests import Refusal
 
 MOST_BYTES = 2**24  # of a body
-MOST_PARSED_BYTES = 80 * 2**20
+MOST_PARSED_BYTES = 2**26  # with its answer
 MOST_ANSWER_BYTES = 2**25
 QUEUE_REQUESTS = 256  # that have arrived, and are not yet scored
-QUEUE_BYTES = 2**26  # of bodies and answers
-QUEUE_PARSED_BYTES = 88 * 2**20
+QUEUE_BYTES = 3 * 2**24  # of bodies
+QUEUE_PARSED_BYTES = 2**26 + 2**22  # of what they parse to, and of answers
 BODY_SECONDS = 30
 _STALLED_SECONDS = 2
+_LARGE = 2**22
+_TRIM = getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
 
 # What Python takes for the value that each of these marks in JSON, and its copies in reading it.
-_PARSED_BYTES = {b",": 40, b"[": 100, b"{": 400, b":": 200, b'"': 32}
+_PARSED_BYTES = {b",": 40, b".": 24, b"[": 60, b"{": 200, b":": 200, b'"': 24}
 
 
 class Room:
@@ -45,15 +50,17 @@ class Room:
         self._used += amount
         self._held[visit] = held
 
-    def release(self, visit: "Visit") -> None:
-        self._used -= self._held.pop(visit, 0)
+    def release(self, visit: "Visit") -> int:
+        held = self._held.pop(visit, 0)
+        self._used -= held
+        return held
 
 
 class Admission:
     def __init__(self) -> None:
         self.visits: set[Visit] = set()
         self.wire = Room(QUEUE_BYTES, "bytes")
-        self.parsed = Room(QUEUE_PARSED_BYTES, "bytes of parsed rows")
+        self.parsed = Room(QUEUE_PARSED_BYTES, "bytes of rows and answers")
 
 
 class Visit:
@@ -63,6 +70,7 @@ class Visit:
         self._admission = admission
         self._request = request
         self._waits_since: float | None = time.monotonic()  # for its client
+        self._parsed = 0
         self.scope = anyio.CancelScope()
         self._stop: Callable[[], None] = self.scope.cancel
         admission.visits.add(self)
@@ -95,16 +103,18 @@ class Visit:
         self._waits_since = None
         return bytes(content)
 
-    def make_room_to_parse(self, text: bytes, binary: int = 0) -> None:
-        """For JSON, and for so many bytes of tensors, of which NumPy makes wider copies."""
+    def make_room_to_parse(self, text: bytes) -> None:
         is_plain = text.isascii() and b"\\u" not in text  # one emoji widens its whole string
-        size = (2 if is_plain else 8) * len(text) + 4 * binary
-        size += sum(each * text.count(mark) for mark, each in _PARSED_BYTES.items())
-        if size > MOST_PARSED_BYTES:
+        size = (2 if is_plain else 9) * len(text)
+        self.make_room(size + sum(each * text.count(mark) for mark, each in _PARSED_BYTES.items()))
+
+    def make_room(self, size: int) -> None:
+        self._parsed += size
+        if self._parsed > MOST_PARSED_BYTES:
             raise Refusal(
                 413,
-                f"The body has so many values that it would take {size:,} bytes to read, and "
-                f"the limit is {MOST_PARSED_BYTES:,}. Split it, or send binary data.",
+                f"The body has so many values that it would take {self._parsed:,} bytes to read "
+                f"and answer, and the limit is {MOST_PARSED_BYTES:,}. Split it.",
             )
         self._admission.parsed.take(self, size)
 
@@ -115,12 +125,12 @@ class Visit:
                 f"An answer may hold {MOST_ANSWER_BYTES:,} bytes, which for this model is "
                 f"{max(MOST_ANSWER_BYTES // bytes_a_row, 1):,} rows. Split the request.",
             )
-        self._admission.wire.take(self, rows * bytes_a_row)
+        self.make_room(min(rows * bytes_a_row, MOST_ANSWER_BYTES))
 
     def start_answer(self, size: int) -> None:
         """From here on it holds the answer alone, and can only give way by being cut off."""
         self._release()
-        self._admission.wire.take(self, size)
+        self._admission.parsed.take(self, size)
         self._waits_since, self._stop = time.monotonic(), self._request.state.abort
 
     def evict(self) -> None:
@@ -132,8 +142,14 @@ class Visit:
         self._admission.visits.discard(self)
 
     def _release(self) -> None:
-        self._admission.wire.release(self)
-        self._admission.parsed.release(self)
+        if self._admission.wire.release(self) + self._admission.parsed.release(self) > _LARGE:
+            asyncio.get_running_loop().call_soon(give_back_memory)
+
+
+def give_back_memory() -> None:
+    """glibc keeps what each thread has freed, so that their peaks would add up."""
+    if _TRIM is not None:
+        _TRIM(0)
 
 
 def queue_is_full(size: int, what: str) -> Refusal:

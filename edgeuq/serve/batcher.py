@@ -18,6 +18,7 @@ from edgeuq.errors import RowError, holding_warnings
 from edgeuq.runtime.engine import warn_of_truncation
 from edgeuq.runtime.plan import ScorePlan
 from edgeuq.runtime.stream import Scored, rows_per_part, score_part
+from edgeuq.serve.admission import give_back_memory
 from edgeuq.serve.costs import turn_shares
 from edgeuq.serve.requests import Answer, Asked, Refusal, read_asked
 from edgeuq.tables import ReadOptions, Rows
@@ -67,8 +68,7 @@ class Batcher:
     def run(self) -> None:
         while not self._is_stopping:
             self._score_small()
-            if self._large:
-                self._score_a_piece()
+            self._score_a_piece()
 
     def _score_small(self) -> None:
         read = self._next_batch()
@@ -77,9 +77,13 @@ class Batcher:
         _wake([each.ticket for each in read])
 
     def _score_a_piece(self) -> None:
+        # Those that gave way have lost their room, so their rows must go at once.
+        self._large = deque(each for each in self._large if not each[0].done.cancelled())
+        if not self._large:
+            return
         ticket, pieces = self._large.popleft()
         try:
-            if not ticket.done.cancelled() and next(pieces, False):
+            if next(pieces, False):
                 self._large.append((ticket, pieces))
                 return
         except Exception as error:
@@ -122,6 +126,8 @@ class Batcher:
             if read.ticket.is_gone():
                 raise Refusal(408, "The client has gone.")
             parts.append(_scored(plan, rows.take(positions), read.skips))
+            if sum(read.shares) >= 1 / 2:
+                give_back_memory()
         scored = _together(parts, rows)
         with holding_warnings() as warned:
             warn_of_truncation(plan.engine, scored.truncated, len(scored.chunk))

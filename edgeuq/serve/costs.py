@@ -17,8 +17,8 @@ from edgeuq.tables import Rows
 from edgeuq.tables.table import FileContent
 
 MOST_TEXT_BYTES = 2**17
-MOST_JPEG_PIXELS = 13_000_000
-MOST_PIXELS = 8_400_000  # in other formats, which take more copies to decode
+# Each takes about 120 MB to decode, at worst.
+MOST_PIXELS = {"JPEG": 13_000_000, "WEBP": 4_200_000, "AVIF": 4_200_000, "other": 8_400_000}
 MOST_SAMPLES = 2**25  # of a clip, over all channels, up to where the model cuts it
 MOST_IN_ALL = 2**27  # pixels or samples in one request
 
@@ -48,13 +48,14 @@ def _of_text(row: str | tuple[str, str], modality: Text) -> Cost:
 
 
 def _of_picture(row: Any, modality: Images) -> Cost:
-    size, most, remarks = (1, 1), MOST_PIXELS, 0
+    size, most, remarks = (1, 1), MOST_PIXELS["other"], 0
     if not isinstance(row, FileContent):
         size = row.shape[1::-1]
     else:
         with suppress(Exception), open_picture(row) as picture:  # decoding will say what is wrong
             size = picture.size
-            most = MOST_JPEG_PIXELS if picture.format in ("JPEG", "MPO") else most
+            if picture.mode != "CMYK":
+                most = MOST_PIXELS.get(str(picture.format).replace("MPO", "JPEG"), most)
             # A PNG's remarks are compressed too.
             remarks = sum(len(v) for v in picture.info.values() if isinstance(v, str | bytes))
     height, width = resized_shape((size[0] or 1, size[1] or 1), modality.settings)

@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -57,7 +57,11 @@ def split_body(body: bytes, header_length: str | None) -> tuple[bytes, memoryvie
 
 
 def read_inference(
-    text: bytes, binary: memoryview, modality: Modality, fields: Mapping[str, Array]
+    text: bytes,
+    binary: memoryview,
+    modality: Modality,
+    fields: Mapping[str, Array],
+    make_room: Callable[[int], None],
 ) -> Inference:
     own = REQUEST_INPUTS[modality.settings.kind]
     document, layout = json_object(text, _EXAMPLE), own.tensor(modality)
@@ -67,6 +71,8 @@ def read_inference(
     if (name := tensors[0].get("name")) != layout.name:
         raise _bad(f"This model's input is named {layout.name!r}, not {show(name)}.")
     values = _tensor(tensors[0], binary, layout, own)
+    if binary:  # numbers are read where they lie, but may be widened later
+        make_room(3 * len(binary) if values.dtype == object else own.bytes_a_value * values.size)
     asked = Asked(list(values), parameters.get("sample_rate"), False)
     is_binary = bool(parameters.get("binary_data_output"))
     wanted = document.get("outputs") or [{"name": name} for name in fields]

@@ -37,6 +37,7 @@ class RequestInput(Protocol):
     """How one modality's rows travel."""
 
     takes_files: bool  # whether a request's body may be one row's file
+    bytes_a_value: int  # that the copies of a binary tensor take
 
     @property
     def datatypes(self) -> tuple[str, ...]: ...
@@ -53,6 +54,7 @@ class RequestInput(Protocol):
 
 class TextRequests:
     takes_files = False
+    bytes_a_value = 0
     datatypes = ("BYTES",)
 
     def tensor(self, modality: Text) -> TensorLayout:
@@ -71,6 +73,7 @@ def _decoded(text: Any) -> Any:
 
 class ImageRequests:
     takes_files = True
+    bytes_a_value = 1
     datatypes = ("UINT8",)
 
     def tensor(self, modality: Images) -> TensorLayout:
@@ -100,6 +103,7 @@ def _as_pixels(row: list[Any]) -> Array | None:
 
 class ClipRequests:
     takes_files = True
+    bytes_a_value = 1
     datatypes = ("FP32", "INT16")
 
     def tensor(self, modality: Audio) -> TensorLayout:
@@ -125,6 +129,7 @@ class ClipRequests:
 
 class NumberRequests:
     takes_files = False
+    bytes_a_value = 24
     datatypes = (
         "FP16",
         "FP32",

@@ -111,9 +111,11 @@ class Routes:
         body = await visit.body()
         served = self._named_model(request)
         head, data = inference_protocol.split_body(body, request.headers.get(HEADER_LENGTH))
-        visit.make_room_to_parse(head, len(data))
+        visit.make_room_to_parse(head)
         modality = served.plan.engine.modality
-        inference = inference_protocol.read_inference(head, data, modality, served.fields)
+        inference = inference_protocol.read_inference(
+            head, data, modality, served.fields, visit.make_room
+        )
         answer = await self._answer(request, visit, inference.asked, served)
         text, binary = inference_protocol.write_inference(inference, answer, served.name)
         headers = _version_header(served)
@@ -203,7 +205,7 @@ class Routes:
         return _json({"error": message}, 500)
 
 
-def _limits() -> dict[str, int]:
+def _limits() -> dict[str, Any]:
     return {
         "request_bytes": admission.MOST_BYTES,
         "request_rows": requests.MOST_ROWS,
@@ -212,7 +214,6 @@ def _limits() -> dict[str, int]:
         "answer_bytes": admission.MOST_ANSWER_BYTES,
         "text_bytes": costs.MOST_TEXT_BYTES,
         "picture_pixels": costs.MOST_PIXELS,
-        "jpeg_pixels": costs.MOST_JPEG_PIXELS,
         "clip_samples": costs.MOST_SAMPLES,
         "queue_requests": admission.QUEUE_REQUESTS,
         "queue_bytes": admission.QUEUE_BYTES,
