@@ -19,15 +19,19 @@ import numpy as np
 import onnx
 import pandas as pd
 from numpy.lib.stride_tricks import sliding_window_view
+from onnxruntime import InferenceSession
 from scipy.special import expit
+from sklearn.datasets import make_classification
 from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.linear_model import LogisticRegression
+from sklearn.neighbors import KNeighborsClassifier
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 import edgeuq
 from edgeuq.calibration import calibrate
 from edgeuq.export import export
+from edgeuq.pack import pack
 
 WINDOW, STRIDE, SETTLING = 20, 10, 120  # in readings, of which there is about one a second
 
@@ -151,12 +155,34 @@ def errors(*levels):
     return [{"max_error": level} for level in levels]
 
 
+def neighbours(files):
+    """Scores that come in blocks. Each file's sets are formed in Python and in a pack."""
+    features, truth = make_classification(30_000, n_informative=5, n_classes=3, random_state=0)
+    model = KNeighborsClassifier(15).fit(features[:10_000], truth[:10_000])
+    logits, truth = np.log(model.predict_proba(features[10_000:]).clip(1e-7)), truth[10_000:]
+    rows = np.column_stack([logits, np.arange(len(truth))]).astype(np.float32)
+    rng, covered, differing = np.random.default_rng(1), [], 0
+    with tempfile.TemporaryDirectory() as folder:
+        bundle = passing_through(3, Path(folder))
+        for _ in range(files):
+            at = rng.choice(len(truth), 1000, replace=False)
+            calibrate((rows[at], truth[at]), bundle, force=True)
+            sets = edgeuq.load(bundle).score(rows, coverage=0.9).set
+            packed = pack(Path(folder, "packed.onnx"), bundle, coverage=0.9, force=True).path
+            differing += (InferenceSession(packed).run(["set"], {"x": rows})[0] != sets).sum()
+            covered.append(sets[np.arange(len(truth)), truth].mean())
+    print(
+        f"15 neighbours, --coverage 0.9: {np.mean(covered):.1%} covered, from {min(covered):.1%} "
+        f"to {max(covered):.1%}. A pack differs in {differing} places."
+    )
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
     parser.add_argument("bundle")
     parser.add_argument("--files", type=int, default=200)
-    parser.add_argument("--only", nargs="+", default=["sst2", "clinc150", "hard", "pump", "groups"])
+    parser.add_argument("--only", nargs="+", default="sst2 clinc150 hard pump groups ties".split())
     given = parser.parse_args()
     files = given.files
     warnings.simplefilter("ignore")
@@ -185,6 +211,8 @@ def main():
             title = f"{count} groups of 20, {wrong:.0%} wholly wrong"
             measure(title, simulated(12, wrong), count, errors(0.05), files)
             measure("The same, named", simulated(12, wrong), count, errors(0.05), files, named=True)
+    if "ties" in given.only:
+        neighbours(files)
 
 
 if __name__ == "__main__":

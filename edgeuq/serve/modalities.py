@@ -12,6 +12,7 @@ from edgeuq.modalities.audio import Audio
 from edgeuq.modalities.image import Images
 from edgeuq.modalities.tabular import Tabular
 from edgeuq.modalities.tabular.preprocessor import NumberPreprocessor
+from edgeuq.modalities.tabular.shapes import as_floats
 from edgeuq.modalities.text import Text
 from edgeuq.tables.table import FileContent, show
 
@@ -152,10 +153,7 @@ class NumberRequests:
 def _cell(cell: Any) -> Any:
     """Never a long text: NumPy would make every cell of the request as wide as that."""
     if isinstance(cell, list | np.ndarray):
-        try:
-            return np.asarray(cell, np.float64)
-        except (ValueError, TypeError, OverflowError):
-            return show(cell)
+        return show(cell) if (numbers := as_floats(cell)) is None else numbers
     return show(cell) if isinstance(cell, str | bytes) and len(cell) > _LONGEST_NUMBER else cell
 
 

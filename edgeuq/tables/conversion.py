@@ -69,6 +69,8 @@ def table_chunks(
             unusable |= {(column, at): _NULL_LABELS for at in nulls if at not in block.broken}
         for (column, at), why in unusable.items():
             reasons[at] = f", column {show(columns.names[column])}: {why}"
+        if isinstance(inputs, list):  # numbers fail by themselves
+            reasons |= dict.fromkeys(_headers(table, block), ": it repeats the header. Remove it")
         for key in filter(matters, block.late_keys):
             why = f": the first rows lack its key {show(key)}. Give every row the same keys"
             reasons |= dict.fromkeys(block.late_keys[key], why)
@@ -109,6 +111,19 @@ def _listed_labels(
         )
     places = {label: at for at, label in enumerate(several)}
     return label_list_cells(Block(marks.T.tolist()), None, places)
+
+
+def _headers(table: Table, block: Block) -> list[int]:
+    """Files that were joined each bring theirs."""
+    if not (table.names and table.separator and len(table.names) > 1):
+        return []
+    *others, (column, last) = enumerate(table.names)
+    alike = [at for at, cell in enumerate(block.columns[column]) if cell == last]
+    cells = {n: block.columns[n] for n, _ in others} if alike else {}
+    # The first may begin with a byte-order mark.
+    return [
+        at for at in alike if all(str(cells[n][at]).strip("\ufeff ") == name for n, name in others)
+    ]
 
 
 def _reasons(

@@ -105,8 +105,8 @@ class NumberParser:
     def _parse_clean(self, cells: list[Any]) -> Array:
         if self._mark == ",":  # swapping the marks makes a point fail to parse
             cells = [str.replace(cell, ".", "?").replace(",", ".") for cell in cells]
-        if any("_" in cell for cell in cells if isinstance(cell, str)):
-            raise ValueError  # only Python reads 1_000 as a number
+        if has_underscore(cells):
+            raise ValueError
         return np.fromiter(map(float, cells), np.float64, len(cells))
 
     def _parse_cell(self, cell: Any) -> float:
@@ -153,6 +153,12 @@ def as_number(cell: str) -> float | None:
 
 def is_number(cell: str) -> bool:
     return as_number(cell) is not None
+
+
+def has_underscore(cells: Cells) -> bool:
+    """Only Python and NumPy read `1_000` as a number."""
+    has_texts = any(issubclass(kind, str) for kind in set(map(type, cells)))
+    return has_texts and any("_" in cell for cell in cells if isinstance(cell, str))
 
 
 def first_unusable(values: Array) -> list[tuple[int, int]]:

@@ -72,7 +72,7 @@ def test_a_row_that_fails_within_a_batch_harms_no_other(serving, gate):
 
 
 @pytest.mark.parametrize(
-    ("limit", "size"), [("REQUESTS", 1), ("PARSED_BYTES", 2000), ("BYTES", 100)]
+    ("limit", "size"), [("REQUESTS", 1), ("PARSED_BYTES", 3000), ("BYTES", 100)]
 )
 def test_a_full_queue_refuses_at_once(serving, gate, deployed, monkeypatch, limit, size):
     monkeypatch.setattr(admission, f"QUEUE_{limit}", size)

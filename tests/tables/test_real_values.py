@@ -11,11 +11,13 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
+import edgeuq
 from edgeuq import RowError
 from edgeuq.modalities.sources import read_all, read_chunks
 from edgeuq.modalities.tabular.reader import NumberReader
 from edgeuq.modalities.text.reader import TextReader
 from edgeuq.tables.labels import match_labels
+from tests.stored_bundles import NUMBERS
 from tests.tables.writers import saved
 
 TEXT, AB = TextReader(), NumberReader((2,), ("a", "b"))
@@ -121,3 +123,18 @@ def test_parquet_gives_small_chunks_of_the_columns_in_use(tmp_path, read, monkey
     assert sum(sizes) == 400 and max(sizes) <= 32
     found = read(path.read_bytes(), AB, "b.parquet", keep=("at",))
     assert found.inputs[0].tolist() == [0, 1] and found.kept["at"][1].endswith(".000000001")
+
+
+@pytest.mark.parametrize("mark", ["", "\ufeff"])
+def test_the_header_of_a_joined_file_is_no_text(read, mark):
+    found = read(f"id,text\n1,fine\n{mark}id,text\n2,text\n", TEXT, on_error="skip")
+    assert found.inputs == ["fine", "text"] and "repeats the header" in found.errors[2]
+
+
+def test_an_underscore_makes_no_number_in_a_list_or_in_memory(read):
+    with pytest.raises(RowError, match="Row 2"):
+        read('[1, "2"]\n["1_000", 2]\n', AB, "a.jsonl")
+    model = edgeuq.load(NUMBERS)
+    for rows in ([["1_000", 1, 1, 1]], [{"a": "1_000", "b": 1, "c": 1, "d": 1}]):
+        with pytest.raises(RowError, match="1_000"):
+            model.score(rows)

@@ -11,7 +11,7 @@ from edgeuq import limits
 from edgeuq.arrays import Array
 from edgeuq.errors import EdgeuqError, RowError
 from edgeuq.spelling import is_offered, option
-from edgeuq.tables.numbers import Problems, first_unusable
+from edgeuq.tables.numbers import Problems, first_unusable, has_underscore
 from edgeuq.tables.table import Cells, show, show_all
 
 
@@ -107,6 +107,8 @@ def array_shape(cells: Cells, spec: RowShape) -> tuple[int, ...]:
 
 def as_floats(value: Any) -> Array | None:
     try:
-        return np.array(value, np.float64, order="C")
+        numbers = np.array(value, np.float64, order="C")
     except (ValueError, TypeError, OverflowError):
         return None
+    is_numeric = isinstance(value, np.ndarray) and value.dtype.kind not in "OU"
+    return numbers if is_numeric or not has_underscore(np.array(value, object).ravel()) else None

@@ -14,7 +14,7 @@ from edgeuq.modalities.values import Named, SomeRowsBad, as_named, listed
 from edgeuq.spelling import offering
 from edgeuq.tables import ReadOptions
 from edgeuq.tables.columns import fold
-from edgeuq.tables.numbers import NumberParser, first_unusable
+from edgeuq.tables.numbers import NumberParser, first_unusable, has_underscore
 from edgeuq.tables.table import Decimals, show
 
 _DEFAULTS = ReadOptions()
@@ -170,6 +170,8 @@ def _as_numbers(values: Any) -> Array | None:
         if array.dtype.kind not in "fiubOU":
             return None
         if array.dtype.kind == "O" and any(isinstance(cell, _NOT_REAL) for cell in array.flat):
+            return None
+        if array.dtype.kind in "OU" and has_underscore(array.ravel()):
             return None
         array = array.astype(np.float64)
     except (TypeError, ValueError, OverflowError):
