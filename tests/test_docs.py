@@ -41,8 +41,9 @@ def lay_out_texts():
     sizes = {"train": 300, "validation": 600, "labelled": 100, "test": 40, "new": 5, "rows": 5}
     for seed, (name, rows) in enumerate(sizes.items(), 10):
         texts = leaning_texts(rows, seed)[0]
-        lines = map(",".join, zip(texts, model.score(texts).prediction, strict=True))
-        Path(f"{name}.csv").write_text("\n".join(["text,label", *lines]))
+        groups = (str(at // 2) for at in range(rows))
+        lines = map(",".join, zip(texts, model.score(texts).prediction, groups, strict=True))
+        Path(f"{name}.csv").write_text("\n".join(["text,label,recording", *lines]))
     Path("other.csv").write_text("\n".join(["text", *sentences([30] * 30)]))
     shutil.copy(RELEASED / "text-results.json", "board.json")
 
