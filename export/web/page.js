@@ -1,6 +1,6 @@
 // Labels and texts reach the page only as text nodes, never as markup.
 
-import { loadScorer } from "./scorer.js";
+import { CUT, loadScorer } from "./scorer.js";
 
 const byId = (id) => document.getElementById(id);
 const input = byId("text");
@@ -21,7 +21,7 @@ function rounded(value) {
   return value && Math.abs(value) < 1e-3 ? value.toExponential(2) : value.toFixed(4);
 }
 
-const DOUBTS = { 1: "unfamiliar", 2: "it may miss a label" }; // by `defer_reason`
+const DOUBTS = { 1: "unfamiliar", 2: "it may miss a label", [CUT]: "cut" }; // by `defer_reason`
 
 function show({ fields, cut }, labels) {
   const { prediction, probabilities = [], set, defer, defer_reason: reason, ...numbers } = fields;

@@ -3,6 +3,8 @@
 import { Tokenizer } from "@huggingface/tokenizers";
 import * as ort from "onnxruntime-web/wasm";
 
+export const CUT = 4; // a `defer_reason`, after those that the graph gives
+
 export async function loadScorer(settingsUrl) {
   const settings = await (await fetchFile(settingsUrl)).json();
   if (settings.format !== "edgeuq-pack" || ![1, 2].includes(settings.format_version)) {
@@ -25,7 +27,10 @@ export async function loadScorer(settingsUrl) {
     const { ids, segments, cut } = encode(tokenizer, text, settings.preprocess);
     const outputs = await session.run(makeFeed(ids, segments, settings));
     const fields = settings.outputs.map(({ name }) => [name, Array.from(outputs[name].data, Number)]);
-    return { fields: Object.fromEntries(fields), cut };
+    const named = Object.fromEntries(fields);
+    // The graph cannot see a cut, and its limits were not tested on such rows.
+    if (cut && settings.defer_cut_rows) Object.assign(named, { defer: [1], defer_reason: [CUT] });
+    return { fields: named, cut };
   }
   return { settings, score };
 }

@@ -67,9 +67,8 @@ def write_texts(path, texts, labels):
 def assert_page_shows(shown, scores):
     expected = scores.fields()
     del expected["defer_reason"]  # which is part of the status
-    answers = np.char.add(
-        expected.pop("prediction"), np.where(scores.defer, ", but too unsure: defer", "")
-    )
+    doubts = {None: "", "uncertain": ", but too unsure: defer", "cut": ", but cut: defer"}
+    answers = np.char.add(expected.pop("prediction"), [doubts[why] for why in scores.defer_reason])
     assert [each["status"] for each in shown] == answers.tolist()
     for name, values in expected.items():
         if name == "probabilities":
