@@ -107,11 +107,12 @@ class Batcher:
                 ticket.outcome = error
                 _wake([ticket])
                 continue
-            if (own := sum(read.shares)) > _SMALL:
+            if read.share > _SMALL:
                 self._large.append((ticket, self._in_pieces(read)))
                 continue
             small.append(read)
-            if (rows := rows + len(read.rows)) >= _FULL_BATCH or (share := share + own) >= 1:
+            rows, share = rows + len(read.rows), share + read.share
+            if rows >= _FULL_BATCH or share >= 1:
                 break
         return small
 
@@ -126,7 +127,7 @@ class Batcher:
             if read.ticket.is_gone():
                 raise Refusal(408, "The client has gone.")
             parts.append(_scored(plan, rows.take(positions), read.skips))
-            if sum(read.shares) >= 1 / 2:
+            if read.share >= 1 / 2:
                 give_back_memory()
         scored = _together(parts, rows)
         with holding_warnings() as warned:
@@ -180,6 +181,7 @@ class _Read:
             row = min(self.rows.errors)
             raise RowError(self.rows.errors[row], row)
         self.shares = turn_shares(self.rows, ticket.plan.engine.modality)
+        self.share = sum(self.shares)
 
 
 def _scored(plan: ScorePlan, rows: Rows, skips: bool) -> Scored:
