@@ -4,7 +4,7 @@ import re
 import sys
 import traceback
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
@@ -48,9 +48,18 @@ class BadRowError(RowError):
         super().__init__(f"Row {position + 1}: {reason}", position + 1)
         self.position = position
         self.reason = reason
+        self.reasons: Mapping[int, str] = {position: reason}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return BadRowError, (self.position, self.reason)
+
+
+class BadRowsError(BadRowError):
+    """Reads as the first bad row's error, and holds every other's."""
+
+    def __init__(self, reasons: Mapping[int, str]) -> None:
+        super().__init__(min(reasons), reasons[min(reasons)])
+        self.reasons = reasons
 
 
 class EdgeuqWarning(UserWarning):

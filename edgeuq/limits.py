@@ -8,3 +8,4 @@ MAX_MANIFEST_BYTES = 16_000_000
 # Defaults that `--help` shows, and so must be known before anything heavy is imported.
 FALSE_ALARM_EVERY = 100_000  # rows
 HOST, PORT = "127.0.0.1", 8000
+WIDEST_TABLE = 4096  # in columns, for categories, gaps, and novelty without features

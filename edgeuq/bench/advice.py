@@ -20,6 +20,7 @@ from edgeuq.bench.results import (
 from edgeuq.bench.tasks import JUDGES
 from edgeuq.bench.tasks.judge import Judge
 from edgeuq.bench.variants import BASELINE
+from edgeuq.tables.table import show_some
 from edgeuq.uncertainty.evidence import CONFIDENCE
 
 # Finding errors goes by AURC, since AUROC cannot compare models that make different errors.
@@ -241,16 +242,23 @@ def _deferring(found: Deferring, quality: Quality, judge: Judge, settings: Setti
 
 def _covering(quality: Quality, settings: Settings) -> _Terms:
     covered, width = quality.metrics["interval_coverage"], quality.metrics["interval_width"]
+    own = {
+        name.partition(":")[2]: each
+        for name, each in quality.metrics.items()
+        if name.startswith("interval_width:")
+    }
+    widths = [f"{written('interval_width', each).value} for {name}" for name, each in own.items()]
     facts = (
         Fact(
             "Promise",
-            f"{limit_text(settings.coverage)} of intervals hold the target",
+            limit_text(settings.coverage)
+            + (" of rows have all targets covered" if own else " of intervals hold the target"),
             "It holds on average over rows and calibrations. Here "
             f"{written('interval_coverage', covered).value} held it.",
         ),
         Fact(
             "Mean width",
-            written("interval_width", width).value,
+            show_some(widths, 3) or written("interval_width", width).value,
             "It is in the target's units. Every row gets an interval, and none is deferred.",
         ),
     )

@@ -29,7 +29,13 @@ def read_dataset(
     groups: GivenGroups = None,
 ) -> Rows:
     rows = read_given(
-        given, manifest, options, labelled=labelled, takes_encoded=False, groups=groups
+        given,
+        manifest,
+        options,
+        labelled=labelled,
+        takes_encoded=False,
+        groups=groups,
+        is_foreign=not labelled,
     )
     name = path.absolute().name if (path := file_of(given)) else name_of_rows(given)
     return replace(with_truth(rows, manifest), labels=None, kept={}, errors={}, source=name)

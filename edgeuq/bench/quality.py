@@ -135,10 +135,14 @@ def _in_one_pass(
         with piece.naming_bad_rows():
             prepared = engine.prepare(piece.inputs)
             drawn = engine.draw(prepared, tuple(methods.values()), views, on_progress)
+        if table := plans[0].table:
+            drawn = [
+                replace(each, unseen=tuple(table.cells.unseen(piece.inputs))) for each in drawn
+            ]
         draws = dict(zip(methods, drawn, strict=True))
         for at, plan in enumerate(plans):
             scores = plan.summarise(draws[plan.method.sampling])
-            measures[at].append({name: getattr(scores, name) for name in plan.measures})
+            measures[at].append(_rankings(scores, plan.measures))
             answers[at].append({})
             if piece.truth is not None:
                 task, raw = plan.bundle.manifest.task, scores._summary.uncalibrated()
@@ -147,6 +151,11 @@ def _in_one_pass(
                     "cut": np.isin(np.arange(len(piece)), prepared.truncated_rows),
                 }
     return [Outcomes(_joined(m), _joined(a)) for m, a in zip(measures, answers, strict=True)]
+
+
+def _rankings(scores: Scores, measures: Sequence[str]) -> PerRow:
+    """Those that rank rows, which a `std` for each of several targets does not."""
+    return {name: each for name in measures if (each := getattr(scores, name)).ndim == 1}
 
 
 def _joined(pieces: list[PerRow]) -> PerRow:
@@ -198,7 +207,7 @@ def evaluate(scores: Scores, labels: Any, measures: Any = None, *, groups: Any =
         raise OptionError(
             f"These scores have no measure {unknown[0]}. Choose from: {', '.join(scores.measures)}."
         )
-    return _judge(scores, labels, {name: getattr(scores, name) for name in names}, groups).quality
+    return _judge(scores, labels, _rankings(scores, names), groups).quality
 
 
 def compare(
@@ -225,7 +234,7 @@ def compare(
 
 def _judge(scores: Scores, labels: Any, measures: dict[str, Any], groups: Any) -> Judgement:
     task, rows = TASK_OF_KIND[scores._summary.output.kind], Rows.numbered(range(len(scores)))
-    written = as_written(labels, len(rows), scores.labels if task.lists_labels else ())
+    written = as_written(labels, len(rows), task, scores.labels)
     truth, unknown = read_open_truth(task, written, rows.numbers, scores.labels)
     judge, groups = JUDGES[task.name], None if groups is None else read_groups(groups, rows, None)
     outcomes = Outcomes(measures, judge.reduce(scores, truth), groups, unknown != "")

@@ -25,6 +25,8 @@ Cell = str | Written
 Row = Sequence[Cell]
 Runs = Mapping[str, Run]  # by the heading that tells each from the others
 
+Figures = dict[str, dict[str, dict[str, Estimate]]]  # by heading, line and metric
+
 _MISSING = "-"
 
 
@@ -63,7 +65,24 @@ def task_table(
         return None
     note = table.note.format(coverage=settings.coverage)
     wanted = [name for name in table.metrics if wide or name not in table.on_page_only]
-    return _metric_table(table.title, note, wanted, _by_method(runs))
+    found = _metric_table(table.title, note, wanted, groups := _by_method(runs))
+    if found is None or not (own := _of_each_target(groups, wanted)):
+        return found
+    note += " A method's line is over all targets, each in units of its standard deviation."
+    return _metric_table(table.title, note, wanted, own)
+
+
+def _of_each_target(groups: Figures, wanted: Sequence[str]) -> Figures:
+    """With a line for each of several targets under its method's. Empty without such."""
+    lines: Figures = {}
+    for heading, methods in groups.items():
+        for method, figures in methods.items():
+            lines.setdefault(heading, {})[method] = figures
+            for metric, _, target in (name.partition(":") for name in figures):
+                if target and metric in wanted:
+                    line = lines[heading].setdefault(f"{method}: {target}", {})
+                    line[metric] = figures[f"{metric}:{target}"]
+    return {} if lines == {name: rows for name, rows in groups.items() if rows} else lines
 
 
 def deferral_table(runs: Runs, settings: Settings, picked: Iterable[Pick]) -> FigureTable | None:
@@ -247,7 +266,7 @@ def _heading(runs: Runs, title: str, name: str) -> str:
     return f"{title}: {name}" if len(runs) > 1 else name
 
 
-def _by_method(runs: Runs) -> dict[str, dict[str, dict[str, Estimate]]]:
+def _by_method(runs: Runs) -> Figures:
     return {
         title: {name: each.metrics for name, each in named_qualities({title: run}, qualities)}
         for title, run in runs.items()

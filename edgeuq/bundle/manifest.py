@@ -14,6 +14,7 @@ from edgeuq.limits import MAX_SAMPLES
 from edgeuq.modalities import MODALITIES, Modality, Preprocess
 from edgeuq.modalities.modality import MOST_PADDING, MOST_VALUES, ModelInput
 from edgeuq.modalities.tabular import NumberSettings
+from edgeuq.modalities.tabular.reader import NumberReader
 from edgeuq.modalities.tabular.values import are_feature_names
 from edgeuq.modalities.tensors import row_width
 from edgeuq.tasks import OUTPUT_KINDS, TASK_OF_KIND, Task
@@ -136,7 +137,7 @@ class Manifest:
     format: str = FORMAT
     format_version: int = FORMAT_VERSION  # in which it was stored
     precision: Precision = "fp32"
-    labels: tuple[str, ...]  # empty for regression
+    labels: tuple[str, ...]  # for regression, empty or the names of several targets
     inputs: tuple[ModelInput, ...]
     preprocess: Preprocess
     columns: tuple[str, ...] = ()  # the features' names, where only a fit has shown them
@@ -174,8 +175,19 @@ class Manifest:
 
     @property
     def listed_labels(self) -> tuple[str, ...]:
-        """The labels of which a row may have any number; none where it has exactly one."""
-        return self.labels if self.task.lists_labels else ()
+        """The labels that may each have a column; none where a row has exactly one answer."""
+        return self.labels if self.task.lists_labels else self.targets
+
+    @property
+    def targets(self) -> tuple[str, ...]:
+        """Their names, for a model that predicts several numbers."""
+        return self.labels if self.task.why_not_defer else ()
+
+    @property
+    def table(self) -> NumberReader | None:
+        """How its rows are read, if they may hold categories or gaps."""
+        reader = self.modality.reader
+        return reader if isinstance(reader, NumberReader) and reader.cells else None
 
     @property
     def full_depth(self) -> int:

@@ -25,6 +25,7 @@ from edgeuq.uncertainty.summary import PREDICTED, Draws, Summary
 
 _TUNING_VALUES = 2**23  # past this many, a random part of the rows stands for the rest
 MIN_ROWS_TO_TUNE = 40
+_MIN_ROWS_TO_SCALE = 5  # several targets, which would otherwise share one width
 _NO_BETTER = 0.95  # an RMSE of this share of the targets' spread is that of guessing
 
 Columns = dict[str, dict[str, Array]]  # by topic and by name, with the rows first
@@ -79,6 +80,8 @@ class MethodFit:
         self._labels, self._options = np.array(labels, np.str_), options
         self._task = TASK_OF_KIND[head.output.kind]
         self._has_labels = not self._task.why_not_defer
+        has_targets = bool(labels) and not self._has_labels
+        self._tunes = count >= (_MIN_ROWS_TO_SCALE if has_targets else MIN_ROWS_TO_TUNE)
         self._keeps_prediction = self._has_labels and options.calibrator != "bias"
         self._stored_truth = self._task.stored_truth(truth)
         self._unknown = np.zeros(count, bool) if unknown is None else unknown
@@ -112,7 +115,7 @@ class MethodFit:
         samples, self._samples = self._samples, np.empty(0)
         kinds = kinds_of(self._task, self._truth)
         self._grouping = find_groups(self._named, self._copies, kinds, self._misfit)
-        if len(self._truth) < MIN_ROWS_TO_TUNE:
+        if not self._tunes:
             return
         groups, kept = self._grouping.groups, self._order[: len(samples)]
         groups = np.arange(len(self._truth)) if groups is None else groups
@@ -145,6 +148,8 @@ class MethodFit:
         if self._has_labels:
             labels, of_labels = likeliest(summary.passed_over)
             found["chances"] = {"labels": labels, "of_labels": of_labels}
+        else:
+            found["intervals"] = {"spans": summary.spans}
         self._keep(self._own, places, found)
         for fold, calibrator in self._without_fold.items():
             if len(at := np.flatnonzero(self._folds[rows] == fold)):
@@ -160,8 +165,9 @@ class MethodFit:
         if self._has_labels:
             true_labels = self._task.stored_truth(truth).reshape(len(truth), -1)
             tests["of_truth"] = np.take_along_axis(summary.passed_over, true_labels, axis=1)
+        measures = {name: getattr(summary, name) for name in self._head.measures()}
         return {
-            "measures": {name: getattr(summary, name) for name in self._head.measures()},
+            "measures": {name: each for name, each in measures.items() if each.ndim == 1},
             "tests": tests,
             "rows": {"mistakes": summary.mistakes(truth)},
             "after": self._task.outcomes(summary, truth),
@@ -194,8 +200,8 @@ class MethodFit:
             doubt, novelty = measures["hybrid"], measures["novelty"]
             share = choose_novelty_share(doubt, novelty, mistakes) if self._has_labels else None
             measures["hybrid"] = mixed(doubt, novelty, EVEN_MIX if share is None else share)
-        before = self._task.figures(self._own["before"])
-        after = self._task.figures(self._out_of_fold["after"] or self._own["after"])
+        before = self._task.figures(self._own["before"], labels := self._labels.tolist())
+        after = self._task.figures(self._out_of_fold["after"] or self._own["after"], labels)
         fit = Calibration(
             calibrator=np.empty(0) if tuned.calibrator is None else tuned.calibrator,
             sets=self._options.sets,
@@ -212,6 +218,7 @@ class MethodFit:
             exit_scales=self._exit_scales,
             groups=groups,
             cut=self._cut,
+            spans=self._own["intervals"].get("spans"),
             near_chance=self._is_near_chance(next(iter(before.values()))),
         )
         worth = effective_rows(mistakes if self._has_labels else self._misfit, groups)
@@ -219,7 +226,7 @@ class MethodFit:
             method=self._method,
             k=self._k,
             calibrator=tuned.name,
-            tuning_rows=count if count >= MIN_ROWS_TO_TUNE else 0,
+            tuning_rows=count if self._tunes else 0,
             threshold_rows=count,
             groups=count if groups is None else len(np.unique(groups)),
             grouped_by=self._grouping.by,
@@ -240,7 +247,7 @@ class MethodFit:
     def _is_near_chance(self, figure: float) -> bool:
         if self._has_labels:
             return is_near_chance(figure, self._labels.tolist())
-        return bool(figure > _NO_BETTER * self._truth.std())
+        return bool(figure > _NO_BETTER * np.ravel(self._truth.std(axis=0))[0])
 
     def _scaled(self, draws: Draws) -> Draws:
         return self._exit_scales.apply(draws) if self._exit_scales else draws

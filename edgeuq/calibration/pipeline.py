@@ -121,12 +121,13 @@ def calibrate(
     earlier = replaced_by(opened, new)
     if not (force or target):
         refuse_slip(opened, earlier, new)
-    if len(rows) < MIN_ROWS_TO_TUNE:
+    if not reports[0].tuning_rows:
         warn(
             f"{len(rows)} rows are too few to tune a calibrator, so the outputs stay as they "
             f"are. Give at least {MIN_ROWS_TO_TUNE}, and better several hundred."
         )
-    warn_if_near_chance(*next(iter(reports[0].before.items())), labels)
+    if not opened.manifest.targets:
+        warn_if_near_chance(*next(iter(reports[0].before.items())), labels)
     lapse = partial(fitted_parts.without_lapsed_gates, new=[part for part, _ in parts])
     store_parts(opened, parts, target, force, columns=rows.columns, first=lapse)
     warn_of_lost_promises(opened, earlier, new)
@@ -140,7 +141,7 @@ def _read(
     reading, groups = with_groups(reading, groups)
     rows = with_truth(read_given(data, bundle.manifest, reading, groups=groups), bundle.manifest)
     if rows.truth is None:
-        raise no_labels(data)
+        raise no_labels(data, bundle.manifest.targets)
     hashes = hashes_of(rows.inputs)
     if are_common_inputs(hashes, rows.truth):
         return rows, hashes, True

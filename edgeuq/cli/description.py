@@ -42,7 +42,7 @@ def _facts(manifest: Manifest) -> Iterator[tuple[str, str]]:
         elif part.kind == EXIT_NOVELTY:
             yield "novel rows", "take no exit"
         elif part.kind == NOVELTY:
-            has_hybrid = any(head.measures() for head in manifest.heads.values())
+            has_hybrid = any(h.measures() for h in manifest.heads.values()) and not manifest.targets
             yield "fitted measures", "novelty, hybrid" if has_hybrid else "novelty"
     for file in dict.fromkeys(graph.file for graph in manifest.graphs()):
         sizes = [manifest.files[n].size for n in (file, f"{file}.data") if n in manifest.files]
@@ -53,6 +53,12 @@ def _facts(manifest: Manifest) -> Iterator[tuple[str, str]]:
     yield "format", str(manifest.format_version)
     if "parity_error" in manifest.checks:
         yield "parity error", _parity(manifest.checks)
+    if rows := manifest.checks.get("compared_rows"):
+        equal = rows - manifest.checks.get("rounded_rows", 0)
+        yield (
+            "its library",
+            f"gives the same within 1e-5 on {equal:,.0f} of {rows:,.0f} example rows",
+        )
     if rows := manifest.checks.get("raw_rows"):
         yield "preprocessing", f"equal to the source's own on {rows:,.0f} raw inputs"
 

@@ -37,11 +37,12 @@ def novelty(data: Path, **arguments: Any) -> None:
     with progress() as show:
         fitted = fit_novelty(data, on_progress=show, **arguments)
     source = "" if fitted.labelled or fitted.classes == 1 else ", as the model predicts them"
+    views = ", ".join(f"{view} ({width:,})" for view, width in fitted.views.items())
     print_table(
         [
             ("fitted on", f"{fitted.rows:,} rows"),
             ("classes", f"{fitted.classes:,}{source}"),
-            ("views", ", ".join(f"{view} ({width:,})" for view, width in fitted.views.items())),
+            ("views", views or "none, so the table's own columns serve"),
             ("raw input", f"{fitted.statistics:,} statistics"),
             ("ranked among", f"{fitted.held_out_rows:,} held-out rows"),
             *[("exits", f"{fitted.exits}, each with a fit of its own")] * bool(fitted.exits),

@@ -90,6 +90,18 @@ def _miss_limits(
     return limits or None
 
 
+def _width_limits(
+    context: click.Context, parameter: click.Parameter, given: tuple[str, ...]
+) -> float | dict[str, float] | None:
+    named = {
+        name: click.FLOAT(width, parameter, context)
+        for name, _, width in (each.rpartition("=") for each in given)
+    }
+    if len(named) < len(given) or ("" in named and len(named) > 1):
+        raise click.BadParameter("Give one width, or one for each target, as in heat=8.")
+    return named.get("", named or None)
+
+
 deciding = _all(
     click.option(
         "--measure",
@@ -121,6 +133,14 @@ deciding = _all(
         "--max-novelty",
         type=SHARE,
         help="Defer rows that are stranger than this share of familiar ones, such as 0.99.",
+    ),
+    click.option(
+        "--max-width",
+        metavar="[TARGET=]WIDTH",
+        multiple=True,
+        callback=_width_limits,
+        help="Defer rows whose interval is wider, so that --coverage holds among the others. "
+        "May repeat, with a target's name.",
     ),
 )
 

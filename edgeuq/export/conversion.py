@@ -69,6 +69,7 @@ def convert(
     by_name = {value.name: value for value in graph.inputs}
     for item in inputs.inputs:
         by_name[item.name].shape = ir.Shape(item.shape)
+    inputs = inputs.with_graph(model, scratch)
     shapes = probe(model, inputs, scratch)
     if prepare_spectra(model, shapes):
         shapes = probe(model, inputs, scratch)

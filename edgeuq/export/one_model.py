@@ -11,6 +11,7 @@ from edgeuq.bundle import Bundle, Precision
 from edgeuq.export.assembly import finish_bundle, write_bundle
 from edgeuq.export.assumptions import Assumption
 from edgeuq.export.conversion import Converted, convert, reduce_precision
+from edgeuq.export.estimator_parity import compare_with_estimator, is_ordinary
 from edgeuq.export.modalities import plan_inputs
 from edgeuq.export.modalities.plan import InputEvidence
 from edgeuq.export.parity import mask_parity_error, parity_error
@@ -18,6 +19,7 @@ from edgeuq.export.precision import judge_precision
 from edgeuq.export.preprocess_file import Declared
 from edgeuq.export.site_selection import SamplingChoice
 from edgeuq.export.sources import Model, Source, load_source
+from edgeuq.export.sources.estimators import is_estimator, load_estimator
 from edgeuq.export.static_int8 import Fixed, fix_what_holds, real_rows
 from edgeuq.export.tasks import plan_output
 from edgeuq.export.tasks.plan import OutputEvidence, output_width
@@ -61,13 +63,16 @@ def export_model(
     given: Model, options: ExportOptions, folder: Path, scratch: Path, show: ShowStep
 ) -> ExportedModel:
     show("Loading the model", None)
-    source = load_source(
-        given,
-        code=options.code,
-        model=options.model,
-        weights=options.weights,
-        trust_pickle=options.trust_pickle,
-    )
+    if is_estimator(given):
+        source = load_estimator(given, options.example, scratch)
+    else:
+        source = load_source(
+            given,
+            code=options.code,
+            model=options.model,
+            weights=options.weights,
+            trust_pickle=options.trust_pickle,
+        )
     model = _runnable(source, options.wanted, scratch)
     given_inputs = InputEvidence(
         model, source, options.declared, options.tokenizer, options.example, options.reading
@@ -88,7 +93,7 @@ def export_model(
                 graph=graph,
                 shapes=shapes,
                 seen=seen,
-                kind=options.output_kind,
+                kind=options.output_kind or source.output_kind or model.output_kind,
                 labels=options.labels,
                 config=source.config,
                 stored_labels=source.labels or model.labels,
@@ -102,10 +107,15 @@ def export_model(
 
     show("Checking against the source", None)
     precision, blueprint = options.precision, converted.blueprint
+    inputs = blueprint.inputs
     full_folder = folder if precision == "fp32" else Path(tempfile.mkdtemp(dir=scratch))
     engine = full = write_bundle(full_folder, converted.model, converted.shapes, blueprint, "fp32")
     checks = _verify(full, model, converted)
+    if source.estimator is not None:
+        checks |= compare_with_estimator(source.estimator, full, blueprint.outputs)
     fixed = Fixed(converted)
+    if rows is not None and (table := full.bundle.manifest.table):
+        rows = rows[is_ordinary(rows, table)]
     if precision == "int8":
         real = partial(real_rows, given_inputs, inputs, rows)
         fixed = fix_what_holds(converted, full, real, scratch, show)

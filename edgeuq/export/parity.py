@@ -15,8 +15,9 @@ from edgeuq.spelling import option
 from edgeuq.uncertainty.samplers import SAMPLERS, Sampling
 
 # As a share of the largest output: float32 rounding through a deep model stays ten times below.
-_TOLERANCE = 2e-4
+TOLERANCE = 2e-4
 _LONGEST_CHECK = 1024
+_FAR = 1000
 _MASKED = Sampling("mc", k=2)
 _FIXED_SIZE = "A size may be fixed in its graph, or its forward may branch on a size or a value."
 
@@ -47,7 +48,7 @@ def parity_error(
             found = outputs.as_source(run_bundle(engine, probe)[:, 0])
         except EdgeuqError as error:
             cause = first_line(error.__cause__ or error)
-            raise _refusal(f"it fails on {_size(probe)} ({cause})", _FIXED_SIZE) from error
+            raise refusal(f"it fails on {_size(probe)} ({cause})", _FIXED_SIZE) from error
         results.append((f"{_size(probe)}, with dropout off", found, expected))
     _check_rows_alone(engine, inputs)
     return _largest_difference(results, _FIXED_SIZE)
@@ -86,13 +87,33 @@ def _cases(inputs: InputPlan) -> Iterator[Probe]:
 
 
 def _check_rows_alone(engine: Engine, inputs: InputPlan) -> None:
+    """Among rows like it, and as a faint row beside a strong one: a floor or a scale that is
+    taken from the whole batch shows only then."""
     probe = inputs.generate(2, 9, 14)
-    first = Probe(1, probe.tokens, {name: array[:1] for name, array in probe.feed.items()})
-    _largest_difference(
-        [("a row alone and in a batch", run_bundle(engine, first), run_bundle(engine, probe)[:1])],
-        "The model mixes the rows of a batch, or draws random numbers; a row's result must "
-        "depend on that row alone.",
-    )
+    values = [item.name for item in inputs.inputs if item.role == "values"]
+    for first, second in ((1, 1), (1, _FAR), (1 / _FAR, _FAR), (1, 0)):
+        feed = dict(probe.feed)
+        for name in values:
+            feed[name] = np.stack([_scaled(feed[name][0], first), _scaled(feed[name][1], second)])
+        alone = Probe(1, probe.tokens, {name: array[:1] for name, array in feed.items()})
+        expected = run_bundle(engine, alone)
+        if first == 1 or np.isfinite(expected).all():
+            found = run_bundle(engine, Probe(2, probe.tokens, feed))[:1]
+            _largest_difference(
+                [("a row alone and in a batch", found, expected)],
+                "The model mixes the rows of a batch, or draws random numbers; a row's result "
+                "must depend on that row alone. Take any maximum or mean within each row, as "
+                "torchaudio's decibels do once the input is [batch, 1, samples].",
+            )
+        if not values:
+            return
+
+
+def _scaled(row: Array, factor: float) -> Array:
+    """Whole numbers may be categories, so they stay, unless they are pixels."""
+    if row.dtype == np.uint8 and row.ndim > 1:
+        return np.asarray(np.clip(row * float(factor) + (factor > 1) * 255, 0, 255), np.uint8)
+    return np.where(row % 1 != 0, row * factor, row).astype(row.dtype)
 
 
 def _largest_difference(results: list[tuple[str, Array, Array]], remedy: str) -> float:
@@ -101,21 +122,21 @@ def _largest_difference(results: list[tuple[str, Array, Array]], remedy: str) ->
             "The source model's output is not finite on made-up inputs. Check its weights, or add "
             f"{option('--example')} with real rows."
         )
-    allowed = 1e-6 + _TOLERANCE * max(float(np.abs(expected).max()) for _, _, expected in results)
+    allowed = 1e-6 + TOLERANCE * max(float(np.abs(expected).max()) for _, _, expected in results)
     differences = []
     for case, found, expected in results:
         same_shape = found.shape == expected.shape
         differences.append(float(np.abs(found - expected).max()) if same_shape else np.inf)
         if not differences[-1] <= allowed:
-            raise _refusal(f"the outputs differ by {differences[-1]:.2g} for {case}", remedy)
+            raise refusal(f"the outputs differ by {differences[-1]:.2g} for {case}", remedy)
     return max(differences)
 
 
 def preprocessing_differs(step: str, origin: str, case: str, remedy: str) -> EdgeuqError:
-    return _refusal(f"its {step} differs from that of {origin}, on {case}", remedy)
+    return refusal(f"its {step} differs from that of {origin}, on {case}", remedy)
 
 
-def _refusal(cause: str, remedy: str) -> EdgeuqError:
+def refusal(cause: str, remedy: str) -> EdgeuqError:
     return EdgeuqError(f"The export failed its check, so no bundle was written: {cause}. {remedy}")
 
 

@@ -18,6 +18,7 @@ from edgeuq.export.one_model import ExportedModel, ExportOptions, export_model
 from edgeuq.export.preprocess_file import PreprocessArgument, read_declared
 from edgeuq.export.site_selection import SamplingChoice
 from edgeuq.export.sources import Model
+from edgeuq.export.sources.estimators import is_estimator
 from edgeuq.export.sources.files import model_name
 from edgeuq.export.sources.libraries import quiet
 from edgeuq.export.sources.vision import TORCHVISION
@@ -41,6 +42,8 @@ class ExportResult:
     frozen: dict[str, str]  # every other site, with the reason
     choices: tuple[SamplingChoice, ...]  # what each value of `sample` would cost
     assumed: tuple[str, ...] = ()  # each guess that it made, with the argument that changes it
+    compared_rows: int = 0  # of `example`, with the results of a fitted estimator's library
+    rounded_rows: int = 0  # how many of those differ by more than 1e-5
 
 
 def export(
@@ -64,12 +67,14 @@ def export(
     reading: ReadOptions | None = None,
     on_progress: ShowStep = lambda step, fraction: None,
 ) -> ExportResult:
-    """Write a bundle for a live module, a file, a folder or a hub id; several make an ensemble.
+    """Write a bundle for a live model, a file, a folder or a hub id; several make an ensemble.
 
     Each argument is the flag of `edgeuq export` with the same name. `example` may also be
     tensors or a list of rows, and `preprocess` a dict. Where a flag takes names with commas
     between them, as `--labels` does, the argument also takes a list. A live module comes back
-    unchanged. A bundle that does not match its source is not written.
+    unchanged. A fitted model of scikit-learn, XGBoost, LightGBM or CatBoost needs a data frame or
+    an array as `example`, and the `trees` extra. A bundle that
+    does not match its source is not written.
     """
     sources = _sources(source)
     if precision not in get_args(Precision):
@@ -120,6 +125,8 @@ def export(
         frozen={site.name: site.frozen for site in sites if site.frozen is not None},
         choices=tuple(members[0].choices),
         assumed=tuple(dict.fromkeys(str(a) for member in members for a in member.assumed)),
+        compared_rows=int(manifest.checks.get("compared_rows", 0)),
+        rounded_rows=int(manifest.checks.get("rounded_rows", 0)),
     )
 
 
@@ -128,10 +135,11 @@ def _sources(source: Any) -> list[Model]:
     if not sources:
         raise OptionError("There is no model to export. Give one, or several for an ensemble.")
     for each in sources:
-        if not isinstance(each, str | os.PathLike | torch.nn.Module):
+        if not isinstance(each, str | os.PathLike | torch.nn.Module) and not is_estimator(each):
             raise OptionError(
-                f"Cannot export this {type(each).__name__}. Give an nn.Module, a path or a hub id; "
-                "load a state_dict into its module first."
+                f"Cannot export this {type(each).__name__}. Give an nn.Module, a path or a hub id, "
+                "or a fitted model of scikit-learn, XGBoost, LightGBM or CatBoost; load a "
+                "state_dict into its module first."
             )
     return sources
 
@@ -163,14 +171,20 @@ def _default_name(sources: Sequence[Model]) -> str:
     source, *others = sources
     if others:
         return "ensemble" + SUFFIX
-    if isinstance(source, torch.nn.Module):
+    if not isinstance(source, str | os.PathLike):
         return type(source).__name__.lower() + SUFFIX
     path = Path(os.path.abspath(source))  # noqa: PTH100 (a link keeps its own name)
     return model_name(path).removeprefix(TORCHVISION) + SUFFIX
 
 
 def _notes(manifest: Manifest, add_dropout: float | None) -> Iterator[str]:
-    if manifest.heads.keys() == {"softmax"}:
+    if rounded := manifest.checks.get("rounded_rows"):
+        yield (
+            f"{rounded:,.0f} of {manifest.checks['compared_rows']:,.0f} example rows differ "
+            "from the library's results by more than 1e-5, since float32 rounds a value, as "
+            "across a split."
+        )
+    if manifest.heads.keys() == {"softmax"} and manifest.encoders[0].views:  # trees have none
         yield (
             f"The model has no dropout to sample, so {option('--method', 'mc')} is not available. "
             "Add another method with `edgeuq fit`, or export with --add-dropout RATE."

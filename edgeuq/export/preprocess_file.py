@@ -16,15 +16,28 @@ from edgeuq.spelling import option
 
 PreprocessArgument = str | os.PathLike[str] | Mapping[str, Any] | None
 Keys = TypeVar("Keys")
+Scale = float | tuple[float, ...]
 
 
 @dataclass(frozen=True, kw_only=True)
 class TargetKeys:
-    target_mean: float | None = None
-    target_std: float | None = None
+    target_mean: Scale | None = None
+    target_std: Scale | None = None
 
     def __post_init__(self) -> None:
         require_positive(self.target_std)
+
+    def scaling(self, targets: int) -> tuple[Scale, Scale]:
+        """The mean and the std, each for all targets or for every one."""
+
+        def own(scale: Scale) -> Scale:
+            if isinstance(scale, tuple) and len(scale) not in (1, targets):
+                raise preprocess_fault(
+                    f"scales {len(scale)} targets, and the model has {targets}", "Correct it"
+                )
+            return scale[0] if isinstance(scale, tuple) and len(scale) == 1 else scale
+
+        return own(self.target_mean or 0.0), own(self.target_std or 1.0)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -97,7 +110,7 @@ def read_declared(argument: PreprocessArgument, known: Iterable[type]) -> Declar
     return declared
 
 
-def require_positive(*sizes: float | tuple[int, ...] | None) -> None:
+def require_positive(*sizes: Scale | None) -> None:
     if any(size is not None and np.min(size) <= 0 for size in sizes):
         raise preprocess_fault("has a size, length or scale that is not positive", "Correct it")
 

@@ -1,15 +1,27 @@
 """From known rows' views to a `Novelty`: class means and a shrunk covariance for each view."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 import numpy as np
 
 from edgeuq.arrays import Array
+from edgeuq.fit.mixes import fit_mixes
+from edgeuq.modalities.statistics import InputStatistics
 from edgeuq.runtime.engine import Method
 from edgeuq.tasks import OUTPUT_KINDS
 from edgeuq.uncertainty.distributions import normal_scores
 from edgeuq.uncertainty.groups import numbered
-from edgeuq.uncertainty.novelty import INPUT, Clusters, Novelty, Ranges, combine, rank_table
+from edgeuq.uncertainty.mixes import GAPS_BELOW
+from edgeuq.uncertainty.novelty import (
+    INPUT,
+    Clusters,
+    Novelty,
+    Ranges,
+    combine,
+    rank_table,
+    without_gaps,
+)
 from edgeuq.uncertainty.summary import Draws
 
 _LEAST_SPREAD = 1e-3  # so that a view in which nothing varies does not magnify rounding errors
@@ -43,29 +55,58 @@ def fit_distances(
     classes: Array,
     held_out: Mapping[str, Array],
     measures: Mapping[str, Array],
+    statistics: InputStatistics | None = None,
 ) -> Novelty:
-    """Views are [rows, width], and `INPUT` may be among them.
+    """Views are [rows, width], and `INPUT` may be among them, as `statistics` gave it.
 
     `classes` comes from `clusters_of`. `measures` has each method's default measure on the
     held-out rows.
     """
     known = {name: rows[classes != _LEFT_OUT] for name, rows in known.items()}
-    classes = classes[classes != _LEFT_OUT]
+    classes, given = classes[classes != _LEFT_OUT], held_out
     views = {name: fit_clusters(rows, classes) for name, rows in known.items() if name != INPUT}
+    categories, mixes = list(statistics.categories) if statistics else [], None
+    if not views or (statistics and statistics.is_mixed):
+        mixes, medians = fit_mixes(known[INPUT], categories), _medians(known[INPUT])
+        known[INPUT] = without_gaps(known[INPUT], medians)
+        held_out = {**held_out, INPUT: without_gaps(held_out[INPUT], medians)}
+        views = views or {INPUT: _clusters_of_numbers(known[INPUT], classes, categories)}
     logs = [clusters.log_distance(held_out[name]) for name, clusters in views.items()]
     spreads = np.array([max(values.std(), _LEAST_SPREAD) for values in logs])
     distances, ranges = combine(logs, spreads), None
     if INPUT in known and known[INPUT].size:
-        ranges = _on_scale_of(distances, fit_ranges(known[INPUT]), held_out[INPUT])
-        distances = np.maximum(distances, ranges.distance(held_out[INPUT]))
-    return Novelty(
+        ranges = fit_ranges(known[INPUT])
+        ranges.slopes[:, categories] = 0  # codes have no order
+        slope, offset = _scale_of(distances, ranges.distance(held_out[INPUT]))
+        ranges = Ranges(medians=ranges.medians, slopes=ranges.slopes * slope, offset=offset)
+    if mixes:
+        slope, offset = _scale_of(distances, mixes.distance(given[INPUT]))
+        mixes = replace(mixes, distances=mixes.distances * slope + offset)
+    fit = Novelty(
         views=views,
         spreads=spreads,
         ranks=rank_table(distances),
         measure_ranks={method: rank_table(values) for method, values in measures.items()},
         ranges=ranges,
+        mixes=mixes,
         held_out_rows=len(distances),
     )
+    return replace(fit, ranks=rank_table(fit.distance(given)))
+
+
+def _medians(statistics: Array) -> Array:
+    present = (column[column > GAPS_BELOW] for column in statistics.T)
+    return np.array([np.median(each) if len(each) else 0.0 for each in present])
+
+
+def _clusters_of_numbers(statistics: Array, classes: Array, categories: list[int]) -> Clusters:
+    """A model without features, as trees are, has its standardised columns for a view."""
+    mean, std = statistics.mean(axis=0, dtype=np.float64), statistics.std(axis=0, dtype=np.float64)
+    weights = np.divide(1, std, out=np.zeros_like(std), where=std > 1e-6 * np.abs(mean))
+    weights[categories] = 0
+    clusters = fit_clusters((statistics - mean) * weights, classes)
+    whitening = (clusters.whitening * weights).astype(np.float32)
+    return Clusters(mean.astype(np.float32), whitening, clusters.centres)
 
 
 def fit_ranges(statistics: Array) -> Ranges:
@@ -87,16 +128,16 @@ def fit_ranges(statistics: Array) -> Ranges:
     return Ranges(medians=medians, slopes=1 / np.maximum(reach, least).clip(1e-20))
 
 
-def _on_scale_of(distances: Array, ranges: Ranges, statistics: Array) -> Ranges:
-    """The two distances agree on what is far. Nearer in, the input's falls away twice as fast.
+def _scale_of(distances: Array, own: Array) -> tuple[float, float]:
+    """A slope and an offset by which the input's distance agrees with the views' on what is far.
 
-    So it decides only for unusual rows, and leaves the order of ordinary ones to the views.
+    Nearer in, it falls away twice as fast. So it decides only for unusual rows, and leaves the
+    order of ordinary ones to the views.
     """
     usual, far = np.quantile(distances, [0.5, _FAR])
-    own_usual, own_far = np.quantile(ranges.distance(statistics), [0.5, _FAR])
+    own_usual, own_far = np.quantile(own, [0.5, _FAR])
     slope = 2 * max(far - usual, 1.0) / max(own_far - own_usual, 0.25)
-    offset = float(far - slope * max(own_far, 1.0))
-    return Ranges(medians=ranges.medians, slopes=ranges.slopes * slope, offset=offset)
+    return slope, float(far - slope * max(own_far, 1.0))
 
 
 def shrunk_covariance(residuals: Array) -> Array:

@@ -15,6 +15,7 @@ from edgeuq.fit.exits.novelty import (
     packed,
     store_novelty,
 )
+from edgeuq.limits import WIDEST_TABLE
 from edgeuq.runtime import fitted_parts
 from edgeuq.runtime.early_exit import EveryExitEngine
 from edgeuq.runtime.encoded import EncodedRows, hashes_of
@@ -73,12 +74,13 @@ def fit_novelty(
     """
     opened = open_snapshot(bundle)
     target = check_output(opened, output, force)
-    if not (views := tuple(opened.manifest.encoders[0].views)):
+    engine = open_engine(opened, LoadOptions(device, threads, max_batch_tokens))
+    views, statistics = tuple(opened.manifest.encoders[0].views), engine.prepare.statistics
+    if not views and not (statistics.are_own_values and statistics.width <= WIDEST_TABLE):
         raise OptionError(
             f"{opened.name} offers no features to measure novelty on. Export a model that ends "
-            "in a linear layer."
+            f"in a linear layer, or one that takes a table of up to {WIDEST_TABLE:,} columns."
         )
-    engine = open_engine(opened, LoadOptions(device, threads, max_batch_tokens))
     known, held_out, is_new = _read(engine, data, holdout, groups, reading)
     views += (INPUT,)
     own_views, guards_exits = views, _can_guard_exits(opened, known, held_out)
@@ -99,11 +101,12 @@ def fit_novelty(
     measures = {
         name: default_measure(method, its_draws, labels)
         for name, method, its_draws in zip(measured, methods, drawn, strict=False)
+        if not opened.manifest.targets  # each of which has a measure of its own
     }
 
     on_progress("Fitting distances", None)
     own = {name: draws.views[name] for name in own_views}
-    fit = fit_distances(own, clusters, drawn[0].views, measures)
+    fit = fit_distances(own, clusters, drawn[0].views, measures, statistics)
     fit = fit.ranked(fit.distance(drawn[0].views), held_out.groups, len(drawn[0].cut))
     origin = origin_of_ranks(ranked_among, is_new)
     hashes = np.concatenate([fitted_on, ranked_among])
@@ -129,7 +132,7 @@ def fit_novelty(
         held_out_rows=len(held_out),
         classes=len(np.unique(classes)),
         labelled=known.labels is not None,
-        views={name: len(clusters.mean) for name, clusters in fit.views.items()},
+        views={name: width for name, width in fit.reads.items() if name != INPUT},
         statistics=fit.reads.get(INPUT, 0),
         exits=len(at_exits.by_exit) - 1 if guards_exits else 0,
     )

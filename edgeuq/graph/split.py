@@ -27,7 +27,10 @@ class Split:
 
 
 def split(model: ir.Model, sampled: Collection[str], shapes: Shapes) -> Split:
-    """The head is everything downstream of the sampled sites; with none, the last layer."""
+    """The head is everything downstream of the sampled sites; with none, the last layer.
+
+    A model without layers, as trees are, is all head.
+    """
     graph = model.graph
     head_nodes, features = crossing(graph, _first_nodes(graph, sampled), shapes)
     head_outputs = [value for value in graph.outputs if value.producer() in head_nodes]
@@ -106,7 +109,7 @@ def _joined(encoder: ir.Model, head: ir.Model) -> ir.Model:
 
 def _first_nodes(graph: ir.Graph, sampled: Collection[str]) -> list[ir.Node]:
     sites = [node for node, mark in marked(graph).items() if mark.name in sampled]
-    return [*(sites or weighted_layers(graph)[-1:]), producer(graph.outputs[0])]
+    return [*(sites or weighted_layers(graph)[-1:] or graph), producer(graph.outputs[0])]
 
 
 def _footprint(nodes: Iterable[ir.Node], shapes: Shapes) -> tuple[int, bool]:

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from edgeuq.arrays import Array
+from edgeuq.uncertainty.mixes import GAP, LARGEST
 
-LARGEST = 1e12  # so that sums of squares fit in float32
 ROUNDING = 1e-8  # of a signal's variance: any less roughness is only that of its numbers
 SHORTEST_SIGNAL = 4
 USUAL_TOKENS = 8.0  # added to a text's own, so that one word cannot make a large share
@@ -61,12 +61,13 @@ class Signals(Reading):
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class OwnValues(Reading):
-    """Each number of a row, where each is a channel of its own."""
+    """Each number of a row, where each is a channel of its own. A missing one is `GAP`."""
 
     width: int
 
     def __call__(self, feed: Mapping[str, Array]) -> Array:
-        return self.values(feed).reshape(-1, self.width)
+        values = self.values(feed).reshape(-1, self.width)
+        return np.fmax(values, GAP, out=values)
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -109,10 +110,16 @@ class InputStatistics:
     """From a batch of the model's inputs to float32 [rows, width]."""
 
     groups: tuple[Signals | OwnValues | Repeats | TokenShares, ...]
+    categories: tuple[int, ...] = ()  # the statistics that are codes
+    is_mixed: bool = False  # whether they are a table's, with categories or gaps
 
     @property
     def width(self) -> int:
         return sum(group.width for group in self.groups)
+
+    @property
+    def are_own_values(self) -> bool:
+        return any(isinstance(group, OwnValues) for group in self.groups)
 
     def __call__(self, feed: Mapping[str, Array]) -> Array:
         found = [group(feed) for group in self.groups]

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from edgeuq.errors import BadRowError, RowError
+from edgeuq.errors import BadRowError, BadRowsError, RowError
 from edgeuq.spelling import offering
 from edgeuq.tables import Inputs, ReadOptions
 from edgeuq.tables.columns import fold
@@ -18,12 +18,11 @@ from edgeuq.tables.table import Table, show_all
 _SCALARS = (str, bytes, bytearray, os.PathLike)
 
 
-class SomeRowsBad(BadRowError):
-    """Reads as the first bad row's error. It also holds every other's, and the good rows."""
+class SomeRowsBad(BadRowsError):
+    """It also holds the good rows."""
 
     def __init__(self, reasons: Mapping[int, str], good: Inputs) -> None:
-        super().__init__(min(reasons), reasons[min(reasons)])
-        self.reasons = reasons
+        super().__init__(reasons)
         self.good = good
 
 
@@ -91,6 +90,7 @@ def as_named(values: Any, known: Collection[str] | None) -> Named | None:
     if isinstance(values, Mapping):
         return _of_mapping(values)
     if (keys := getattr(values, "column_names", getattr(values, "columns", None))) is not None:
+        keys = keys.tolist() if hasattr(keys, "tolist") else keys  # pandas iterates slowly
         return Named(list(keys), values) if isinstance(keys, Iterable) else None
     if (row := _as_row(values, known)) is not None:
         return Named(list(values.index) if hasattr(values, "iloc") else list(row), row, True)

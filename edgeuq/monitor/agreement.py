@@ -9,14 +9,21 @@ import numpy as np
 from edgeuq.arrays import Array
 from edgeuq.errors import OptionError
 from edgeuq.monitor.logs import Record, is_blank
-from edgeuq.monitor.tasks import WATCHES, Fields, surely_above, surely_below
+from edgeuq.monitor.tasks import (
+    WATCHES,
+    Fields,
+    in_any_target,
+    surely_above,
+    surely_below,
+    width_sides,
+)
 from edgeuq.runtime.plan import ResultRules
 from edgeuq.spelling import option
-from edgeuq.uncertainty.limits import CUT
+from edgeuq.uncertainty.limits import CUT, NOVEL
 from edgeuq.uncertainty.scores import Scores
 
 _RESULT_FIELDS = inspect.get_annotations(Scores).keys()
-_LIMITS = ("--max-error", "--max-miss", "--max-novelty")
+_LIMITS = ("--max-error", "--max-miss", "--max-novelty", "--max-width")
 # Any other field comes with the method, or with a fit.
 _FLAGS_OF_FIELD = {
     **dict.fromkeys(("set", "lower", "upper"), ("--coverage",)),
@@ -26,12 +33,16 @@ _FLAGS_OF_FIELD = {
 _MAY_BE_DROPPED = {"probabilities", "defer_reason"}  # for its size, and for being null
 
 
-def check_names(records: Sequence[Record], rows: Array, template: Fields) -> None:
+def check_names(
+    records: Sequence[Record], rows: Array, template: Fields, targets: Sequence[str]
+) -> None:
     checked = set()
     for record, row in zip(records, rows.tolist(), strict=True):
         if (names := tuple(record)) in checked:
             continue
         checked.add(names)
+        record = _with_whole_fields(record, targets)
+        names = tuple(record)
         if "prediction" not in record:
             raise OptionError(
                 f"Row {row} is not a result: it has no `prediction`. Give what `edgeuq score` "
@@ -52,6 +63,12 @@ def check_names(records: Sequence[Record], rows: Array, template: Fields) -> Non
                     "a `fit novelty`, unlike this bundle. Name the bundle as it was then."
                 )
             raise misfit(row, has, _FLAGS_OF_FIELD.get(name, ("--method", "--raw")))
+
+
+def _with_whole_fields(record: Record, targets: Sequence[str]) -> Record:
+    """In CSV, a field of several targets is a column for each. The first then stands for it."""
+    whole = {f"{name}_{target}": name for name in _RESULT_FIELDS for target in targets[:1]}
+    return {whole.get(name, name): cell for name, cell in record.items()}
 
 
 def check_values(fields: Fields, rows: Array, rules: ResultRules) -> None:
@@ -76,7 +93,7 @@ def _tests(fields: Fields, rules: ResultRules) -> Iterator[tuple[Array, str, Seq
         yield otherwise, "is calibrated in another way", ("--raw", "--method")
     if rules.measure:
         stated, own = fields["uncertainty"], fields[rules.measure]
-        otherwise = surely_above(stated, own) | surely_below(stated, own)
+        otherwise = in_any_target(surely_above(stated, own) | surely_below(stated, own))
         yield otherwise, f"has an `uncertainty` that is not its `{rules.measure}`", ("--measure",)
     if rules.cover:
         otherwise = watch.covered_otherwise(
@@ -103,7 +120,12 @@ def _deferred_otherwise(fields: Fields, rules: ResultRules) -> Array:
         tests["may-miss"] = np.asarray(above.any(axis=1)), np.asarray(below.all(axis=1))
     if deferral.uncertain_above is not None:
         tests["uncertain"] = _sides(fields["uncertainty"], deferral.uncertain_above)
-    is_undecided = (reasons != CUT) | (not deferral.defers_cut)  # no other field shows a cut
+    if rules.cover and rules.cover.widest is not None:
+        tests["too-wide"] = width_sides(fields, rules.cover.widest)
+    # No other field shows a cut, or an unknown category.
+    is_undecided = (reasons != CUT) | (not deferral.defers_cut)
+    if NOVEL not in tests and (table := rules.bundle.manifest.table) and table.cells.categories:
+        is_undecided &= reasons != NOVEL
     otherwise = fields["defer"] != reasons.astype(bool)
     for reason, (applies, cannot) in tests.items():
         otherwise |= is_undecided & np.where(reasons == reason, cannot, applies)

@@ -60,7 +60,8 @@ def subjects_of(rules: ResultRules, fit: Calibration, reference: Reference) -> l
         elif novelty:
             roughly = [_of_gross_novelty()]
     risk = _RISK / (len(marks) + bool(len(profile.answers)))
-    subjects = [_of_number(name, table, rows, risk) for name, (table, rows) in marks.items()]
+    targets = rules.bundle.manifest.targets
+    subjects = [_of_number(name, *own, risk, targets) for name, own in marks.items()]
     if len(profile.answers):
         subjects.append(_of_answers(rules, profile.answers, reference.rows, risk))
     return [*roughly, *subjects, *_of_coverage(rules, fit), *_of_limits(rules)]
@@ -79,7 +80,10 @@ def _of_gross_novelty() -> Subject:
     )
 
 
-def _of_number(field: str, marks: Array, rows: int, risk: float) -> Subject:
+def _of_number(key: str, marks: Array, rows: int, risk: float, targets: Sequence[str]) -> Subject:
+    field, _, place = key.partition(".")
+    of_target = f" of {targets[int(place)]!r}" if place else ""
+    column = int(place) if place else 0
     sides, cuts, counts = marks
     bounds = highest_rates(counts, rows, risk / len(counts))
     what = "confidence" if field == "least_confidence" else field
@@ -91,17 +95,17 @@ def _of_number(field: str, marks: Array, rows: int, risk: float) -> Subject:
         rises, shown = (side > 0, cut) if what == field else (side < 0, 1 - cut)
         events.append(
             _in_reference(
-                f"The {what} {'rose' if rises else 'fell'}",
+                f"The {what}{of_target} {'rose' if rises else 'fell'}",
                 f"had a {what} {'above' if rises else 'under'} {shown:,.{min(decimals, 12)}f}",
                 Condition(int(side), level=float(cut), expected=float(count / rows)),
                 bound,
             )
         )
     return Subject(
-        what,
-        what.capitalize(),
+        f"{what}_{targets[column]}" if place else what,
+        what.capitalize() + of_target,
         events,
-        lambda fields, _: sides * fields[field][:, None] > sides * cuts,
+        lambda fields, _: sides * np.atleast_2d(fields[field].T)[column, :, None] > sides * cuts,
     )
 
 
@@ -137,6 +141,15 @@ def _of_coverage(rules: ResultRules, fit: Calibration) -> Iterator[Subject]:
     labels, task = rules.bundle.manifest.labels, rules.bundle.manifest.task
     watch = WATCHES[task.name]
     counts, allowed = watch.coverage_rows(fit, labels), 1 - coverage
+    widest = rules.deferral.widest_spans if rules.deferral else None
+    if widest is not None and fit.spans is not None:
+        counts = np.array([np.count_nonzero((fit.spans <= widest).all(axis=1))])
+    rows_watched = "labelled rows" if widest is None else "accepted rows with a label"
+
+    def uncovered(fields: Fields, truth: Array) -> Array:
+        shares = watch.uncovered(fields, truth, fit.per_class)
+        return shares if widest is None else np.where(fields["defer"][:, None], np.nan, shares)
+
     bounds = {}
     for rows in set(counts.tolist()):
         beyond = np.array([rows - conformal_rank(rows, coverage)])
@@ -149,7 +162,7 @@ def _of_coverage(rules: ResultRules, fit: Calibration) -> Iterator[Subject]:
             f"where a coverage of {coverage} allows {share_text(allowed)}",
             Condition(1, labels[at] if fit.per_class else None, float(coverage), float(allowed)),
             max(bounds[rows], allowed),
-            f"labelled rows of {labels[at]!r}" if fit.per_class else "labelled rows",
+            f"labelled rows of {labels[at]!r}" if fit.per_class else rows_watched,
         )
         for at, rows in enumerate(counts.tolist())
     ]
@@ -157,7 +170,7 @@ def _of_coverage(rules: ResultRules, fit: Calibration) -> Iterator[Subject]:
         "coverage",
         "Rows that are not covered",
         events,
-        lambda fields, truth: watch.uncovered(fields, truth, fit.per_class),
+        uncovered,
         needs_labels=True,
         drawn=_commonest(counts),
     )

@@ -132,7 +132,8 @@ def _csv(
 
 
 def _is_header(cells: list[str]) -> bool:
-    return "prediction" in cells or {"row", "error"} <= {*cells}
+    has_targets = "row" in cells and any(cell.startswith("prediction_") for cell in cells)
+    return "prediction" in cells or has_targets or {"row", "error"} <= {*cells}
 
 
 class _PassedOver:
@@ -177,7 +178,10 @@ def is_blank(cell: Any) -> bool:
 
 
 def is_error(record: Record) -> bool:
-    return not is_blank(record.get("error")) and is_blank(record.get("prediction"))
+    if is_blank(record.get("error")):
+        return False
+    own = (cell for name, cell in record.items() if str(name).partition("_")[0] == "prediction")
+    return is_blank(record["prediction"]) if "prediction" in record else all(map(is_blank, own))
 
 
 class ResultReader:
@@ -193,6 +197,8 @@ class ResultReader:
             cells = [record.get(name) for record in records]
             if empty.ndim == 2 and empty.dtype != bool:
                 fields[name] = self._by_label(name, records, rows)
+                if name != "probabilities":  # of targets, none of which is ever left out
+                    _numbers(name, fields[name].ravel().tolist(), rows.repeat(len(self._labels)))
             elif empty.ndim == 2:
                 fields[name] = self._label_lists(_each(_as_list, name, cells, rows), rows)
             elif empty.dtype.kind == "U":

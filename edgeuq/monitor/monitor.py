@@ -17,7 +17,7 @@ from edgeuq.bundle import BundlePath, open_bundle
 from edgeuq.errors import OptionError, RowError, holding_warnings, warn
 from edgeuq.limits import FALSE_ALARM_EVERY
 from edgeuq.monitor import agreement
-from edgeuq.monitor.logs import Record, ResultReader, is_error, read_results, read_unread
+from edgeuq.monitor.logs import Record, ResultReader, is_blank, is_error, read_results, read_unread
 from edgeuq.monitor.state import (
     Alarm,
     Bookmark,
@@ -238,6 +238,14 @@ class Monitor:
                 f"no promise has been tested. Check {option('--label-column')}."
             )
 
+    def _label_of(self, record: Record) -> Any:
+        """The name of any one of several targets stands for the columns of them all."""
+        targets = self._rules.bundle.manifest.targets
+        if self._label_column not in targets:
+            return record.get(self._label_column or "")
+        cells = [record.get(name) for name in targets]
+        return None if any(map(is_blank, cells)) else cells
+
     def _take(
         self,
         records: Sequence[Record],
@@ -250,11 +258,11 @@ class Monitor:
             if not isinstance(record, Mapping):
                 raise RowError(f"Row {row}: {show(record)} is not a result. Pass dicts.", row)
         if labels is None:
-            labels = [r.get(self._label_column) for r in records] if self._label_column else []
+            labels = list(map(self._label_of, records)) if self._label_column else []
         failed = np.array([is_error(record) for record in records], bool)
         chosen &= ~failed
         results, rows = list(compress(records, chosen)), rows[chosen]
-        agreement.check_names(results, rows, self._template)
+        agreement.check_names(results, rows, self._template, self._rules.bundle.manifest.targets)
         fields = self._reader.fields(results, rows)
         agreement.check_values(fields, rows, self._rules)
         labelled, truth = self._reader.truth(list(compress(labels, chosen)), rows)

@@ -58,6 +58,18 @@ def surely_below(values: Array, limit: Array | float) -> Array:
     return surely_above(-values, -limit)
 
 
+def in_any_target(found: Array) -> Array:
+    return np.asarray(found.any(axis=1) if found.ndim > 1 else found)
+
+
+def width_sides(fields: Fields, widest: Array) -> tuple[Array, Array]:
+    """The rows with an interval that is surely too wide, and those that surely have none."""
+    width, slack = fields["upper"] - fields["lower"], _WRITTEN * np.abs(fields["prediction"])
+    widest = np.minimum(widest, np.finfo(np.float32).max)
+    may_be_wide = ~surely_below(width + slack, widest)
+    return in_any_target(surely_above(width - slack, widest)), ~in_any_target(may_be_wide)
+
+
 class LabelsWatch:
     """What the tasks share whose answers are labels."""
 
@@ -158,18 +170,20 @@ class ValueWatch:
         return np.array([len(fit.nonconformity)])
 
     def uncovered(self, fields: Fields, truth: Array, per_class: bool) -> Array:
-        return np.asarray((truth < fields["lower"]) | (truth > fields["upper"]), float)[:, None]
+        is_outside = in_any_target((truth < fields["lower"]) | (truth > fields["upper"]))
+        return is_outside.astype(float)[:, None]
 
     def covered_otherwise(
         self, fields: Fields, cover: Cover, output: Output, labels: Labels
     ) -> Array:
         size = np.abs(fields["prediction"])
-        reach = 2 * fields.get("std", np.zeros(len(size)))
+        reach = 2 * fields.get("std", np.zeros_like(size))
         if output.levels:
             reach = fields[f"q{output.levels[-1]}"] - fields[f"q{output.levels[0]}"]
         width, expected = fields["upper"] - fields["lower"], cover.limits * reach
         slack = _WRITTEN * (size + output.target_std) * (1 + cover.limits)
-        return surely_above(width, expected + slack) | surely_below(width, expected - slack)
+        is_wider = surely_above(width, expected + slack)
+        return in_any_target(is_wider | surely_below(width, expected - slack))
 
     def calibrated_otherwise(
         self, fields: Fields, calibrator: Array | None, output: Output
@@ -177,8 +191,8 @@ class ValueWatch:
         """Only a head that gives a bare value shows it: its noise is the calibrator itself."""
         if output.kind != "value" or calibrator is None:
             return np.zeros(len(fields["prediction"]), bool)
-        noise, expected = fields["aleatoric_std"], np.sqrt(calibrator[0])
-        return surely_above(noise, expected) | surely_below(noise, expected)
+        noise, expected = fields["aleatoric_std"], np.sqrt(calibrator)
+        return in_any_target(surely_above(noise, expected) | surely_below(noise, expected))
 
 
 WATCHES: dict[str, TaskWatch] = per_task(

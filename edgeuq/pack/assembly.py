@@ -1,5 +1,6 @@
 """The packed model, from the model's own inputs to the result fields."""
 
+import math
 from collections.abc import Mapping
 
 import numpy as np
@@ -8,7 +9,9 @@ from onnx_ir.passes import common as passes
 
 from edgeuq.errors import EdgeuqError, OptionError, warn
 from edgeuq.graph.edit import IR_VERSION, OPSET, prune
+from edgeuq.modalities.tabular import NumberSettings
 from edgeuq.pack.cascade import JoinedCascade
+from edgeuq.pack.cells import has_unseen_category, nan_for_bad_values
 from edgeuq.pack.engine import JoinedGraph, mask_bytes
 from edgeuq.pack.novelty import novelty_fields
 from edgeuq.pack.tasks import NODES_OF_KIND
@@ -18,7 +21,7 @@ from edgeuq.runtime.early_exit import StagedEngine, StagedMethod
 from edgeuq.runtime.plan import ScorePlan
 from edgeuq.spelling import option
 from edgeuq.uncertainty.exits import DISSENT, EXIT, ExitScales
-from edgeuq.uncertainty.limits import Deferral
+from edgeuq.uncertainty.limits import NOVEL, REASONS, Deferral
 from edgeuq.version import VERSION
 
 MAX_FILE_BYTES = 2**31 - 2**24  # protobuf's limit, less room for the nodes
@@ -101,22 +104,28 @@ def _warn_of_float32(model: ir.Model, plan: ScorePlan) -> None:
             "If the file does not load there, export the model in float32."
         )
     output = plan.method.head.output
-    step = float(np.spacing(np.float32(abs(output.target_mean))))
-    if step > _COARSEST_STEP * output.target_std:
-        warn(
-            f"Outputs are float32, which rounds values near {output.target_mean:g} to steps of "
-            f"{step:.2g}. For finer ones, export without the target's mean and add it yourself."
-        )
+    for mean, std in np.broadcast(output.target_mean, output.target_std):
+        if (step := float(np.spacing(np.float32(abs(mean))))) > _COARSEST_STEP * std:
+            warn(
+                f"Outputs are float32, which rounds values near {mean:g} to steps of {step:.2g}. "
+                "For finer ones, export without the target's mean and add it yourself."
+            )
 
 
 def add_outputs(graph: ir.Graph, draws: DrawNodes, plan: ScorePlan) -> None:
-    # `score` refuses a row whose samples are not finite. A graph cannot, so it marks the row.
-    zero_or_nan = (draws.samples * 0.0).sum(1, 2)
+    # `score` refuses some rows, as one whose samples are not finite. A graph marks them instead.
+    zero_or_nan, is_unseen = (draws.samples * 0.0).sum(1, 2), None
+    if isinstance(settings := plan.bundle.manifest.settings, NumberSettings):
+        inputs = [Term(draws.samples.build, value) for value in graph.inputs]
+        zero_or_nan = zero_or_nan + nan_for_bad_values(inputs, settings)
+        is_unseen = has_unseen_category(inputs, settings)
+    if is_unseen is not None and not plan.shows_unseen:
+        zero_or_nan = is_unseen.choose(math.nan, zero_or_nan)
     is_finite = zero_or_nan.op("Equal", 0.0)
     cleaned = DrawNodes(is_finite.choose(draws.samples, 0.0), draws.noise_free, draws.views)
     cleaned = _scaled(cleaned, plan.exit_scales) if plan.exit_scales else cleaned
     like = plan.no_scores().fields()
-    for name, term in _fields(cleaned, plan, list(like)).items():
+    for name, term in _fields(cleaned, plan, list(like), is_unseen).items():
         if any(name == value.name for value in graph.inputs):
             raise EdgeuqError(
                 f"Cannot pack a model with an input named {name!r}, which is also a result "
@@ -143,7 +152,9 @@ def _scaled(draws: DrawNodes, scales: ExitScales) -> DrawNodes:
     return DrawNodes(draws.samples * factors, draws.noise_free, draws.views, draws)
 
 
-def _fields(draws: DrawNodes, plan: ScorePlan, names: list[str]) -> dict[str, Term]:
+def _fields(
+    draws: DrawNodes, plan: ScorePlan, names: list[str], is_unseen: Term | None
+) -> dict[str, Term]:
     output = plan.method.head.output
     summary = NODES_OF_KIND[output.kind](
         draws, output, plan.calibrator, plan.raw_information, plan.keeps_prediction
@@ -151,7 +162,9 @@ def _fields(draws: DrawNodes, plan: ScorePlan, names: list[str]) -> dict[str, Te
     fields = {EXIT: draws.views[EXIT]} if EXIT in names else {}
     if plan.novelty:
         method, raw = plan.method.sampling.method, summary.uncalibrated
-        fields |= novelty_fields(plan.novelty, method, raw, plan.measures, plan.novelty_share)
+        fields |= novelty_fields(
+            plan.novelty, method, raw, plan.measures, plan.novelty_share, is_unseen
+        )
     if plan.cover:
         fields |= summary.covering(plan.cover)
     own = [name for name in names if name not in (*fields, "uncertainty", "defer", "defer_reason")]
@@ -163,6 +176,8 @@ def _fields(draws: DrawNodes, plan: ScorePlan, names: list[str]) -> dict[str, Te
         reason: Term | float = 0.0
         for place, test in reversed(list(zip(plan.deferral.reasons, failed, strict=True))):
             reason = fields["defer_reason"] = test.choose(float(place), reason)
+        if is_unseen is not None:
+            fields["defer_reason"] = is_unseen.choose(float(REASONS.index(NOVEL)), reason)
         fields["defer"] = fields["defer_reason"] > 0.0
     return {name: fields[name] for name in names}
 
@@ -183,6 +198,8 @@ def _failed_tests(
         failed.append(
             _is_above(fields["uncertainty"], as_reported(threshold) if is_lifted else threshold)
         )
+    if deferral.widest_spans is not None:
+        failed.append((summary.spans > deferral.widest_spans).cast().max(2) > 0.0)
     return failed
 
 

@@ -129,6 +129,7 @@ def describe(model: ir.Model, plan: ScorePlan, targets: Targets) -> dict[str, An
             "max_error": options.max_error and float(options.max_error),
             "max_miss": {manifest.labels[label]: limit for label, limit in misses.items()} or None,
             "max_novelty": options.max_novelty and float(options.max_novelty),
+            "max_width": dict(widths) if isinstance(widths := options.max_width, tuple) else widths,
         },
     }
 

@@ -12,7 +12,6 @@ import onnx_ir as ir
 
 from edgeuq.arrays import Array
 from edgeuq.modalities.statistics import (
-    LARGEST,
     ROUNDING,
     USUAL_TOKENS,
     InputStatistics,
@@ -25,14 +24,21 @@ from edgeuq.modalities.statistics import (
 from edgeuq.pack.tasks.summary import LEAST_LOG, SummaryNodes
 from edgeuq.pack.terms import Term
 from edgeuq.uncertainty.exits import NOVELTY_AT_EXIT, ExitNovelty
+from edgeuq.uncertainty.mixes import GAP, GAPS_BELOW, LARGEST, Mixes
 from edgeuq.uncertainty.novelty import FARTHEST, INPUT, Clusters, Novelty
 
 
 def novelty_fields(
-    fit: Novelty, method: str, raw: SummaryNodes, measures: tuple[str, ...], share: float
+    fit: Novelty,
+    method: str,
+    raw: SummaryNodes,
+    measures: tuple[str, ...],
+    share: float,
+    is_unseen: Term | None = None,
 ) -> dict[str, Term]:
     """`raw` has no calibrator, and the first of `measures` is the method's default."""
     novelty = novelty_rank(fit, raw.draws.views)
+    novelty = novelty if is_unseen is None else is_unseen.choose(1.0, novelty)
     if method not in fit.measure_ranks:
         return {"novelty": novelty}
     doubt = rank_of_log(raw.log_of(measures[0]), fit.measure_ranks[method])
@@ -43,6 +49,10 @@ def novelty_rank(fit: Novelty, views: Mapping[str, Term]) -> Term:
     """[batch, 1, 1]."""
     if isinstance(fit, ExitNovelty):
         return rank_of_log(views[NOVELTY_AT_EXIT].log(), fit.ranks)
+    given = views
+    if fit.mixes and fit.ranges:
+        filled = (views[INPUT] < GAPS_BELOW).choose(fit.ranges.medians, views[INPUT])
+        views = {**views, INPUT: filled}
     distances = (
         _log_distance(views[name], clusters) / float(spread)
         for (name, clusters), spread in zip(fit.views.items(), fit.spreads, strict=True)
@@ -53,7 +63,17 @@ def novelty_rank(fit: Novelty, views: Mapping[str, Term]) -> Term:
         above = views[INPUT] - ranges.medians
         steps = (above * -ranges.slopes[0]).at_least(above * ranges.slopes[1])
         combined = combined.at_least(steps.max(1) + ranges.offset)
+    if fit.mixes:
+        combined = combined.at_least(_distance_of_mixes(given[INPUT], fit.mixes))
     return rank_of_log(combined.op("Unsqueeze", [1]).log(), fit.ranks)
+
+
+def _distance_of_mixes(statistics: Term, mixes: Mixes) -> Term:
+    bins = (statistics.op("Unsqueeze", [2]) > mixes.edges).cast().sum(2).op("Flatten")
+    first, second, strides, starts = mixes.pairs.tolist()
+    bins = bins.cast(ir.DataType.INT64)
+    cells = bins.op("Gather", first, axis=1).op("Mul", strides) + bins.op("Gather", second, axis=1)
+    return bins.constant(mixes.distances).op("Gather", cells.op("Add", starts)).max(1)
 
 
 def _log_distance(features: Term, clusters: Clusters) -> Term:
@@ -93,7 +113,10 @@ def statistics_term(statistics: InputStatistics, inputs: Mapping[str, Term]) -> 
             case Signals():
                 terms += _signals(group, _values(group, given))
             case OwnValues():
-                terms.append(_values(group, given).op("Flatten"))
+                values = _values(group, given)
+                if statistics.is_mixed:
+                    values = given.cast().op("IsNaN").choose(GAP, values)
+                terms.append(values.op("Flatten"))
             case Repeats():
                 terms += _repeats(group, _values(group, given).op("Flatten"))
             case TokenShares():

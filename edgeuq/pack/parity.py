@@ -18,6 +18,7 @@ from edgeuq.runtime.devices.discovery import onnxruntime
 from edgeuq.runtime.early_exit import EveryExitEngine, StagedEngine
 from edgeuq.runtime.plan import ScorePlan
 from edgeuq.spelling import option
+from edgeuq.uncertainty.conformal import Cover
 from edgeuq.uncertainty.exits import EXIT
 from edgeuq.uncertainty.limits import REASONS, Deferral
 from edgeuq.uncertainty.novelty import INPUT
@@ -135,10 +136,11 @@ def _allowances(draws: Draws, expected: dict[str, Array], plan: ScorePlan) -> di
         if getattr(like, name).dtype.kind != "f":
             allowances[name] = np.where(moved > 0, np.inf, 0)
         else:
-            unit = output.target_std + abs(output.target_mean)
+            unit = np.add(output.target_std, np.abs(output.target_mean))
+            unit = unit if values.ndim > 1 else unit.max()
             allowances[name] = 2 * moved + _RELATIVE * np.abs(values) + _ABSOLUTE * unit
     if plan.deferral:
-        near = _near_a_threshold(plan.deferral, expected, allowances)
+        near = _near_a_threshold(plan.deferral, plan.cover, expected, allowances)
         allowances["defer"][near] = allowances["defer_reason"][near] = np.inf
     if plan.cover and "set" in expected:
         allowances["set"][NODES_OF_KIND[output.kind].unresolved(expected, plan.cover)] = np.inf
@@ -146,13 +148,21 @@ def _allowances(draws: Draws, expected: dict[str, Array], plan: ScorePlan) -> di
 
 
 def _near_a_threshold(
-    deferral: Deferral, expected: dict[str, Array], allowances: dict[str, Array]
+    deferral: Deferral,
+    cover: Cover | None,
+    expected: dict[str, Array],
+    allowances: dict[str, Array],
 ) -> Array:
     near = np.zeros(len(expected["defer"]), bool)
     thresholds = {"novelty": deferral.novel_above, "uncertainty": deferral.uncertain_above}
     for name, threshold in thresholds.items():
         if threshold is not None:
             near |= np.abs(expected[name] - threshold) <= allowances[name]
+    if cover and cover.widest is not None:
+        off = np.abs(expected["upper"] - expected["lower"] - cover.widest.squeeze())
+        near |= (
+            (off <= allowances["upper"] + allowances["lower"]).reshape(len(near), -1).any(axis=1)
+        )
     for label, floor in deferral.miss_floors.items():
         distances = np.abs(expected["probabilities"][:, label] - floor)
         near |= distances <= allowances["probabilities"][:, label]

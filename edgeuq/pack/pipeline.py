@@ -12,7 +12,7 @@ from edgeuq.pack.parity import check_against_score
 from edgeuq.runtime.inputs import ShowStep
 from edgeuq.runtime.loader import LoadOptions, open_engine
 from edgeuq.runtime.plan import make_plan
-from edgeuq.uncertainty.options import MissLimits, ScoreOptions
+from edgeuq.uncertainty.options import MissLimits, ScoreOptions, WidthLimits
 from edgeuq.uncertainty.samplers import Sampling
 
 
@@ -47,6 +47,7 @@ def pack(
     keep_top: bool = False,
     max_miss: MissLimits | None = None,
     max_novelty: float | None = None,
+    max_width: WidthLimits | None = None,
     early_exit: bool = False,
     force: bool = False,
     on_progress: ShowStep = lambda step, fraction: None,
@@ -65,7 +66,16 @@ def pack(
     on_progress("Loading the bundle", None)
     sampling = Sampling(method, k, seed, dropout_rate)
     options = ScoreOptions(
-        sampling, measure, raw, coverage, max_error, keep_top, max_miss, max_novelty
+        sampling,
+        measure,
+        raw,
+        coverage,
+        max_error,
+        keep_top,
+        max_miss,
+        max_novelty,
+        None,
+        max_width,
     )
     plan = make_plan(open_engine(opened, LoadOptions("cpu", early_exit=early_exit)), options)
     on_progress("Joining the graphs", None)

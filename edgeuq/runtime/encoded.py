@@ -13,9 +13,9 @@ import numpy as np
 from edgeuq.arrays import Array
 from edgeuq.bundle import Bundle, migrate
 from edgeuq.bundle.documents import decode
-from edgeuq.errors import OptionError, RowError
+from edgeuq.errors import BadRowsError, OptionError, RowError
 from edgeuq.modalities import Preprocess
-from edgeuq.modalities.sources import read_values
+from edgeuq.modalities.tabular.shapes import unseen_categories
 from edgeuq.runtime.devices.session import download
 from edgeuq.runtime.engine import Engine, Method, Values, as_draws
 from edgeuq.spelling import option
@@ -79,10 +79,11 @@ class EncodedRows:
 
 
 def encode_rows(engine: Engine, inputs: Any) -> tuple[EncodedRows, int]:
-    """The rows, and how many of them were truncated."""
+    """From rows as `Modality.rows` gives them. With how many of them were truncated."""
     _refuse_early_exit(engine)
     manifest = engine.bundle.manifest
-    inputs = read_values(inputs, engine.modality)
+    if (table := manifest.table) and (unseen := unseen_categories(inputs, table)):
+        raise BadRowsError({at: f"{why}, or score it unencoded." for at, why in unseen.items()})
     prepared = engine.prepare(inputs)
     positions = np.arange(prepared.count)
     read = {

@@ -145,7 +145,9 @@ def require_reference(bundle: Bundle, sampling: Sampling) -> tuple[Calibration, 
         )
     for profile in (reference.calibrated, reference.raw):
         has_answers = len(profile.answers) == manifest.task.count_answers(manifest.labels)
-        if not (has_answers and profile.marks.keys() <= manifest.task.marks.keys()):
+        places = ["", *(f".{at}" for at in range(len(manifest.targets)))]
+        known = {name + place for name in manifest.task.marks for place in places}
+        if not (has_answers and profile.marks.keys() <= known):
             raise damaged(bundle, part, "it is not of this model's results")
     return fit, reference
 
@@ -197,7 +199,7 @@ def read_novelty(bundle: Bundle) -> Novelty | None:
     if (part := novelty_part(bundle)) is None:
         return None
     fit = read_part(bundle, part, Novelty)
-    if not fit.views.keys() <= bundle.manifest.encoders[0].views.keys():
+    if not fit.views.keys() <= {*bundle.manifest.encoders[0].views, INPUT}:
         raise damaged(bundle, part, "it reads a view that the encoder does not offer")
     # Parts are listed in the order of their fitting, so these ranks are of heads since replaced.
     later = bundle.manifest.parts[bundle.manifest.parts.index(part) :]

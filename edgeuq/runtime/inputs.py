@@ -11,9 +11,10 @@ import numpy as np
 
 from edgeuq.arrays import Array
 from edgeuq.bundle import Manifest
-from edgeuq.errors import RowError, warn
+from edgeuq.errors import BadRowError, RowError, warn
 from edgeuq.modalities.sources import read_all, read_rows
 from edgeuq.modalities.tabular.reader import NumberReader
+from edgeuq.modalities.tabular.shapes import unseen_categories
 from edgeuq.modalities.tabular.values import column_names
 from edgeuq.modalities.values import as_named
 from edgeuq.runtime.encoded import EncodedRows, draw
@@ -21,9 +22,10 @@ from edgeuq.runtime.engine import Engine, Method, warn_of_truncation
 from edgeuq.spelling import option
 from edgeuq.tables import ReadOptions, Rows
 from edgeuq.tables.columns import named_column
-from edgeuq.tables.labels import label_columns, label_list_cells
+from edgeuq.tables.labels import if_a_regressor, label_columns, label_list_cells
 from edgeuq.tables.table import Block, show, show_all
-from edgeuq.tasks.task import read_open_truth
+from edgeuq.tasks.task import Task, read_open_truth
+from edgeuq.uncertainty.groups import numbered
 from edgeuq.uncertainty.summary import Draws
 
 # A file; or `(inputs, labels)`, or inputs alone, in any form that `Predictor.score` takes.
@@ -50,7 +52,9 @@ def read_given(
     labelled: bool = True,
     takes_encoded: bool = True,
     groups: GivenGroups = None,
+    is_foreign: bool = False,
 ) -> Rows:
+    """`is_foreign` says that the rows are meant to be unlike those that the model knows."""
     reading, several = reading or ReadOptions(), manifest.listed_labels
     if path := file_of(given):
         reader = manifest.modality.reader
@@ -62,7 +66,22 @@ def read_given(
             f"Skipped {len(rows.errors):,} of the rows in {name_of_rows(given)}. "
             f"{rows.errors[min(rows.errors)]}"
         )
-    return rows if groups is None else replace(rows, groups=read_groups(groups, rows, given))
+    if groups is not None:
+        rows = replace(rows, groups=read_groups(groups, rows, given))
+    return rows if is_foreign else _without_unseen(rows, manifest, given)
+
+
+def _without_unseen(rows: Rows, manifest: Manifest, given: GivenRows) -> Rows:
+    """A row with an unknown category is never accepted, so nothing is fitted to it."""
+    table = None if isinstance(rows.inputs, EncodedRows) else manifest.table
+    if table is None or not (unseen := unseen_categories(rows.inputs, table)):
+        return rows
+    first = rows.named(BadRowError(min(unseen), f"{unseen[min(unseen)]}."))
+    if 2 * len(unseen) > len(rows):
+        raise first
+    warn(f"Left out {len(unseen):,} of the rows in {name_of_rows(given)}. {first}")
+    kept = rows.take(np.delete(np.arange(len(rows)), list(unseen)))
+    return replace(kept, groups=None if kept.groups is None else numbered(kept.groups))
 
 
 def with_groups(
@@ -144,13 +163,36 @@ def _read_memory(
         raise RowError(f"There are no rows. {why}")
     if not labelled or labels is None:
         return rows
-    written = as_written(labels, len(rows) + len(rows.errors), manifest.listed_labels)
+    written = as_written(labels, len(rows) + len(rows.errors), manifest.task, manifest.labels)
     return replace(rows, labels=[written[number - 1] for number in rows.numbers.tolist()])
 
 
-def as_written(labels: Any, count: int, several: Sequence[str] = ()) -> list[str]:
-    """Labels in memory as a file would hold them. `several` is as for `read_chunks`."""
-    return several_labels_each(labels, count, several) if several else one_label_each(labels, count)
+def as_written(labels: Any, count: int, task: Task, names: Sequence[str]) -> list[str]:
+    """Labels in memory as a file would hold them. `names` are the model's."""
+    if task.lists_labels:
+        return several_labels_each(labels, count, names)
+    if task.why_not_defer and names:
+        return _several_targets_each(labels, count, names)
+    return one_label_each(labels, count)
+
+
+def _several_targets_each(targets: Any, count: int, names: Sequence[str]) -> list[str]:
+    """Columns count by name, unless they or the model's targets are only numbered."""
+    if named := as_named(targets, None):
+        places = list(label_columns(named.names, names, labelled=True).values())
+        if not places and not any(all(map(str.isdigit, each)) for each in (names, named.names)):
+            raise RowError(
+                f"The targets' columns are {show_all(named.names)}. Give one for each of "
+                f"{show_all(names)}."
+            )
+        targets = np.array(list(map(named.column, places or range(len(named.keys)))), object).T
+    values = np.asarray(_plain(targets), object)
+    if values.shape != (count, len(names)):
+        raise RowError(
+            f"There are {count:,} rows of {len(names)} targets, but the labels have shape "
+            f"{list(values.shape)}. Give each row a number for each of {show_all(names)}."
+        )
+    return label_list_cells(Block([values.tolist()]), 0, {})
 
 
 def read_truth(rows: Rows, manifest: Manifest) -> Array | None:
@@ -173,12 +215,15 @@ def with_truth(rows: Rows, manifest: Manifest) -> Rows:
     return replace(rows, truth=truth.values, unknown=truth.unknown)
 
 
-def no_labels(given: GivenRows) -> RowError:
-    remedy = (
-        f"Add a column of them, or name theirs with {option('--label-column')}"
-        if file_of(given)
-        else "Pass (inputs, labels)"
-    )
+def no_labels(given: GivenRows, targets: Sequence[str] = ()) -> RowError:
+    remedy = f"Add a column of them, or name theirs with {option('--label-column')}"
+    if not file_of(given):
+        remedy = "Pass (inputs, labels)"
+    elif targets:
+        remedy = (
+            f"Add a column for each of {show_all(targets)}, or export with their names in "
+            f"{option('--labels')}"
+        )
     return RowError(f"Found no labels in {name_of_rows(given)}. {remedy}.")
 
 
@@ -202,9 +247,10 @@ def draw_all(
 def one_label_each(labels: Any, count: int) -> list[str]:
     values = np.asarray(labels, object)
     if values.shape not in ((count,), (count, 1)):
+        hint = f" {if_a_regressor()}" if values.shape[:1] == (count,) else ""
         raise RowError(
             f"There are {count:,} rows, but the labels have shape {list(values.shape)}. "
-            "Give one name, index or target for each row."
+            f"Give one name, index or target for each row.{hint}"
         )
     return ["null" if value is None else str(_plain(value)) for value in values.ravel().tolist()]
 

@@ -8,12 +8,14 @@ import numpy as np
 
 from edgeuq.arrays import Array
 from edgeuq.bundle import Bundle, Head
-from edgeuq.errors import OptionError, warn
+from edgeuq.errors import BadRowsError, OptionError, warn
+from edgeuq.modalities.tabular.reader import NumberReader
+from edgeuq.modalities.tabular.shapes import unseen_categories
 from edgeuq.runtime import fitted_parts
-from edgeuq.runtime.encoded import OnRows, draw
+from edgeuq.runtime.encoded import EncodedRows, OnRows, draw
 from edgeuq.runtime.engine import Engine, Method
 from edgeuq.runtime.fitted_parts import read_exit_novelty, refuse_deep_measure
-from edgeuq.runtime.thresholds import make_deferral, refuse_training_rows
+from edgeuq.runtime.thresholds import make_deferral, refuse_training_rows, with_widths
 from edgeuq.spelling import option
 from edgeuq.tasks import OUTPUT_KINDS
 from edgeuq.uncertainty.calibration import Calibration
@@ -109,12 +111,26 @@ class ScorePlan(ResultRules):
 
     engine: Engine
     method: Method
+    table: NumberReader | None  # whose rows must go through `Modality.rows` before they come here
 
     def score(self, inputs: Any, on_progress: OnRows = None) -> Scores:
-        return self.summarise(draw(self.engine, inputs, (self.method,), self.views, on_progress)[0])
+        return self.summarise(self.draw(inputs, on_progress))
 
     def draw(self, inputs: Any, on_progress: OnRows = None) -> Draws:
-        return draw(self.engine, inputs, (self.method,), self.views, on_progress)[0]
+        if self.table is None or isinstance(inputs, EncodedRows):
+            return draw(self.engine, inputs, (self.method,), self.views, on_progress)[0]
+        unseen = unseen_categories(inputs, self.table)
+        if unseen and not self.shows_unseen:
+            remedy = ", or run `edgeuq fit novelty` or set a limit, which then mark it as novel."
+            raise BadRowsError({at: why + remedy for at, why in unseen.items()})
+        (draws,) = draw(self.engine, inputs, (self.method,), self.views, on_progress)
+        draws.unseen = tuple(unseen)
+        return draws
+
+    @property
+    def shows_unseen(self) -> bool:
+        """Whether a result can tell a row with an unknown category from an ordinary one."""
+        return bool(self.novelty or self.deferral)
 
 
 def make_plan(engine: Engine, options: ScoreOptions) -> ScorePlan:
@@ -122,7 +138,9 @@ def make_plan(engine: Engine, options: ScoreOptions) -> ScorePlan:
     rules = make_rules(engine.bundle, method.sampling, options)
     if rules.novelty and rules.novelty.ranges:
         fitted_parts.check_statistics(engine.bundle, rules.novelty, engine.prepare.statistics.width)
-    return ScorePlan(**vars(rules), engine=engine, method=method)
+    return ScorePlan(
+        **vars(rules), engine=engine, method=method, table=engine.bundle.manifest.table
+    )
 
 
 def make_rules(bundle: Bundle, sampling: Sampling, options: ScoreOptions) -> ResultRules:
@@ -133,6 +151,11 @@ def make_rules(bundle: Bundle, sampling: Sampling, options: ScoreOptions) -> Res
     if sampling.early_exit:  # an exit's logits have no scale of their own, and so no energy
         head = replace(head, output=replace(head.output, normalised=True))
     manifest.task.check_scoring(options)
+    if options.max_width is not None and not manifest.task.why_not_defer:
+        raise OptionError(
+            f"This model {manifest.task.does}, so it has no interval whose width could be "
+            f"limited. Use {option('--max-error')}."
+        )
     fit = None if options.raw else _find_calibration(bundle, sampling, options.decides)
     calibrator = fit.calibrator if fit and fit.calibrator.size else None
     if sampling.early_exit:
@@ -144,9 +167,13 @@ def make_rules(bundle: Bundle, sampling: Sampling, options: ScoreOptions) -> Res
     knows_novelty = fit is not None and fit.novelty_file == novelty_file
     own_measures = head.measures(calibrator is not None)
     measures = (*own_measures, *(novelty.measures(name) if novelty else ()))
+    if manifest.targets and options.measure == "hybrid":
+        raise OptionError("hybrid needs one `std` a row, and each target has its own. Use novelty.")
     measure = _choose_measure(name, manifest.heads, options.measure, measures)
     cover = manifest.task.cover(fit, options, manifest.labels) if fit else None
     deferral = make_deferral(bundle, sampling, options, fit, novelty, measure, knows_novelty)
+    if fit and cover and cover.widest is not None:
+        deferral = with_widths(deferral, cover, fit, knows_novelty)
     return ResultRules(
         bundle=bundle,
         options=options,

@@ -17,11 +17,18 @@ from edgeuq.runtime.plan import ScorePlan, make_plan
 from edgeuq.runtime.stream import score_good_rows
 from edgeuq.tables import ReadOptions, Rows
 from edgeuq.tables.table import show
-from edgeuq.uncertainty.options import MissLimits, ScoreOptions, miss_pairs
+from edgeuq.uncertainty.options import (
+    MissLimits,
+    ScoreOptions,
+    WidthLimits,
+    miss_pairs,
+    width_limits,
+)
 from edgeuq.uncertainty.samplers import Sampling
 from edgeuq.uncertainty.scores import Scores
 
 Frames = Literal["rgb", "bgr"]
+_PLAIN_READING = ReadOptions()
 
 
 class _Loaded:
@@ -55,7 +62,7 @@ class Predictor:
 
     @property
     def labels(self) -> tuple[str, ...]:
-        """The classes, in the order of the columns of `probabilities`; empty for regression."""
+        """The classes, in the order of `probabilities`, or several targets; else empty."""
         return self._engine.bundle.manifest.labels
 
     @property
@@ -119,15 +126,16 @@ class Predictor:
         keep_top: bool = False,
         max_miss: MissLimits | None = None,
         max_novelty: float | None = None,
+        max_width: WidthLimits | None = None,
         top_classes: int | None = None,
         sample_rate: int | None = None,
         on_error: Literal["stop", "skip"] = "stop",
     ) -> Scores:
         """Score texts, pairs of texts, an array or data frame of numbers, images or encoded rows.
 
-        A stored calibration applies unless `raw` is set. `coverage`, `max_error` and `max_miss`
-        need one, and `max_novelty` needs `fit_novelty`. Each of those three limits adds `defer`
-        and `defer_reason`.
+        A stored calibration applies unless `raw` is set. `coverage`, `max_error`, `max_miss` and
+        `max_width` need one, and `max_novelty` needs `fit_novelty`. Each of those four limits adds
+        `defer` and `defer_reason`.
 
         - `method` is one of `methods`. `softmax` is one pass with dropout off.
         - `k` and `seed` choose the samples of a method that has them, such as `mc`.
@@ -140,6 +148,8 @@ class Predictor:
         - `max_miss={"fault": 0.05}` defers enough that at most that share of the rows that truly
           are `fault` are accepted without that label.
         - `max_novelty=0.99` defers rows that are stranger than that share of familiar ones.
+        - `max_width=8` defers rows whose interval is wider, and `coverage` then holds among the
+          others. Several targets may each have their own: `max_width={"heat": 8}`.
         - `top_classes` shortens the `probabilities` of `records()`, and changes nothing else.
         - `sample_rate` is that of audio which is given as arrays.
         - `on_error="skip"` scores the good rows, and lists the others in `Scores.errors`.
@@ -158,6 +168,7 @@ class Predictor:
             None if max_miss is None else miss_pairs(max_miss),
             max_novelty,
             top_classes,
+            None if max_width is None else width_limits(max_width),
         )
         try:
             plan = self._loaded.plan(*options)
@@ -169,7 +180,7 @@ class Predictor:
                 ) from error
             raise
         if on_error == "stop":
-            as_given = sample_rate is None and self._frames == "rgb"
+            as_given = sample_rate is None and self._frames == "rgb" and plan.table is None
             scores = plan.score(
                 inputs if as_given else self._read(plan.engine, inputs, sample_rate)
             )
@@ -184,6 +195,8 @@ class Predictor:
     def _read(self, engine: Engine, inputs: Any, sample_rate: int | None) -> Any:
         if isinstance(inputs, EncodedRows):
             return inputs
+        if sample_rate is None and self._frames == "rgb":
+            return engine.modality.rows(inputs, _PLAIN_READING)
         reading = ReadOptions(sample_rate=sample_rate, frames=self._frames)
         return read_values(inputs, engine.modality, reading)
 

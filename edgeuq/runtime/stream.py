@@ -57,6 +57,9 @@ def score_good_rows(plan: ScorePlan, rows: Rows) -> Scores:
         np.concatenate([each.noise_free for each in drawn]),
         {name: np.concatenate([each.views[name] for each in drawn]) for name in drawn[0].views},
         [start + at for each, start in zip(drawn, starts, strict=False) for at in each.cut],
+        unseen=[
+            start + at for each, start in zip(drawn, starts, strict=False) for at in each.unseen
+        ],
     )
     errors = {number - 1: why for part, _ in parts for number, why in part.errors.items()}
     return plan.summarise(joined, errors, np.concatenate([part.numbers for part, _ in parts]) - 1)

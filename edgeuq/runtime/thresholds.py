@@ -1,6 +1,7 @@
 """From the limits that were asked for to the thresholds that keep all of them at once."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -11,7 +12,7 @@ from edgeuq.spelling import option
 from edgeuq.tables.labels import match_labels
 from edgeuq.tables.table import show, show_all
 from edgeuq.uncertainty.calibration import Calibration
-from edgeuq.uncertainty.conformal import rows_for_coverage
+from edgeuq.uncertainty.conformal import Cover, rows_for_coverage
 from edgeuq.uncertainty.evidence import Tally, among, highest_quantile
 from edgeuq.uncertainty.limits import Chances, Deferral, miss_floor, too_few_rows
 from edgeuq.uncertainty.novelty import Novelty
@@ -53,6 +54,19 @@ def make_deferral(
                     f"not fitted on, run: {command}"
                 )
     return joint_deferral(fit, chances, options, bundle.manifest.labels, str(measure))
+
+
+def with_widths(
+    by_novelty: Deferral | None, cover: Cover, fit: Calibration, knows_novelty: bool
+) -> Deferral:
+    assert cover.widest is not None
+    if by_novelty and not (knows_novelty and "novelty" in fit.measures):
+        raise OptionError(
+            f"The stored calibration does not know this novelty fit, which {option('--max-width')} "
+            f"needs beside {option('--max-novelty')}. Calibrate again."
+        )
+    spans = cover.widest / cover.limits
+    return replace(by_novelty or Deferral(), widest_spans=spans, defers_cut=fit.defers_cut)
 
 
 def joint_deferral(

@@ -23,7 +23,7 @@ from edgeuq.scoring.job import Job
 from edgeuq.spelling import option
 from edgeuq.tables import ReadOptions, Rows
 from edgeuq.tables.results.writer import open_results
-from edgeuq.uncertainty.options import MissLimits, ScoreOptions
+from edgeuq.uncertainty.options import MissLimits, ScoreOptions, WidthLimits
 from edgeuq.uncertainty.samplers import Sampling
 
 READING = "Reading"  # the step that begins once the options have been accepted
@@ -56,6 +56,7 @@ def score(
     max_error: float | None = None,
     max_miss: MissLimits | None = None,
     max_novelty: float | None = None,
+    max_width: WidthLimits | None = None,
     top_classes: int | None = None,
     reading: ReadOptions | None = None,
     device: str = "auto",
@@ -95,6 +96,7 @@ def score(
             max_miss,
             max_novelty,
             top_classes,
+            max_width,
         ),
         skip_bad_rows=reading.on_error == "skip",
     )

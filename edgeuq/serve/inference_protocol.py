@@ -121,7 +121,9 @@ def _tensor(
     check_row_count(shape[0])
     if datatype not in ("BYTES", *_NUMBERS):
         raise _bad(f"The datatype {show(datatype)} is none of BYTES, {', '.join(_NUMBERS)}.")
-    if datatype == "BYTES" and (own.takes_files or layout.datatype == "BYTES"):
+    if datatype == layout.datatype == "BYTES" and datatype not in own.datatypes:  # a table's cells
+        is_right = len(shape) == len(layout.shape)
+    elif datatype == "BYTES" and (own.takes_files or layout.datatype == "BYTES"):
         is_right = shape[1:] in ([], [1]) or (shape[1:] == [2] and not own.takes_files)
         shape = shape[:1] if own.takes_files and is_right else shape
     else:
@@ -138,7 +140,11 @@ def _tensor(
             f"it, or the header {HEADER_LENGTH}."
         )
     try:
-        values = _of_list(tensor["data"], datatype) if size is None else _of_bytes(binary, datatype)
+        values = (
+            _of_list(tensor["data"], datatype)
+            if size is None
+            else _of_bytes(binary, datatype, layout)
+        )
     except (KeyError, ValueError, TypeError, ArithmeticError) as error:
         raise _bad(f"The input's data is missing, or is not all of datatype {datatype}.") from error
     if values.size != math.prod(shape) or not values.size:
@@ -157,7 +163,7 @@ def _of_list(data: Any, datatype: str) -> Array:
         return values if kind == "U" else np.array(values.tolist(), _NUMBERS[datatype])
 
 
-def _of_bytes(binary: memoryview, datatype: str) -> Array:
+def _of_bytes(binary: memoryview, datatype: str, layout: TensorLayout) -> Array:
     if datatype != "BYTES":
         return np.frombuffer(binary, _NUMBERS[datatype])
     elements, end = [], 0
@@ -166,7 +172,7 @@ def _of_bytes(binary: memoryview, datatype: str) -> Array:
         if (end := start + int.from_bytes(binary[end:start], "little")) > len(binary):
             raise ValueError
         elements.append(bytes(binary[start:end]))
-        if len(elements) > 2 * MOST_ROWS:  # more than any shape has room for
+        if len(elements) > max(2, layout.shape[-1]) * MOST_ROWS:  # more than any shape has room for
             break
     return np.array(elements, object)
 

@@ -11,9 +11,9 @@ from edgeuq.modalities import per_modality
 from edgeuq.modalities.audio import Audio
 from edgeuq.modalities.image import Images
 from edgeuq.modalities.tabular import Tabular
-from edgeuq.modalities.tabular.preprocessor import NumberPreprocessor
 from edgeuq.modalities.tabular.shapes import as_floats
 from edgeuq.modalities.text import Text
+from edgeuq.tables.numbers import is_number
 from edgeuq.tables.table import FileContent, show
 
 _MOST_CHANNELS = 4
@@ -45,7 +45,7 @@ class RequestInput(Protocol):
 
     def tensor(self, modality: Any) -> TensorLayout: ...
 
-    def value(self, row: Any, sample_rate: Any) -> Any:
+    def value(self, row: Any, sample_rate: Any, modality: Any) -> Any:
         """From a JSON value, bytes or a tensor's row to what `Modality.rows` takes.
 
         It never gives anything that would be read as a path. It refuses with a `BadRowError`,
@@ -61,7 +61,7 @@ class TextRequests:
     def tensor(self, modality: Text) -> TensorLayout:
         return TensorLayout("text", "BYTES", (-1, -1) if modality.settings.pairs else (-1,))
 
-    def value(self, row: Any, sample_rate: Any) -> Any:
+    def value(self, row: Any, sample_rate: Any, modality: Any) -> Any:
         return [_decoded(text) for text in row] if isinstance(row, np.ndarray) else _decoded(row)
 
 
@@ -80,7 +80,7 @@ class ImageRequests:
     def tensor(self, modality: Images) -> TensorLayout:
         return TensorLayout("values", "UINT8", (-1, -1, -1, modality.settings.channels))
 
-    def value(self, row: Any, sample_rate: Any) -> FileContent | Array:
+    def value(self, row: Any, sample_rate: Any, modality: Any) -> FileContent | Array:
         if isinstance(row, bytes):
             return FileContent(row)
         pixels = _as_pixels(row) if isinstance(row, list) else row
@@ -110,7 +110,7 @@ class ClipRequests:
     def tensor(self, modality: Audio) -> TensorLayout:
         return TensorLayout("values", "FP32", (-1, -1))
 
-    def value(self, row: Any, sample_rate: Any) -> FileContent | dict[str, Any]:
+    def value(self, row: Any, sample_rate: Any, modality: Any) -> FileContent | dict[str, Any]:
         if isinstance(row, bytes):
             return FileContent(row)
         if isinstance(row, dict):
@@ -139,10 +139,13 @@ class NumberRequests:
     )
 
     def tensor(self, modality: Tabular) -> TensorLayout:
-        row_shape = NumberPreprocessor(modality.settings, modality.inputs).row_shape
-        return TensorLayout("values", "FP32", (-1, *row_shape))
+        names = (name for each in modality.settings.categories for name in each.names)
+        datatype = "FP32" if all(map(is_number, names)) else "BYTES"
+        return TensorLayout("values", datatype, (-1, *(n or 1 for n in modality.reader.shape)))
 
-    def value(self, row: Any, sample_rate: Any) -> Any:
+    def value(self, row: Any, sample_rate: Any, modality: Tabular) -> Any:
+        if modality.reader.cells:  # its cells are read one by one, so a text may have any length
+            return list(map(_decoded, row)) if isinstance(row, np.ndarray) and row.ndim else row
         if isinstance(row, dict):
             return {name: _cell(cell) for name, cell in row.items()}
         if isinstance(numbers := _cell(row), str) and not isinstance(row, str):

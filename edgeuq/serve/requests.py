@@ -72,7 +72,7 @@ def read_asked(asked: Asked, modality: Modality, reading: ReadOptions) -> Rows:
     errors = {}
     for at, row in enumerate(asked.inputs):
         try:
-            values.append(own.value(row, asked.sample_rate))
+            values.append(own.value(row, asked.sample_rate, modality))
         except BadRowError as error:
             values.append(None)  # which every modality refuses, so the row keeps its place
             errors[at + 1] = str(BadRowError(at, error.reason))

@@ -19,7 +19,9 @@ from edgeuq.tables.reader import Converter, RowReader
 from edgeuq.tables.rows import ReadOptions, Rows
 from edgeuq.tables.table import Block, FileContent, Table, show, show_all
 
-_NULL_LABELS = "the labels are missing, since null is not an empty list. Fill them in"
+_NULL_LABELS = (
+    "the labels are missing, since null is neither a number nor an empty list. Fill them in"
+)
 
 
 def table_chunks(
@@ -30,7 +32,7 @@ def table_chunks(
     folder: Path,
     several: Sequence[str] = (),
 ) -> Iterator[Rows]:
-    """`several` names the model's labels, where a row may have any number of them."""
+    """`several` names the model's labels or targets, where each may have a column."""
     own = {} if options.label_column else label_columns(table.names or (), several, labelled)
     columns = reader.columns(replace(table, set_aside=tuple(own.values())), options, labelled)
     if not set(own.values()).isdisjoint(columns.inputs):  # features that are named as labels are
@@ -58,7 +60,8 @@ def table_chunks(
         inputs, problems = convert(block)
         labels = None
         if several and labelled and (own or columns.label is not None):
-            labels = _listed_labels(block, None if own else columns.label, own, several)
+            listed = _listed_labels(block, None if own else columns.label, own, several)
+            labels = [label_of_table(text, table, holds_several=True) for text in listed]
         elif columns.label is not None:
             cells = block.columns[columns.label]
             labels = [label_of_table(_label_text(cell), table) for cell in cells]
@@ -107,7 +110,7 @@ def _listed_labels(
     if marks.shape[1:] != (len(several),):  # a NumPy file's 0 or 1 for each label
         raise RowError(
             f"Each row's labels have shape {list(marks.shape[1:])}, and the model has "
-            f"{len(several)} labels. Save a 0 or a 1 for each of {show_all(several)}."
+            f"{len(several)} labels. Save a number for each of {show_all(several)}."
         )
     places = {label: at for at, label in enumerate(several)}
     return label_list_cells(Block(marks.T.tolist()), None, places)

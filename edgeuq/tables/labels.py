@@ -1,6 +1,7 @@
 """Labels as people write them, one or several a row, and their places among a model's labels."""
 
 import json
+import re
 import unicodedata
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -9,6 +10,7 @@ import numpy as np
 
 from edgeuq.arrays import Array
 from edgeuq.errors import RowError
+from edgeuq.spelling import option
 from edgeuq.tables.columns import LABEL_NAMES, fold, usual_columns
 from edgeuq.tables.numbers import TRUTH_VALUES, as_number
 from edgeuq.tables.table import Block, show, show_all
@@ -17,6 +19,7 @@ UNKNOWN = -1  # the index of a label that the model lacks
 # What pandas, R, spreadsheets and public data sets write where there is no label.
 _PLACEHOLDERS = {-1.0, -100.0, "", "?", "na", "n/a", "#n/a", "<na>", "nan", "null", "\\n"}
 _PLACEHOLDERS |= {"#ref!", "#value!", "#name?", "#div/0!"}
+_NUMBERS = re.compile(r"[-+.,\d\seE\[\]]*\d[\s\]]*")  # one, or a list
 
 
 def match_labels(
@@ -58,9 +61,14 @@ def match_labels(
             also = f", or an index from 0 to {len(names) - 1}"
             if not takes_indices:
                 also = "; as the model's labels are numbers, none is read as an index"
-            raise RowError(f"{start} is unknown. Write one of {show_all(names)}{also}.", row)
+            hint = f" {if_a_regressor()}" if _NUMBERS.fullmatch(label) else ""
+            raise RowError(f"{start} is unknown. Write one of {show_all(names)}{also}.{hint}", row)
         indices[label] = found[0]
     return np.array([indices[label] for label in written], np.int64)
+
+
+def if_a_regressor() -> str:
+    return f"If the model predicts numbers, export it with {option('--output-kind', 'value')}."
 
 
 def _key(label: str) -> str | float:

@@ -22,23 +22,28 @@ Problems = dict[int, tuple[int, str]]  # a row's position: its first bad column,
 
 
 class UnclearNumber(str):
-    """A label such as `1.234`. If it is to be a number, only the rest of its file tells which."""
+    """A label such as `1.234`, or one that holds several. If it is to be a number, only the rest
+    of its file tells which."""
 
     separator: str | None
     decimals: Decimals
 
 
-def label_of_table(text: str, table: Table) -> str:
-    if table.separator is None or not _MAYBE_THOUSANDS.fullmatch(text):
+def label_of_table(text: str, table: Table, holds_several: bool = False) -> str:
+    is_unclear = _MAYBE_THOUSANDS.search if holds_several else _MAYBE_THOUSANDS.fullmatch
+    if table.separator is None or not is_unclear(text):
         return text
     label = UnclearNumber(text)
     label.separator, label.decimals = table.separator, table.decimals
     return label
 
 
-def parse_labels(labels: Sequence[str]) -> tuple[Array, Problems]:
-    """float64 [rows, 1]. Where they show no decimal mark themselves, their file's holds."""
-    unclear = next((label for label in labels if isinstance(label, UnclearNumber)), None)
+def parse_labels(labels: Sequence[str], written: Sequence[str]) -> tuple[Array, Problems]:
+    """float64 [rows, 1]. Where they show no decimal mark themselves, their file's holds.
+
+    `written` are the labels as they were read, of which these are the whole or a part.
+    """
+    unclear = next((label for label in written if isinstance(label, UnclearNumber)), None)
     if unclear is None:
         return NumberParser().parse([labels])
     mark = _told_mark(list(labels)) or unclear.decimals.mark

@@ -108,9 +108,10 @@ class Rows:
             )
 
     def without(self, error: BadRowError) -> "Rows":
-        """With that row among the skipped ones."""
-        errors = self.errors | {int(self.numbers[error.position]): str(self.named(error))}
-        others = self.take(np.delete(np.arange(len(self)), error.position))
+        """With the rows that it names among the skipped ones."""
+        named = (self.named(BadRowError(at, why)) for at, why in error.reasons.items())
+        errors = self.errors | {int(each.row or 0): str(each) for each in named}
+        others = self.take(np.delete(np.arange(len(self)), list(error.reasons)))
         return replace(others, kept=self.kept, errors=dict(sorted(errors.items())))
 
     def named(self, error: BadRowError) -> RowError:

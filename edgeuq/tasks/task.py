@@ -84,7 +84,7 @@ class Task(Protocol):
     def outcomes(self, summary: Any, truth: Array) -> dict[str, Array]:
         """A few numbers for each row, from which `figures` follow."""
 
-    def figures(self, outcomes: Mapping[str, Array]) -> dict[str, float]:
+    def figures(self, outcomes: Mapping[str, Array], labels: Labels) -> dict[str, float]:
         """By title, those that `calibrate` shows. The first says how right the answers are."""
 
 
@@ -97,7 +97,8 @@ def read_open_truth(task: Task, written: Sequence[str], numbers: Array, labels: 
 
 def kinds_of(task: Task, truth: Array) -> Array:
     """A number for each row, which is the same where sorting by label would make neighbours."""
-    if task.why_not_defer and ((steps := np.diff(truth)) >= 0).all() | (steps <= 0).all():
+    steps = np.diff(truth, axis=0) if task.why_not_defer else None
+    if steps is not None and ((steps >= 0).all(axis=0) | (steps <= 0).all(axis=0)).any():
         return np.arange(len(truth))  # sorted by its target, so its order shows nothing else
     return numbered(task.stored_truth(truth))
 

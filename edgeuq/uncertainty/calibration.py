@@ -55,6 +55,7 @@ class Calibration:
     planning_rows: int | None = None
     groups: Array | None = None  # [rows]: a number for each, where some belong together
     cut: Array | None = None  # [rows], bool, where it is known which were cut
+    spans: Array | None = None  # [rows, targets]: as `Summary.spans`
     common_inputs: bool = False  # whether any file from this source holds the same few inputs
     near_chance: bool = False
 
@@ -68,6 +69,8 @@ class Calibration:
         lengths_agree = self.truth.shape == self.nonconformity.shape and is_aligned
         if not lengths_agree or any(values.shape != (rows,) for values in columns):
             raise ValueError("its arrays differ in length")
+        if self.spans is not None and (self.spans.ndim != 2 or len(self.spans) != rows):
+            raise ValueError("it does not have the widths of each row")
         if any(each.dtype != np.bool for each in marks):
             raise ValueError("its mistakes or its cuts are not true or false")
         if self.groups is not None and not (

@@ -23,6 +23,7 @@ class Cover:
     limits: Array | float  # on the nonconformity: one, or one for each class
     rule: str = "lac"
     keep_top: bool = False
+    widest: Array | None = None  # [targets]: a row with a wider interval is deferred
 
 
 def rows_for_coverage(coverage: float) -> int:
@@ -46,7 +47,9 @@ def _rows_in_one(scores: Array, coverage: float, groups: Groups) -> float:
     return len(scores) / effective_rows(is_beyond, groups)
 
 
-def _limit(scores: Array, coverage: float, groups: Groups, rounding: float) -> float:
+def limit_or_infinity(
+    scores: Array, coverage: float, groups: Groups, rounding: float = NUMBER_ROUNDING
+) -> float:
     """The `ceil((n + 1) * coverage)`-th smallest of n scores; infinite if they are too few."""
     rank = conformal_rank(len(scores), coverage, _rows_in_one(scores, coverage, groups))
     return clear_above(np.sort(scores), rank - 1, rounding) if rank <= len(scores) else np.inf
@@ -55,7 +58,7 @@ def _limit(scores: Array, coverage: float, groups: Groups, rounding: float) -> f
 def conformal_limit(
     scores: Array, coverage: float, groups: Groups = None, rounding: float = NUMBER_ROUNDING
 ) -> float:
-    if (limit := _limit(scores, coverage, groups, rounding)) == np.inf:
+    if (limit := limit_or_infinity(scores, coverage, groups, rounding)) == np.inf:
         raise _too_few(scores, coverage, groups, "calibration rows")
     return limit
 
@@ -98,7 +101,9 @@ def class_limits(
 ) -> Array:
     """A limit for each class, from its own rows. One with too few has none: it is in every set."""
     members = [np.flatnonzero(truth == label) for label in range(classes)]
-    limits = np.array([_limit(scores[at], coverage, among(groups, at), rounding) for at in members])
+    limits = np.array(
+        [limit_or_infinity(scores[at], coverage, among(groups, at), rounding) for at in members]
+    )
     if (scarce := np.count_nonzero(limits == np.inf)) == classes:
         most, without = max(members, key=len), f"without {option('--per-class')}"
         raise _too_few(scores[most], coverage, among(groups, most), "rows of a class", without)

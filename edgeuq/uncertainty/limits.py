@@ -1,4 +1,4 @@
-"""One decision a row from the three limits, and the thresholds that keep them.
+"""One decision a row from the limits, and the thresholds that keep them.
 
 The threshold on uncertainty is the loosest whose accepted rows have few enough errors
 (Angelopoulos et al. 2021, "Learn then Test"). The floor on a label's probability is an order
@@ -30,8 +30,9 @@ from edgeuq.uncertainty.evidence import (
 from edgeuq.uncertainty.summary import PREDICTED, Summary
 from edgeuq.uncertainty.ties import clear_above
 
-CUT = "cut"  # comes before the others, though a pack's numbers have it last
-REASONS = (None, "novel", "may-miss", "uncertain", CUT)  # a row has the first that applies
+CUT, NOVEL = "cut", "novel"
+# A row has the first that applies, but `CUT` comes before all. A pack gives their positions.
+REASONS = (None, NOVEL, "may-miss", "uncertain", CUT, "too-wide")
 ENOUGH_CUT_ROWS = 30  # for a limit to be tested on such rows
 
 _STEPS, _PLANNED_STEPS = 100, 50
@@ -50,12 +51,14 @@ class Deferral:
     miss_floors: Mapping[int, float] = field(default_factory=dict)  # on `Summary.passed_over`
     miss_limits: Mapping[int, float] = field(default_factory=dict)  # as they were asked for
     uncertain_above: float | None = None
+    widest_spans: Array | None = None  # [targets], on `Summary.spans`
     defers_cut: bool = False
 
     @cached_property
     def reasons(self) -> tuple[int, ...]:
         """The places in `REASONS` of those that it can give."""
-        asked = (self.novel_above, self.miss_floors or None, self.uncertain_above)
+        floors = self.miss_floors or None
+        asked = (self.novel_above, floors, self.uncertain_above, None, self.widest_spans)
         return tuple(place for place, each in enumerate(asked, 1) if each is not None)
 
     @cached_property
@@ -75,10 +78,14 @@ class Deferral:
             failed.append(np.logical_or.reduce(summary.passed_over.take(labels, 1) >= floors, 1))
         if uncertainty is not None and self.uncertain_above is not None:
             failed.append(uncertainty > self.uncertain_above)
+        if self.widest_spans is not None:
+            failed.append(np.logical_or.reduce(summary.spans > self.widest_spans, 1))
         defer, bits = failed[0], failed[0].view(np.uint8)
         for each in failed[1:]:
             defer, bits = defer | each, bits + bits + each
         reasons = self._reason_by_bits.take(bits)
+        if unseen := list(summary.draws.unseen):
+            defer[unseen], reasons[unseen] = True, NOVEL
         if self.defers_cut and len(cut := summary.draws.cut):
             defer[list(cut)], reasons[list(cut)] = True, CUT
         return {"defer": defer, "defer_reason": reasons}

@@ -10,6 +10,7 @@ from edgeuq.arrays import Array
 from edgeuq.backports import cached_property
 from edgeuq.uncertainty.evidence import Groups, effective_rows
 from edgeuq.uncertainty.limits import ENOUGH_CUT_ROWS
+from edgeuq.uncertainty.mixes import GAPS_BELOW, Mixes
 from edgeuq.uncertainty.summary import Summary
 
 INPUT = "input"  # stands among the views: a few statistics of the model's raw input
@@ -61,8 +62,8 @@ class Ranges:
 
     def __post_init__(self) -> None:
         (count,) = self.medians.shape
-        if not count or self.slopes.shape != (2, count) or not (self.slopes > 0).all():
-            raise ValueError("it does not have two positive slopes for each statistic")
+        if not count or self.slopes.shape != (2, count) or not (self.slopes >= 0).all():
+            raise ValueError("it does not have two slopes for each statistic, from 0 up")
 
     def distance(self, statistics: Array) -> Array:
         """That of each row's most unusual statistic, on the scale of the views' distance."""
@@ -81,6 +82,7 @@ class Novelty:
     ranks: Array  # of the combined distance, among held-out rows
     measure_ranks: dict[str, Array] = field(default_factory=dict)  # by method: its default measure
     ranges: Ranges | None = None
+    mixes: Mixes | None = None
     held_out_rows: int = 0  # among which the ranks are; of groups, what they are worth
     ranked_among: Literal["holdout", "calibration", "training"] = "holdout"
     defers_cut: bool = False  # whether too few of them were cut, to say what such rows are like
@@ -92,6 +94,10 @@ class Novelty:
             raise ValueError("it does not have one positive spread for each view")
         if not all(map(is_rank_table, (self.ranks, *self.measure_ranks.values()))):
             raise ValueError("its ranks are out of order")
+        widths = {len(self.views[INPUT].mean)} if INPUT in self.views else set()
+        widths |= {len(self.mixes.edges)} if self.mixes else set()
+        if not widths <= {len(self.ranges.medians) if self.ranges else 0}:
+            raise ValueError("its parts differ in how many statistics they read")
 
     @cached_property
     def reads(self) -> dict[str, int]:
@@ -103,10 +109,15 @@ class Novelty:
         return ("novelty", "hybrid") if method in self.measure_ranks else ("novelty",)
 
     def distance(self, views: Mapping[str, Array]) -> Array:
-        logs = [clusters.log_distance(views[name]) for name, clusters in self.views.items()]
+        own = views
+        if self.mixes and self.ranges:
+            own = {**views, INPUT: without_gaps(views[INPUT], self.ranges.medians)}
+        logs = [clusters.log_distance(own[name]) for name, clusters in self.views.items()]
         distances = combine(logs, self.spreads)
         if self.ranges:
-            distances = np.maximum(distances, self.ranges.distance(views[INPUT]))
+            distances = np.maximum(distances, self.ranges.distance(own[INPUT]))
+        if self.mixes:
+            distances = np.maximum(distances, self.mixes.distance(views[INPUT]))
         bounded: Array = np.fmin(distances, FARTHEST)
         return bounded
 
@@ -128,11 +139,17 @@ class Novelty:
     ) -> dict[str, Array]:
         """`novelty`, and `hybrid` where the method's default measure, the first, was ranked."""
         novelty = self.novelty(summary.draws.views)
+        if unseen := summary.draws.unseen:
+            novelty[list(unseen)] = 1
         if method not in self.measure_ranks:
             return {"novelty": novelty}
         # The raw measure, so that calibrating later leaves the stored ranks true.
         doubt = rank(getattr(summary.uncalibrated(), measures[0]), self.measure_ranks[method])
         return {"novelty": novelty, "hybrid": mixed(doubt, novelty, share)}
+
+
+def without_gaps(statistics: Array, medians: Array) -> Array:
+    return np.where(statistics < GAPS_BELOW, medians, statistics)
 
 
 def mixed(doubt: Array, novelty: Array, share: float) -> Array:

@@ -1,6 +1,8 @@
 """What a caller asks of scoring. `runtime/plan.py` resolves it against a bundle."""
 
+import math
 from collections.abc import Collection, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from numbers import Integral, Real
 from typing import Any
@@ -11,6 +13,8 @@ from edgeuq.uncertainty.samplers import Sampling
 
 # The most that may be missed of each label: a mapping, or its pairs.
 MissLimits = Mapping[Any, float] | Iterable[tuple[Any, float]]
+# The widest interval that is accepted: one for every target, or as for misses.
+WidthLimits = float | MissLimits
 
 
 @dataclass(frozen=True)
@@ -26,9 +30,16 @@ class ScoreOptions:
     max_miss: MissLimits | None = None  # kept as a tuple of pairs
     max_novelty: float | None = None
     top_classes: int | None = None
+    max_width: WidthLimits | None = None
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "max_miss", miss_pairs(self.max_miss))
+        object.__setattr__(self, "max_width", width_limits(self.max_width))
+        if self.max_width is not None and self.coverage is None:
+            raise OptionError(
+                f"{option('--max-width')} limits the intervals that {option('--coverage')} gives "
+                f"a regression. Add {option('--coverage')}."
+            )
         levels = {
             "--coverage": self.coverage,
             "--max-error": self.max_error,
@@ -76,6 +87,24 @@ def miss_pairs(limits: MissLimits | None) -> tuple[tuple[str, float], ...] | Non
     for _, limit in pairs:
         check_share("--max-miss", limit)
     return pairs or None
+
+
+def width_limits(limits: WidthLimits | None) -> float | tuple[tuple[str, float], ...] | None:
+    """In a form that can be hashed."""
+    if limits is None:
+        return None
+    if isinstance(limits, Mapping | tuple) and limits:
+        with suppress(TypeError, ValueError):
+            return tuple((str(name), _width(each)) for name, each in dict(limits).items())
+    return _width(limits)
+
+
+def _width(limit: Any) -> float:
+    if not (isinstance(limit, Real) and 0 < float(limit) < math.inf):
+        raise OptionError(
+            f"{option('--max-width')} takes a width above 0, or one for each target, not {limit!r}."
+        )
+    return float(limit)
 
 
 def check_top_classes(count: int | None) -> None:

@@ -22,6 +22,7 @@ class Profile:
     """Of one way of scoring."""
 
     # By field, [3, marks]: 1 or -1 for the side that counts, the cut, and the rows beyond it.
+    # One of several targets has its position after the field's name, as in `std.0`.
     marks: dict[str, Array]
     answers: Array  # how many rows had each of the task's answers
 
@@ -59,11 +60,15 @@ class ProfileRows:
         self._answers.append(answers.sum(axis=0))
 
     def profile(self) -> Profile:
-        marks = {
-            name: marks_of(np.concatenate(self._values[name]), levels)
-            for name, levels in self._levels.items()
-            if name in self._values
-        }
+        marks = {}
+        for name in (name for name in self._levels if name in self._values):
+            values, levels = np.concatenate(self._values[name]), self._levels[name]
+            if values.ndim == 1:
+                marks[name] = marks_of(values, levels)
+            else:
+                marks |= {
+                    f"{name}.{at}": marks_of(each, levels) for at, each in enumerate(values.T)
+                }
         return Profile(marks=marks, answers=np.sum(self._answers, axis=0))
 
 

@@ -21,7 +21,9 @@ class Scores:
     """
 
     prediction: Array
-    """The label's name, or the predicted value. For a multi-label model, bool [rows, labels]."""
+    """The label's name, or the predicted value. For a multi-label model, bool [rows, labels].
+    With several targets, this and the `std`, `uncertainty`, `lower` and `upper` fields are
+    [rows, targets]."""
     confidence: Array
     """The probability of the prediction."""
     probabilities: Array
@@ -59,9 +61,9 @@ class Scores:
     upper: Array
     """With `coverage`: where the interval ends."""
     defer: Array
-    """Bool, with `max_error`, `max_miss` or `max_novelty`: whether a person should decide."""
+    """Bool, with any limit, such as `max_error`: whether a person should decide."""
     defer_reason: Array
-    """With `defer`: "novel", "may-miss" or "uncertain", the first that applies, or None."""
+    """With `defer`: "cut", "novel", "may-miss", "uncertain", "too-wide" or None."""
     exit: Array
     """With early exit: how many blocks the row went through; 0 if the student answered it."""
 
@@ -99,7 +101,7 @@ class Scores:
 
     @property
     def labels(self) -> tuple[str, ...]:
-        """The names of the columns of `probabilities`."""
+        """The names of the columns of `probabilities`, or of several targets."""
         return tuple(self._summary.labels.tolist())
 
     @property
@@ -133,7 +135,10 @@ class Scores:
         return np.arange(len(self)) if self._positions is None else np.asarray(self._positions)
 
     def quantiles(self, levels: Sequence[float]) -> Array:
-        """Quantiles of each row's predicted value, as [rows, levels]. The scores need `std`."""
+        """Quantiles of each row's predicted value, as [rows, levels] or [rows, targets, levels].
+
+        The scores need `std`.
+        """
         if "std" not in self._measures:
             raise OptionError("These scores have no `std`, so they have no quantiles.")
         if not all(0 < level < 1 for level in levels):

@@ -23,8 +23,8 @@ class Output:
     width: int
     levels: tuple[float, ...] = ()  # of the quantiles, ascending
     normalised: bool = False  # the logits are log-probabilities, so their scale is lost
-    target_mean: float = 0.0
-    target_std: float = 1.0
+    target_mean: float | tuple[float, ...] = 0.0  # one for all targets, or one for each
+    target_std: float | tuple[float, ...] = 1.0
 
 
 @dataclass(slots=True)
@@ -34,6 +34,7 @@ class Draws:
     views: dict[str, Array] = field(default_factory=dict)  # each [rows, width], where asked for
     cut: Sequence[int] = ()  # the positions of the rows that were cut to the model's limit
     unscaled: "Draws | None" = None  # as they were before a calibration's scales for the exits
+    unseen: Sequence[int] = ()  # the positions of the rows with a category that is unknown
 
     def take(self, rows: Array) -> "Draws":
         views = {name: view[rows] for name, view in self.views.items()}
@@ -75,6 +76,11 @@ class Summary(ABC):
     @property
     def passed_over(self) -> Array:
         """[rows, labels]: each label's probability, or `PREDICTED`. Only where there are labels."""
+        raise NotImplementedError
+
+    @property
+    def spans(self) -> Array:
+        """[rows, targets]: each interval's width, at a limit of 1. Only where there are targets."""
         raise NotImplementedError
 
     @staticmethod

@@ -21,11 +21,12 @@ function rounded(value) {
   return value && Math.abs(value) < 1e-3 ? value.toExponential(2) : value.toFixed(4);
 }
 
-const DOUBTS = { 1: "unfamiliar", 2: "it may miss a label", [CUT]: "cut" }; // by `defer_reason`
+// By `defer_reason`.
+const DOUBTS = { 1: "unfamiliar", 2: "it may miss a label", [CUT]: "cut", 5: "too wide" };
 
 function show({ fields, cut }, labels) {
   const { prediction, probabilities = [], set, defer, defer_reason: reason, ...numbers } = fields;
-  const answer = labels.length ? labels[prediction[0]] : rounded(prediction[0]);
+  const answer = probabilities.length ? labels[prediction[0]] : prediction.map(rounded).join(", ");
   const doubt = DOUBTS[reason?.[0]] ?? "too unsure";
   byId("status").textContent = defer?.[0] ? `${answer}, but ${doubt}: defer` : answer;
   byId("note").textContent = `The text is too long, so its last ${cut} tokens were left out.`;
@@ -35,7 +36,9 @@ function show({ fields, cut }, labels) {
       row(labels[at], value, rounded(value), element("meter", { value })),
     ),
   );
-  const rows = Object.entries(numbers).map(([name, [value]]) => row(name, value, rounded(value)));
+  const rows = Object.entries(numbers).map(([name, values]) =>
+    row(name, values, values.map(rounded).join(", ")),
+  );
   if (defer) rows.unshift(row("defer", defer[0], defer[0] ? "yes" : "no"));
   if (set) rows.unshift(row("set", set, labels.filter((_, at) => set[at]).join(", ") || "empty"));
   byId("fields").replaceChildren(...rows);

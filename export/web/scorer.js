@@ -54,7 +54,9 @@ async function fetchChecked(name, settingsUrl, sha256) {
 }
 
 // The library does not truncate, so the words are cut before the special tokens go around them.
-function encode(tokenizer, text, { max_tokens: maxTokens, truncation_side: side }) {
+function encode(tokenizer, typed, preprocess) {
+  const { max_tokens: maxTokens, truncation_side: side, prompt = "", strip } = preprocess;
+  const text = strip ? (prompt + typed).trim() : prompt + typed;
   const frame = (tokens) => tokenizer.post_processor?.(tokens, null, true) ?? { tokens };
   const words = tokenizer.tokenize(text, { add_special_tokens: false });
   const room = Math.min(maxTokens - frame([]).tokens.length, words.length);

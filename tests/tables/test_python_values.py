@@ -18,6 +18,7 @@ from edgeuq import EdgeuqWarning, OptionError, ReadOptions, RowError
 from edgeuq.bundle import open_bundle
 from edgeuq.modalities.image.values import image_rows
 from edgeuq.modalities.sources import read_rows, read_values
+from edgeuq.modalities.tabular.reader import NumberReader
 from edgeuq.modalities.tabular.values import number_rows
 from edgeuq.modalities.text.reader import text_rows
 from edgeuq.runtime.inputs import as_written, read_given
@@ -106,17 +107,17 @@ def test_numbers_without_names(models):
     for values in (pd.Series(ROWS[0]), tuple(ROWS[0]), {"x": list(ROWS[0])}):
         assert_scores_as(models["numbers"], values, ROWS[:1])
     column = pd.Series([1.0, 2], index=["p", "q"], name="t")
-    assert number_rows(column, (1,), ["t"]).tolist() == [[1], [2]]
-    assert number_rows(SHUFFLED.iloc[0], (1,), ["a"]).tolist() == [[1.5]]
+    assert number_rows(column, NumberReader((1,), ("t",))).tolist() == [[1], [2]]
+    assert number_rows(SHUFFLED.iloc[0], NumberReader((1,), ("a",))).tolist() == [[1.5]]
 
 
 def test_names_that_the_bundle_cannot_match():
     rows = [{"p": 1, "q": 2, "label": 0}, {"label": 1, "q": 4, "p": 3}]
     with pytest.warns(EdgeuqWarning, match="'p', 'q' are read in that order"):
-        assert number_rows(rows, (2,), ()).tolist() == [[1, 2], [3, 4]]
+        assert number_rows(rows, NumberReader((2,), ())).tolist() == [[1, 2], [3, 4]]
     window = pd.DataFrame(ROWS, columns=list("wxyz"))
     with pytest.warns(EdgeuqWarning, match="'w', 'x', 'y', 'z' are read in that order"):
-        assert number_rows(window, (3, 4), ()).tolist() == [ROWS.ravel().tolist()]
+        assert number_rows(window, NumberReader((3, 4), ())).tolist() == [ROWS.ravel().tolist()]
 
 
 @pytest.mark.parametrize("kind", BUNDLES)

@@ -28,18 +28,22 @@ def reduce(scores: Scores, targets: Array) -> PerRow:
         columns |= {
             "nll": gaussian_log_losses(errors, scores.std),
             "pinball": pinball_losses(quantiles, targets, _LEVELS),
-            "quantiles_below": (quantiles < targets[:, None]).sum(axis=1),
-            "low": quantiles[:, 0] - scores.prediction,
-            "high": quantiles[:, -1] - scores.prediction,
+            "quantiles_below": (quantiles < targets[..., None]).sum(axis=-1),
+            "low": quantiles[..., 0] - scores.prediction,
+            "high": quantiles[..., -1] - scores.prediction,
         }
     if hasattr(scores, "lower"):
-        columns["covered"] = (scores.lower <= targets) & (targets <= scores.upper)
+        is_inside = (scores.lower <= targets) & (targets <= scores.upper)
+        columns["covered"] = np.asarray(is_inside.reshape(len(targets), -1).all(axis=1))
         columns["interval_width"] = scores.upper - scores.lower
     return columns
 
 
 def judge(outcomes: Outcomes, targets: Array, names: Sequence[str], thorough: bool) -> Judgement:
     columns, groups = outcomes.answers, outcomes.groups
+    by_target = _by_target(columns, targets, names, groups)
+    if names:
+        columns, targets = _on_one_scale(columns, targets)
     predicted = columns["predicted"]
     means = [name for name in ("nll", "pinball", "interval_width") if name in columns]
     overall = bootstrap(
@@ -50,7 +54,7 @@ def judge(outcomes: Outcomes, targets: Array, names: Sequence[str], thorough: bo
         len(targets),
         groups=groups,
     )
-    figures = {name: each.estimate() for name, each in overall.items()}
+    figures = {name: each.estimate() for name, each in (overall | by_target).items()}
     resampled: dict[tuple[str, str | None], Resampled] = {
         (name, None): each for name, each in overall.items()
     }
@@ -59,8 +63,33 @@ def judge(outcomes: Outcomes, targets: Array, names: Sequence[str], thorough: bo
     if "nll" not in columns:
         return Judgement(Quality(metrics=figures), resampled)
     figures["quantile_error"] = _quantile_error(columns["quantiles_below"], groups)
-    quality = Quality(metrics=figures, curves=_interval_curves(columns, targets - predicted))
-    return Judgement(quality, resampled)
+    flat = {name: columns[name].ravel() for name in ("low", "high", "predicted")}
+    curves = _interval_curves(flat, (targets - predicted).ravel())
+    return Judgement(Quality(metrics=figures, curves=curves), resampled)
+
+
+def _by_target(
+    columns: PerRow, targets: Array, names: Sequence[str], groups: Groups
+) -> dict[str, Resampled]:
+    """Of several, each in its own units."""
+
+    def figures(rows: Array) -> dict[str, float]:
+        own = {"rmse": np.sqrt(np.square(columns["predicted"] - targets)[rows].mean(axis=0))}
+        if "interval_width" in columns:
+            own["interval_width"] = columns["interval_width"][rows].mean(axis=0)
+        return {f"{key}:{name}": own[key][at] for key in own for at, name in enumerate(names)}
+
+    return bootstrap(figures, len(targets), groups=groups) if names else {}
+
+
+def _on_one_scale(columns: PerRow, targets: Array) -> tuple[PerRow, Array]:
+    """Each target in units of its standard deviation, so that they can be averaged."""
+    scale = np.where(np.ptp(targets, axis=0) > 0, targets.std(axis=0), 1)
+    in_units = {"predicted", "pinball", "low", "high", "interval_width"} & columns.keys()
+    scaled = {name: columns[name] / scale for name in in_units}
+    if "nll" in columns:
+        scaled["nll"] = columns["nll"] - np.log(scale)
+    return columns | scaled, targets / scale
 
 
 def _quantile_error(quantiles_below: Array, groups: Groups) -> Estimate:
@@ -70,8 +99,8 @@ def _quantile_error(quantiles_below: Array, groups: Groups) -> Estimate:
     """
 
     def shares(rows: Array) -> Array:
-        counts = np.bincount(quantiles_below[rows], minlength=len(_LEVELS) + 1)
-        return np.asarray(counts.cumsum()[:-1] / len(rows))
+        counts = np.bincount(quantiles_below[rows].ravel(), minlength=len(_LEVELS) + 1)
+        return np.asarray(counts.cumsum()[:-1] / counts.sum())
 
     count = len(quantiles_below)
     observed = shares(np.arange(count))

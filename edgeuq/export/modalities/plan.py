@@ -2,9 +2,11 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, cast
 
 import numpy as np
+import onnx_ir as ir
 
 from edgeuq.arrays import Array
 from edgeuq.errors import EdgeuqError, first_line
@@ -46,6 +48,10 @@ class InputPlan:
         """With `ragged`, every row but the first is shorter, and padded."""
         rng = np.random.default_rng(seed)
         return Probe(rows, 0, {item.name: self._values(item, rows, rng) for item in self.inputs})
+
+    def with_graph(self, model: ir.Model, scratch: Path) -> "InputPlan":
+        """With what only the traced graph can tell."""
+        return self
 
     def with_extremes(self, rows: Inputs, prepare: Preprocessor) -> Inputs:
         """Real rows, and any made from them that would drive the model's values further."""
@@ -121,11 +127,6 @@ def why_it_fails(model: SourceModel, plan: InputPlan) -> str | None:
 
 def tensor_input(argument: Argument, row_shape: Sequence[int], dtype: str) -> ModelInput:
     dtype = argument.dtype or (dtype if dtype in _DTYPES else "int64")
-    if dtype == "object":
-        raise EdgeuqError(
-            f"The input {argument.name!r} takes strings, which a bundle's graph cannot. Convert "
-            "only the steps after the one that encodes them."
-        )
     if dtype not in _DTYPES:
         raise EdgeuqError(
             f"The input {argument.name!r} is {dtype}. Give a model that takes float32."

@@ -20,6 +20,7 @@ from edgeuq.export.modalities.text_tokenizers import (
 )
 from edgeuq.export.parity import preprocessing_differs
 from edgeuq.export.sources.libraries import explained, quiet_transformers
+from edgeuq.export.sources.source import TextRules
 from edgeuq.export.tracing.source_model import Argument, SourceModel
 from edgeuq.graph.shapes import Probe
 from edgeuq.modalities.modality import ModelInput, Preprocessor, Role
@@ -99,10 +100,11 @@ class RawTextCheck:
         return " ".join(known.get(each) or "a" for each in ids)
 
     def _encode(self, row: Any, *, padded: bool = False) -> Any:
+        texts = self.settings.as_tokenized(row)
         with explained(f"{type(self.own).__name__} fails on {_brief(row)}", _remedy()):
             # As a batch, since alone it takes an empty second text for none.
             return self.own(
-                *([text] for text in ([row] if isinstance(row, str) else row)),
+                *([text] for text in ([texts] if isinstance(texts, str) else texts)),
                 truncation=True,
                 max_length=self.limit,
                 padding="max_length" if padded else False,
@@ -215,7 +217,7 @@ def _plan(given: InputEvidence) -> tuple[InputPlan, Any]:
         n for n in (token_limit(source.module, source.config), own_limit, declared.max_tokens) if n
     ]
     longest = declared.pad_to or min(limits, default=_UNLIMITED_TOKENS)
-    plan = _plan_with(given.model, loaded, declared, longest, source.texts.pairs)
+    plan = _plan_with(given.model, loaded, declared, longest, source.texts)
     rows = given.example_rows(plan)
     if loaded.own is None:
         return plan, rows
@@ -237,7 +239,7 @@ def _fixed_length(model: SourceModel) -> int | None:
 
 
 def _plan_with(
-    model: SourceModel, loaded: LoadedTokenizer, declared: TextKeys, longest: int, pairs: bool
+    model: SourceModel, loaded: LoadedTokenizer, declared: TextKeys, longest: int, rules: TextRules
 ) -> TextPlan:
     arguments, fixed = model.arguments(), _fixed_length(model)
     settings = TextSettings(
@@ -245,8 +247,10 @@ def _plan_with(
         min_tokens=fixed or declared.pad_to or 1,
         pad_id=loaded.pad_id or 0,
         # Without a separator, the model could not tell where the second text starts.
-        pairs=pairs and any(loaded.tokenizer.encode("a", "b").special_tokens_mask),
+        pairs=rules.pairs and any(loaded.tokenizer.encode("a", "b").special_tokens_mask),
         truncation_side=loaded.truncation_side,
+        prompt=rules.prompt,
+        strip=rules.strip,
     )
     room = settings.max_tokens - loaded.tokenizer.num_special_tokens_to_add(True)
     if settings.pairs and room % 2 and not getattr(loaded.own, "is_fast", True):

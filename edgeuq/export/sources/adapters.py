@@ -27,6 +27,7 @@ from edgeuq.spelling import option
 
 ADAPTER_FILE = "adapter_config.json"
 _WRAPPER = "base_model.model."
+_SMALL_FILES = ["*.json", "*.txt", "*.model"]  # of a tokenizer or a processor
 
 
 def load_adapter(location: str, description: str, named_base: str | None) -> Source:
@@ -44,8 +45,9 @@ def load_adapter(location: str, description: str, named_base: str | None) -> Sou
             f"Add {option('--model', 'HUB_ID_OR_FOLDER')}."
         )
     has_own_config = find_file(location, "config.json") is not None
-    config = load_config(location if has_own_config else base)
-    module = _base_model(base, config, saved, description)
+    revision = None if named_base or Path(base).is_dir() else settings.revision
+    config = load_config(location) if has_own_config else load_config(base, revision)
+    module = _base_model(base, revision, config, saved, description)
     with (
         quiet_transformers(),
         explained(f"{description} does not fit {base}", f"Name its base with {option('--model')}."),
@@ -56,7 +58,10 @@ def load_adapter(location: str, description: str, named_base: str | None) -> Sou
     spare = [key for key in saved.keys() - wanted.keys() if not _is_base_weight(key, module)]
     refuse_mismatch(description, base, missing=wanted.keys() - saved.keys(), unexpected=spare)
     has_assets = any(find_file(location, name) for name in ASSET_FILES)
-    source = replace(merge_adapter(adapted, description), assets=location if has_assets else base)
+    source = replace(
+        merge_adapter(adapted, description),
+        assets=location if has_assets else _assets(base, revision),
+    )
     names = tuple(config.id2label[index] for index in range(config.num_labels))
     if has_own_config or re.fullmatch(r"LABEL_\d+", names[0]):
         return source
@@ -87,7 +92,18 @@ def _refuse_unmergeable(name: str, settings: Any) -> None:
         )
 
 
-def _base_model(base: str, config: Any, saved: Weights, name: str) -> torch.nn.Module:
+def _assets(base: str, revision: str | None) -> str:
+    if revision is None:
+        return base
+    from huggingface_hub import snapshot_download
+
+    with explained(f"Cannot fetch {base} at {revision}", "Check the connection."):
+        return str(snapshot_download(base, revision=revision, allow_patterns=_SMALL_FILES))
+
+
+def _base_model(
+    base: str, revision: str | None, config: Any, saved: Weights, name: str
+) -> torch.nn.Module:
     """With a classifier of the adapter's size. Whatever the base lacks, the adapter must hold."""
     refuse_unsupported_architecture(base, config)
     whole = {key.removeprefix(_WRAPPER): tensor for key, tensor in saved.items()}
@@ -99,7 +115,7 @@ def _base_model(base: str, config: Any, saved: Weights, name: str) -> torch.nn.M
     if count := saved_label_count(misshapen, config.num_labels):
         config.num_labels = count
     with explained(f"Cannot load the base model {base}", f"Name it with {option('--model')}."):
-        module, report = load_classifier(base, config)
+        module, report = load_classifier(base, config, revision=revision)
     unset = {*report["missing_keys"], *(key for key, _, _ in report["mismatched_keys"])}
     if random := unset - whole.keys():
         raise untrained_classifier(

@@ -9,7 +9,7 @@ import zipfile
 from pathlib import Path, PurePosixPath
 from typing import Any, Literal
 
-from edgeuq.errors import EdgeuqError, needs_extra
+from edgeuq.errors import EdgeuqError, first_line, needs_extra
 from edgeuq.export.sources.libraries import explained
 
 Format = Literal["pickle", "safetensors", "torchscript", "pt2", "onnx"]
@@ -24,6 +24,8 @@ _ARCHIVE_MARKERS: dict[str, Format] = {
 }
 _CONVERTERS = {
     **dict.fromkeys((".joblib", ".pkl"), "scikit-learn, convert it with skl2onnx"),
+    **dict.fromkeys((".ubj", ".json", ".txt"), "XGBoost or LightGBM, convert it with onnxmltools"),
+    ".cbm": 'CatBoost, save it with format="onnx"',
     **dict.fromkeys((".h5", ".keras", ".pb", ".tflite"), "TensorFlow, convert it with tf2onnx"),
 }
 # torch.save's format before version 1.6 opens with this number, pickled.
@@ -86,16 +88,30 @@ def _foreign(path: Path) -> EdgeuqError:
 
 
 def find_file(location: str, name: str) -> Path | None:
-    """None also where the hub cannot be reached, which loading the model then reports."""
+    """None also where there is no such model, which loading it then reports."""
     if Path(location).is_dir():
         return path if (path := Path(location, name)).is_file() else None
     with needs_extra("export", "Loading a model from the hub"):
-        from huggingface_hub import hf_hub_download
+        import huggingface_hub as hub
+        from huggingface_hub import errors
 
     try:
-        return Path(hf_hub_download(location, name))
-    except Exception:
+        return Path(hub.hf_hub_download(location, name))
+    except (
+        errors.RemoteEntryNotFoundError,
+        errors.RepositoryNotFoundError,
+        errors.HFValidationError,
+    ):
         return None
+    except Exception as error:
+        # Offline by choice, the cache is all there is. It also remembers what a model lacks.
+        if hub.is_offline_mode() or hub.try_to_load_from_cache(location, name) is not None:
+            return None
+        raise EdgeuqError(
+            f"{location} is not a file or folder here, and the hub did not say whether it has "
+            f"{name}: {first_line(error)}. Check the name and the connection, and try again; to "
+            "use only what was downloaded before, set HF_HUB_OFFLINE=1."
+        ) from error
 
 
 def read_json(location: str, name: str) -> Any:

@@ -1,6 +1,7 @@
 """Choosing the loader for a source."""
 
 import io
+import os
 from dataclasses import replace
 from pathlib import Path
 
@@ -43,6 +44,7 @@ def load_source(
         if isinstance(source, torch.nn.Module):
             _refuse_flags(type(source).__name__, model, weights)
             return _load_live(unwrapped(source))
+        assert isinstance(source, str | os.PathLike)
         path = Path(source).expanduser()
         if path.is_file():
             with explained(f"Cannot load {path}", where_it_arose()):

@@ -9,7 +9,8 @@ from edgeuq.export.sources.source import Source
 from edgeuq.export.sources.unsupported import refuse_unsupported_task
 from edgeuq.export.sources.weights import listed
 
-SCIKIT_LEARN = "scikit-learn"  # a form of source
+SCIKIT_LEARN, BOOSTED_TREES = "scikit-learn", "boosted trees"  # forms of source
+_FORMS = {"skl2onnx": SCIKIT_LEARN, "OnnxMLTools": BOOSTED_TREES, "CatBoost": BOOSTED_TREES}
 
 
 def load_onnx(path: Path, description: str) -> Source:
@@ -20,7 +21,7 @@ def load_onnx(path: Path, description: str) -> Source:
     if folder is not None:
         config = load_config(str(folder))
         refuse_unsupported_task(str(path), config.architectures or ())
-    form = SCIKIT_LEARN if _producer(path) == "skl2onnx" else "onnx"
+    form = _FORMS.get(_producer(path), "onnx")
     return Source(
         description=description,
         form=form if folder is None else "optimum",

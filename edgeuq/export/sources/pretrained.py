@@ -7,8 +7,9 @@ from typing import Any
 import torch
 
 from edgeuq.errors import EdgeuqError
+from edgeuq.export.sources.files import read_json
 from edgeuq.export.sources.libraries import explained, quiet_transformers
-from edgeuq.export.sources.source import Source
+from edgeuq.export.sources.source import Source, TextRules
 from edgeuq.export.sources.unsupported import (
     SUPPORTED,
     refuse_unsupported_architecture,
@@ -42,7 +43,14 @@ def load_pretrained(location: str, description: str) -> Source:
         module=module,
         config=module.config,
         assets=location,
+        texts=TextRules(prompt=default_prompt(location)),
     )
+
+
+def default_prompt(location: str) -> str:
+    """What sentence-transformers puts before each text, or before a pair's first."""
+    settings = read_json(location, "config_sentence_transformers.json")
+    return str((settings.get("prompts") or {}).get(settings.get("default_prompt_name")) or "")
 
 
 def build_classifier(architecture: str, weights: Weights, name: str) -> torch.nn.Module:
@@ -77,7 +85,7 @@ def outline_of(config: Any) -> Any:
         return _classifier_class(config)(config)
 
 
-def load_config(location: str) -> Any:
+def load_config(location: str, revision: str | None = None) -> Any:
     if Path(location).is_dir():
         failure, remedy = f"Cannot read the config.json in {location}", "Save the model again."
     else:
@@ -86,7 +94,7 @@ def load_config(location: str) -> Any:
     with quiet_transformers(), explained(failure, remedy):
         from transformers import AutoConfig
 
-        return AutoConfig.from_pretrained(location, trust_remote_code=False)
+        return AutoConfig.from_pretrained(location, revision=revision, trust_remote_code=False)
 
 
 def has_config(folder: Path) -> bool:
@@ -135,13 +143,14 @@ def _classifier_class(config: Any) -> Any:
 
 
 def load_classifier(
-    location: str | None, config: Any, weights: Weights | None = None
+    location: str | None, config: Any, weights: Weights | None = None, revision: str | None = None
 ) -> tuple[torch.nn.Module, dict[str, Any]]:
     # Unlike load_state_dict, this renames the keys that earlier versions of Transformers wrote.
     with quiet_transformers():
         module, report = _classifier_class(config).from_pretrained(
             location,
             config=config,
+            revision=revision or "main",
             state_dict=None if weights is None else dict(weights),
             dtype=torch.float32,
             ignore_mismatched_sizes=True,

@@ -2,6 +2,7 @@
 
 import math
 import pickle
+import re
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -16,11 +17,12 @@ from edgeuq.errors import EdgeuqError
 from edgeuq.export.sources.files import find_file, read_json
 from edgeuq.export.sources.libraries import explained, needs_package, quiet_transformers
 from edgeuq.export.sources.pickles import trust_remedy
-from edgeuq.export.sources.pretrained import load_config
+from edgeuq.export.sources.pretrained import default_prompt, load_config
 from edgeuq.export.sources.source import Source, StoredLabels, TextRules
 from edgeuq.export.sources.weights import refuse_mismatch
 
 HEAD_FILE = "model_head.pkl"
+_KEEPS_SPACES = [5, 4]  # earlier versions of sentence-transformers strip each text
 # From states of [rows, tokens, units] and a mask of [rows, tokens, 1], in the order of joining.
 _POOLS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "cls": lambda states, mask: states[:, 0],
@@ -56,6 +58,15 @@ class _UnitLength(nn.Module):
         return nn.functional.normalize(vectors, dim=1)
 
 
+class _FirstUnits(nn.Module):
+    def __init__(self, count: int) -> None:
+        super().__init__()
+        self.count = count
+
+    def forward(self, vectors: Tensor) -> Tensor:
+        return vectors[:, : self.count]
+
+
 def load_setfit(location: str, description: str, head_file: Path, *, trust_pickle: bool) -> Source:
     head, classes = load_head(head_file, trust=trust_pickle)
     settings = read_json(location, "config_setfit.json")
@@ -64,13 +75,21 @@ def load_setfit(location: str, description: str, head_file: Path, *, trust_pickl
         steps = [(each["type"].rpartition(".")[2], each["path"]) for each in listing]
         if [kind for kind, _ in steps[:2]] != ["Transformer", "Pooling"] or steps[0][1]:
             raise _not_reproduced(description, "a body other than a Transformer and its Pooling")
-        if read_json(location, "config_sentence_transformers.json").get("default_prompt_name"):
-            raise _not_reproduced(description, "a prompt before each text")
+        pooling, prompt = (
+            read_json(location, f"{steps[1][1]}/config.json"),
+            default_prompt(location),
+        )
+        if prompt and not pooling.get("include_prompt", True):
+            raise _not_reproduced(description, "a prompt that its pooling leaves out")
         layers = [_layer(location, *step, description) for step in steps[2:]]
+        own = read_json(location, "config_sentence_transformers.json")
+        layers += [_FirstUnits(kept)] if (kept := own.get("truncate_dim")) else []
         layers += [_UnitLength()] if settings.get("normalize_embeddings") else []
-        pools = _pools(read_json(location, f"{steps[1][1]}/config.json"))
+        pools = _pools(pooling)
         body = _body(location, description)
     texts = read_json(location, "sentence_bert_config.json")
+    version = own.get("__version__", {}).get("sentence_transformers", "0")
+    strips = [*map(int, re.findall(r"\d+", version))] < _KEEPS_SPACES
     return Source(
         description=description,
         form="setfit",
@@ -78,7 +97,13 @@ def load_setfit(location: str, description: str, head_file: Path, *, trust_pickl
         config=body.config,
         assets=location,
         labels=_labels(settings.get("labels"), classes),
-        texts=TextRules(texts.get("max_seq_length"), bool(texts.get("do_lower_case")), pairs=False),
+        texts=TextRules(
+            texts.get("max_seq_length"),
+            bool(texts.get("do_lower_case")),
+            pairs=False,
+            prompt=prompt,
+            strip=strips,
+        ),
     )
 
 

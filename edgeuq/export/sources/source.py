@@ -4,14 +4,21 @@ import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 
+from edgeuq.arrays import Array
 from edgeuq.errors import EdgeuqError
 from edgeuq.export.assumptions import Assumption
+from edgeuq.modalities.tabular.cells import Categories
 
-Model = str | os.PathLike[str] | torch.nn.Module  # as a user gives it
+
+class Fitted(Protocol):
+    def predict(self, *arguments: Any, **options: Any) -> Any: ...
+
+
+Model = str | os.PathLike[str] | torch.nn.Module | Fitted  # as a user gives it
 
 # By argument name, which ATen's dropout, recurrent and attention operators share.
 INFERENCE_ARGUMENTS = {"train": False, "dropout_p": 0.0}
@@ -30,6 +37,8 @@ class TextRules(NamedTuple):
     max_tokens: int | None = None
     lowercase: bool = False
     pairs: bool = True
+    prompt: str = ""
+    strip: bool = False
 
 
 class OwnTransform(NamedTuple):
@@ -37,6 +46,18 @@ class OwnTransform(NamedTuple):
 
     steps: Any
     guess: Assumption | None = None  # where they are the architecture's, not these weights' own
+
+
+@dataclass(frozen=True, kw_only=True)
+class Estimator:
+    """A fitted model of scikit-learn, XGBoost, LightGBM or CatBoost."""
+
+    library: str
+    predict: Callable[[Any], Array]  # from a frame like `example` to [rows, outputs]
+    example: Any  # a pandas frame of the columns that the model takes
+    columns: tuple[Any, ...]  # those that its graph takes, in order
+    is_named: bool  # whether their names are the model's or the user's, and not just numbers
+    categories: tuple[Categories, ...] = ()  # that the library codes, before its graph
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,6 +79,8 @@ class Source:
     texts: TextRules = TextRules()  # noqa: RUF009
     transform: OwnTransform | None = None
     assumed: tuple[Assumption, ...] = ()
+    output_kind: str | None = None  # as --output-kind takes it, where the source says
+    estimator: Estimator | None = None  # that `onnx_path` was converted from
 
 
 def batch_statistics_error(name: str) -> EdgeuqError:

@@ -20,6 +20,7 @@ _TASK_NAMES = {
 }
 # What a classifier is fine-tuned from. Its config goes on naming the class that it started as.
 _STARTING_POINTS = {None, "masked language modelling", "text generation", "pretraining"}
+_SPEECH_BASE = "ForCTC"  # its encoder serves a classifier too
 
 
 def refuse_unsupported_task(name: str, classes: Iterable[str]) -> None:
@@ -36,7 +37,7 @@ def refuse_unsupported_architecture(name: str, config: Any) -> None:
     """The same for a config that only lends its architecture to weights kept elsewhere."""
     tasks = _unsupported_tasks(config.architectures or ())
     finished = [class_name for class_name, task in tasks.items() if task not in _STARTING_POINTS]
-    refuse_unsupported_task(name, finished)
+    refuse_unsupported_task(name, [each for each in finished if not each.endswith(_SPEECH_BASE)])
 
 
 def untrained_classifier(name: str, reason: str) -> EdgeuqError:

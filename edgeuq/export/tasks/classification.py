@@ -9,7 +9,12 @@ from edgeuq.arrays import Array
 from edgeuq.errors import OptionError
 from edgeuq.export.assumptions import Assumption
 from edgeuq.export.tasks.plan import OutputChange, OutputEvidence, OutputExport, OutputPlan
-from edgeuq.graph.passes.outputs import final_activation, set_output, to_log_concentrations
+from edgeuq.graph.passes.outputs import (
+    are_shares,
+    final_activation,
+    set_output,
+    to_log_concentrations,
+)
 from edgeuq.spelling import option
 from edgeuq.uncertainty.distributions import softmax
 from edgeuq.uncertainty.summary import Output
@@ -96,7 +101,7 @@ def _kind_of(seen: Array, declared: str | None = None) -> str:
     for kind, chances in candidates.items():
         sums_to_one = np.allclose(chances.sum(axis=1), 1, atol=1e-4)
         is_binary = seen.shape[1] == 1 and kind == declared
-        if (sums_to_one or is_binary) and chances.min() >= 0 and chances.max() <= 1:
+        if (sums_to_one or is_binary) and are_shares(chances):
             return kind
     return "logits"
 

@@ -8,7 +8,7 @@ from edgeuq.arrays import Array
 from edgeuq.errors import OptionError
 from edgeuq.export.tasks.plan import OutputChange, OutputEvidence, OutputExport, OutputPlan
 from edgeuq.graph.edit import Builder
-from edgeuq.graph.passes.outputs import final_activation, set_output
+from edgeuq.graph.passes.outputs import are_shares, final_activation, set_output
 from edgeuq.spelling import option
 from edgeuq.uncertainty.distributions import log_sigmoid, sigmoid
 from edgeuq.uncertainty.summary import Output
@@ -62,7 +62,7 @@ def _config_says_so(given: OutputEvidence) -> bool:
 def _stated_form(given: OutputEvidence) -> str:
     """For a model that does not end in a sigmoid, but may compute one in its own way."""
     form = (given.kind or "").partition(":")[2] or ("logits" if _config_says_so(given) else "")
-    could_be_chances = given.seen.min() >= 0 and given.seen.max() <= 1
+    could_be_chances = are_shares(given.seen)
     if not form and could_be_chances:
         raise OptionError(
             "The model does not end in a sigmoid, yet its outputs lie between 0 and 1. Say what "

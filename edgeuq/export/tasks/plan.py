@@ -18,7 +18,7 @@ from edgeuq.spelling import option
 from edgeuq.tables.table import show_some
 from edgeuq.uncertainty.summary import Output
 
-ONE_ANSWER_ONLY = "edgeuq scores models that give one class or one value a row."
+ONE_ANSWER_ONLY = "edgeuq scores models that give a row's class, its labels or its values."
 
 
 @dataclass(frozen=True)
@@ -48,6 +48,10 @@ class OutputEvidence:
                 f"{option('--preprocess')} scales a target, but this is a classifier. Leave that "
                 "out."
             )
+        return self.names(count)
+
+    def names(self, count: int) -> tuple[str, ...]:
+        """Of its classes, or of its targets."""
         return _labels(self.labels, self.own_labels(count).names, count)
 
     def own_labels(self, count: int) -> StoredLabels:
@@ -60,7 +64,8 @@ class OutputEvidence:
             names = tuple(map(str, range(count)))
         elif names != tuple(f"LABEL_{index}" for index in range(count)):
             return StoredLabels(names)
-        what = "the classes have no names, and are numbered in the order of the outputs"
+        noun = "targets" if self.kind == "value" else "classes"
+        what = f"the {noun} have no names, and are numbered in the order of the outputs"
         return StoredLabels(names, (Assumption(what, "--labels", "A,B"),))
 
 

@@ -29,19 +29,23 @@ def columns(kind: str) -> int:
 def plan(given: OutputEvidence) -> OutputPlan:
     graph, kind, width = given.graph, given.kind or "value", given.seen.shape[1]
     name, _, form = kind.partition(":")
-    if width != columns(kind):
+    has_several = name == "value" and width > 1
+    if width != columns(kind) and not has_several:
         raise OptionError(
             f"The model predicts {width} value{'s' * (width > 1)} a row, and {kind} has "
-            f"{columns(kind)}. Use {option('--output-kind', 'value')} for one, gaussian for a "
-            "mean and its spread, or quantiles with a level for each."
+            f"{columns(kind)}. Use {option('--output-kind', 'value')} for one of each target, "
+            "gaussian for a mean and its spread, or quantiles with a level for each."
         )
-    if given.labels is not None:
+    if given.labels is not None and not has_several:
         raise OptionError(
-            f"A model that predicts a value has no classes. Leave out {option('--labels')}."
+            f"A model that predicts one value has no classes or targets to name. Leave out "
+            f"{option('--labels')}."
         )
     set_output(graph, graph.outputs[0], width)
-    mean, std = given.target.target_mean or 0.0, given.target.target_std or 1.0
+    mean, std = given.target.scaling(width if has_several else 1)
     output = Output(kind=name, width=width, target_mean=mean, target_std=std)
+    if has_several:
+        return OutputPlan(output, given.names(width), np.positive)
     if name == "quantiles":  # they are sorted as they are read, so their order does not matter
         output = replace(output, levels=tuple(sorted(parse_levels(form))))
     if name != "gaussian":
@@ -60,8 +64,11 @@ def plan(given: OutputEvidence) -> OutputPlan:
 
 
 def change(expected: Array, found: Array) -> OutputChange:
-    spread = float(expected.std()) or float(np.abs(expected).max()) or 1.0
-    return OutputChange(np.abs(found - expected).max(axis=1) / spread)
+    """Each output against its own spread, since targets may differ in scale."""
+    spreads = np.where(
+        np.ptp(expected, axis=0) > 0, expected.std(axis=0), np.abs(expected).max() or 1
+    )
+    return OutputChange((np.abs(found - expected) / spreads).max(axis=1))
 
 
 EXPORT = OutputExport(

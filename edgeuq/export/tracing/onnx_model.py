@@ -1,7 +1,9 @@
 """An ONNX source. It takes the same path as a traced one, with ONNX Runtime as its reference."""
 
+import ast
 import tempfile
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,15 +14,22 @@ import onnxscript.version_converter
 from onnx_ir.passes import common as passes
 
 from edgeuq.arrays import Array
-from edgeuq.errors import EdgeuqError, first_line
+from edgeuq.errors import BundleError, EdgeuqError, first_line
 from edgeuq.export.assumptions import Assumption
 from edgeuq.export.sources.source import StoredLabels
 from edgeuq.export.tracing.source_model import Argument, Captured, Feed, WantedOutput
+from edgeuq.graph.columns import Encoded, as_texts, columns_of, find_encoded, take_codes
 from edgeuq.graph.edit import OPSET, Builder, name_of, operand, prune
-from edgeuq.graph.passes.classical import class_names, expose_linear_layers, unzip_scores
+from edgeuq.graph.passes.classical import (
+    class_names,
+    expose_linear_layers,
+    is_regressor,
+    join_label_scores,
+    unzip_scores,
+)
 from edgeuq.graph.passes.fp16 import to_full_precision
 from edgeuq.graph.passes.free_batch import free_batch
-from edgeuq.graph.passes.outputs import join_outputs
+from edgeuq.graph.passes.outputs import are_shares, join_outputs
 from edgeuq.graph.sites import SCOPE, mark_onnx_dropouts, marked, traced_scope
 from edgeuq.graph.storage import save_graph
 from edgeuq.modalities.modality import ModelInput
@@ -30,6 +39,7 @@ from edgeuq.spelling import option
 
 _BATCH_SCALED = ("DynamicQuantizeLinear", "DynamicQuantizeMatMul", "DynamicQuantizeLSTM")
 _HALF_TOLERANCE = 0.05
+_JOINED_LABELS = "edgeuq.multi_label"
 
 
 class OnnxModel:
@@ -40,13 +50,22 @@ class OnnxModel:
         self._outputs: tuple[str, ...] = ()
         reference = _readable(path)
         classes = class_names(reference.graph)
-        self.labels = StoredLabels(classes) if classes else None
+        self._classes = classes
+        names = classes or _names_in_metadata(reference)
+        self.labels = StoredLabels(names) if names else None
+        self.output_kind = "value" if is_regressor(reference) else None
+        if _JOINED_LABELS in reference.meta:
+            self.output_kind = "multi-label:probabilities"
+        self.trees_take_gaps = reference.producer_name == "CatBoost"  # which sends them one way
         # Rounding to 16 bits would hide a fault of the export, so that form is compared loosely.
         self._in_half = (
             SavedGraph(_readable(path), scratch) if to_full_precision(reference) else None
         )
-        self._saved = SavedGraph(reference, scratch)
         self._model = _load(path)
+        self.encoded = find_encoded(self._model, scratch)
+        _refuse_free_texts(self._model.graph, self.encoded)
+        self._saved = SavedGraph(reference, scratch, self.encoded)
+        take_codes(self._model.graph, self.encoded)
 
     def arguments(self) -> list[Argument]:
         return [
@@ -72,9 +91,11 @@ class OnnxModel:
 
     def capture(self, inputs: Sequence[ModelInput], feed: Feed) -> Captured:
         scores, graph = self.run(feed), self._model.graph
-        if self.labels is not None:
+        if self.output_kind == "multi-label:probabilities":
+            _check_own_lists(scores, next(iter(self._all_outputs(feed).values())))
+        elif self._classes:
             own = (each for each in self._all_outputs(feed).values() if each.dtype.kind != "f")
-            self.assumed += check_own_labels(graph, self.labels.names, scores, next(own, None))
+            self.assumed += check_own_labels(graph, self._classes, scores, next(own, None))
         if self._in_half is not None:
             _check_against_half(scores, _side_by_side(self._in_half.run(feed, self._outputs)))
         by_name = {value.name: value for value in graph.outputs}
@@ -100,6 +121,34 @@ class OnnxModel:
     def _all_outputs(self, feed: Feed) -> dict[str, Array]:
         names = self._saved.outputs
         return dict(zip(names, self._saved.run(feed, names), strict=True))
+
+
+def _names_in_metadata(model: ir.Model) -> tuple[str, ...]:
+    """Ultralytics writes them as Python prints a dict from each position."""
+    with suppress(ValueError, SyntaxError, TypeError, LookupError, RecursionError):
+        names = ast.literal_eval(model.metadata_props["names"])
+        if isinstance(names, dict | list):
+            return tuple(str(names[at]) for at in range(len(names)))
+    return ()
+
+
+def _refuse_free_texts(graph: ir.Graph, encoded: Mapping[int, Encoded]) -> None:
+    columns = columns_of(graph.inputs)
+    for value in (value for value in graph.inputs if value.dtype == ir.DataType.STRING):
+        if not all(at in encoded for at in columns.get(value, [-1])):
+            raise EdgeuqError(
+                f"The input {value.name!r} takes strings that are not categories from a list, as "
+                "a vectorizer of texts does. Convert only the steps after that one."
+            )
+
+
+def _check_own_lists(scores: Array, labels: Array) -> None:
+    is_clear = np.abs(scores - 0.5) > 1e-3
+    if scores.shape != labels.shape or (labels != (scores > 0.5))[is_clear].any():
+        raise EdgeuqError(
+            "The model gives several labels a row, but not each as 0 or 1 with its probability, "
+            "as a multi-label model must. Export one model for each output."
+        )
 
 
 def _side_by_side(outputs: Sequence[Array]) -> Array:
@@ -132,6 +181,13 @@ def run_with_masks(model: ir.Model, feed: Feed, masks: Mapping[str, Array], scra
 def _readable(path: Path) -> ir.Model:
     """The file's graph with its nodes in order, and with dropout off."""
     saved = onnx.load(path, load_external_data=False)
+    first = saved.graph.output[0].type.tensor_type
+    sizes, is_label = first.shape.dim, first.elem_type in (ir.DataType.INT64, ir.DataType.STRING)
+    lists_labels = (
+        is_label and len(sizes) == len(saved.graph.output) == 2 and sizes[1].dim_value > 1
+    )
+    if not any(each.domain in ("", "ai.onnx") for each in saved.opset_import):  # only trees
+        saved.opset_import.append(onnx.helper.make_opsetid("", OPSET))
     for described in (*saved.graph.output, *saved.graph.value_info):
         if described.type.sequence_type.elem_type.HasField("map_type"):  # onnx_ir has no maps
             described.ClearField("type")
@@ -140,6 +196,12 @@ def _readable(path: Path) -> ir.Model:
     ir.external_data.set_base_dir(graph, path.parent)
     graph.sort()
     passes.RemoveInitializersFromInputsPass()(model)
+    # A pipeline lists the columns that it drops, such as names.
+    graph.inputs[:] = [v for v in graph.inputs if v.uses() or v.dtype != ir.DataType.STRING]
+    if lists_labels and model.producer_name == "skl2onnx":
+        model.meta[_JOINED_LABELS] = True
+        join_label_scores(graph)
+        prune(model)
     for node in graph:
         if node.op_type == "Dropout":
             node.resize_inputs(min(len(node.inputs), 2))
@@ -186,9 +248,16 @@ def _scope(node: ir.Node) -> str:
 
 
 class SavedGraph:
-    def __init__(self, model: ir.Model, scratch: Path) -> None:
+    def __init__(
+        self, model: ir.Model, scratch: Path, encoded: Mapping[int, Encoded] | None = None
+    ) -> None:
         unzip_scores(model.graph)
         inputs = model.graph.inputs
+        self._texts = {
+            name_of(value): [encoded[at] for at in own]
+            for value, own in columns_of(inputs).items()
+            if encoded and value.dtype == ir.DataType.STRING
+        }
         self.outputs = [name_of(value) for value in model.graph.outputs]
         self._dtypes = {name_of(each): each.dtype.numpy() for each in inputs if each.dtype}
         first = inputs[0].shape[0] if inputs and inputs[0].shape else None
@@ -214,7 +283,10 @@ class SavedGraph:
 
     def _run(self, feed: Feed, names: Sequence[str]) -> list[Array]:
         typed = {
-            name: array.astype(self._dtypes.get(name, array.dtype)) for name, array in feed.items()
+            name: as_texts(array, self._texts[name])
+            if name in self._texts
+            else array.astype(self._dtypes.get(name, array.dtype))
+            for name, array in feed.items()
         }
         return list(map(_as_array, self._session.run(typed, names)))
 
@@ -222,7 +294,13 @@ class SavedGraph:
 def open_graph(model: ir.Model, scratch: Path) -> Session:
     path = Path(tempfile.mkdtemp(dir=scratch), "source.onnx")
     save_graph(model, path)
-    return Session(path, find_device("cpu"), optimise=False)
+    try:
+        return Session(path, find_device("cpu"), optimise=False)
+    except BundleError as error:
+        raise EdgeuqError(
+            f"ONNX Runtime cannot load the model's graph: {first_line(error.__cause__ or error)}. "
+            "Its converter may not support such a model; upgrade that, or onnxruntime."
+        ) from error
 
 
 def _joined(parts: Sequence[Array], rows: int) -> Array:
@@ -241,7 +319,7 @@ def check_own_labels(
 ) -> list[Assumption]:
     """Refuses scores that are neither probabilities nor highest for the graph's own label."""
     scores = scores.reshape(len(scores), -1)
-    if scores.shape[1] > 1 and scores.min() >= 0 and np.allclose(scores.sum(axis=1), 1, atol=1e-3):
+    if scores.shape[1] > 1 and are_shares(scores) and np.allclose(scores.sum(axis=1), 1, atol=1e-3):
         return []
     # Its scores are for pairs of classes, and its label is a vote: a few rows may agree by luck.
     agrees = not any(node.op_type == "SVMClassifier" for node in graph)

@@ -12,6 +12,7 @@ from edgeuq.bundle import Site
 from edgeuq.errors import EdgeuqError
 from edgeuq.export.assumptions import Assumption
 from edgeuq.export.sources.source import StoredLabels
+from edgeuq.graph.columns import Encoded
 from edgeuq.modalities.modality import ModelInput
 from edgeuq.spelling import option
 
@@ -38,6 +39,9 @@ class SourceModel(Protocol):
     notes: list[str]  # what the user should hear of
     assumed: list[Assumption]
     labels: StoredLabels | None  # where the graph itself names its classes
+    output_kind: str | None  # where the source says it, as --output-kind takes it
+    encoded: dict[int, Encoded]  # the columns that the graph itself looks up, by position
+    trees_take_gaps: bool  # even where no branch of theirs shows it
 
     def arguments(self) -> Sequence[Argument]: ...
 

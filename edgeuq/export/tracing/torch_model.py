@@ -22,6 +22,7 @@ from edgeuq.export.tracing.dropout_calls import (
     unreached_sites,
 )
 from edgeuq.export.tracing.source_model import Argument, Captured, Feed, WantedOutput
+from edgeuq.graph.columns import Encoded
 from edgeuq.modalities.modality import ModelInput
 
 _NO_TOKEN = -1
@@ -42,6 +43,9 @@ class TorchModel:
         self.notes: list[str] = []
         self.assumed: list[Assumption] = []
         self.labels: StoredLabels | None = None
+        self.output_kind: str | None = None
+        self.encoded: dict[int, Encoded] = {}
+        self.trees_take_gaps = False
         self._wanted = wanted
         self._outputs: tuple[str, ...] = ()
         self._parameters = inspect.signature(self.module.forward).parameters

@@ -133,6 +133,8 @@ def _check_suitable(bundle: Bundle) -> None:
             "has no repeated blocks, such as transformer layers. Try "
             f"{option('--precision', 'int8')} for speed"
         )
+    elif manifest.table:
+        why = f"takes categories or gaps. Try {option('--precision', 'int8')} for speed"
     elif not manifest.encoders[0].stages:
         why = f"samples dropout from its input on. Export it with {option('--sample', 'head')}"
     else:

@@ -165,6 +165,6 @@ def with_uncertainty(trade: Trade, manifest: Manifest, draws: Draws, truth: Arra
     return replace(
         trade,
         error_auroc=None if math.isnan(finds_errors) else finds_errors,
-        ece=task.figures(joined)["ECE"],
+        ece=task.figures(joined, ())["ECE"],
         accepted=accepted / len(truth),
     )

@@ -152,4 +152,4 @@ def store_head(
 def _first_figure(output: Output, draws: Draws, truth: Array) -> tuple[str, float]:
     task = TASK_OF_KIND[output.kind]
     summary = task.kinds[output.kind](draws, output, np.empty(0))
-    return next(iter(task.figures(task.outcomes(summary, truth)).items()))
+    return next(iter(task.figures(task.outcomes(summary, truth), ()).items()))

@@ -1,11 +1,12 @@
-"""The operators in which scikit-learn's, XGBoost's and LightGBM's converters write a classifier."""
+"""The operators in which scikit-learn's, XGBoost's and LightGBM's converters write a model."""
 
 import numpy as np
 import onnx_ir as ir
 
-from edgeuq.graph.edit import Builder, constant_of, operand, take_over
+from edgeuq.graph.edit import Builder, constant_of, operand, producer, take_over
 
 _NAME_LISTS = ("classlabels_strings", "classlabels_int64s", "classlabels_ints")
+_ARRANGING = ("Cast", "Identity", "Reshape", "Concat")
 
 
 def class_names(graph: ir.Graph) -> tuple[str, ...]:
@@ -22,6 +23,34 @@ def class_names(graph: ir.Graph) -> tuple[str, ...]:
             found = lists[0] if lists else np.ravel(names if names is not None else ()).tolist()
             return tuple(each.decode() if isinstance(each, bytes) else str(each) for each in found)
     return ()
+
+
+def is_regressor(model: ir.Model) -> bool:
+    graph = model.graph
+    last = next((node for node in reversed(graph) if node.op_type not in _ARRANGING), None)
+    if len(graph.outputs) > 1 or last is None:  # a classifier also gives its label
+        return False
+    is_plain = last.attributes.get_string("post_transform", "NONE") == "NONE"
+    return is_plain and (last.op_type.endswith("Regressor") or model.producer_name == "skl2onnx")
+
+
+def join_label_scores(graph: ir.Graph) -> None:
+    """For a classifier of several labels: its second output becomes [rows, labels].
+
+    It may be that already, a list of [rows, 2], or a forest's [labels, rows, 2].
+    """
+    build, scores = Builder(graph), graph.outputs[1]
+    while (node := producer(scores)).op_type in ("Identity", "ZipMap"):
+        scores = operand(node, 0)
+    if node.op_type == "SequenceConstruct":
+        seconds = (build("Slice", each, [1], [2], [1]) for each in node.inputs)
+        scores = build("Concat", *seconds, axis=1)
+    elif any(each.op_type == "Transpose" for each in scores.consumers()):
+        scores = build("Transpose", build("Gather", scores, 1, axis=2), perm=[1, 0])
+    else:
+        return
+    scores.name, scores.type = "label_scores", ir.TensorType(ir.DataType.FLOAT)
+    graph.outputs[1] = scores
 
 
 def unzip_scores(graph: ir.Graph) -> None:

@@ -6,11 +6,13 @@ from typing import Literal
 import numpy as np
 import onnx_ir as ir
 
+from edgeuq.arrays import Array
 from edgeuq.graph.edit import Builder, operand
 from edgeuq.graph.shapes import Shapes
 
 Activation = Literal["softmax", "log-softmax", "sigmoid", "log-sigmoid"]
 
+_ROUNDING = 1e-4
 _RESHAPING = ("Reshape", "Squeeze", "Unsqueeze", "Flatten", "Identity", "Cast")
 _ACTIVATIONS: dict[tuple[str, ...], Activation] = {
     ("Softmax",): "softmax",
@@ -19,6 +21,11 @@ _ACTIVATIONS: dict[tuple[str, ...], Activation] = {
     ("Sigmoid",): "sigmoid",
     ("Log", "Sigmoid"): "log-sigmoid",
 }
+
+
+def are_shares(outputs: Array) -> bool:
+    """A forest's votes may add up to just over 1, which leaves the other class just under 0."""
+    return bool(outputs.min() >= -_ROUNDING and outputs.max() <= 1 + _ROUNDING)
 
 
 def final_activation(graph: ir.Graph, shapes: Shapes) -> tuple[Activation | None, ir.Value]:

@@ -1,4 +1,4 @@
-"""A row is numbers: a table's columns, a sensor's window, or any tensor of one shape."""
+"""A row is a table's columns, a sensor's window, or any tensor of one shape."""
 
 import sys
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from edgeuq.backports import cached_property
 from edgeuq.modalities.modality import Lengths, Locate, ModelInput
 from edgeuq.modalities.tabular.preprocessor import NumberPreprocessor, NumberSettings
 from edgeuq.modalities.tabular.reader import NumberReader
@@ -30,7 +31,7 @@ class Tabular:
 
     @property
     def reader(self) -> NumberReader:
-        return NumberReader(self._scaler.row_shape, self.settings.features)
+        return self._scaler.reader
 
     @property
     def lengths(self) -> Lengths:
@@ -48,24 +49,37 @@ class Tabular:
             yield f"its feature names and scaling do not cover its {width} inputs"
         if 0 in settings.std:
             yield "it scales a feature by 0"
+        columns = [each.column for each in settings.categories]
+        if len(set(columns)) < len(columns) or not {*columns, *settings.gaps} <= {*range(width)}:
+            yield "its categories or its gaps are in columns that it does not have"
+        for each in settings.categories:
+            if not 0 < len(each.names) == len(each.codes) or each.unseen in each.codes:
+                yield f"it does not have one code for each category of column {each.column + 1}"
 
     def describe(self) -> str:
-        names = f" ({show_some(self.settings.features)})" if self.settings.features else ""
-        scaling = "scaled as stored" if self.settings.mean else "no scaling is stored"
-        return f"{row_width(self.inputs):,} numbers{names}; {scaling}"
+        settings, width = self.settings, row_width(self.inputs)
+        names = f" ({show_some(settings.features)})" if settings.features else ""
+        parts = [f"{width:,} {'columns' if settings.categories else 'numbers'}{names}"]
+        if settings.categories:
+            parts.append(f"categories in {len(settings.categories):,}")
+        if settings.gaps:
+            gaps = [settings.features[at] if names else str(at + 1) for at in settings.gaps]
+            parts.append(f"gaps are taken in {'all' if len(gaps) == width else show_some(gaps)}")
+        return "; ".join([*parts, "scaled as stored" if settings.mean else "no scaling is stored"])
 
     def rows(self, values: Any, options: ReadOptions) -> Inputs:
-        return number_rows(values, self._scaler.row_shape, self.settings.features, options)
+        return number_rows(values, self._scaler.reader, options)
 
     def made_up_rows(self, rng: "np.random.Generator") -> Inputs:
         # Inputs that are whole numbers may index a table, where only 0 is sure to be in range.
         is_real = all(item.dtype.startswith("float") for item in self.inputs)
         rows = rng.normal(size=made_up_shape((row_width(self.inputs),))) * is_real
-        return rows * self.settings.std + self.settings.mean if self.settings.mean else rows
+        rows = rows * self.settings.std + self.settings.mean if self.settings.mean else rows
+        return self.reader.cells.made_up_in(rows, rng)
 
     def preprocessor(self, locate: Locate) -> NumberPreprocessor:
         return self._scaler
 
-    @property
+    @cached_property
     def _scaler(self) -> NumberPreprocessor:
         return NumberPreprocessor(self.settings, self.inputs)

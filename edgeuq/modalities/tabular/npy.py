@@ -3,7 +3,7 @@
 import io
 import math
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
@@ -94,7 +94,7 @@ def _members(file: IO[bytes]) -> dict[str, _StoredArray]:
 
 
 def _of_one_array(array: _StoredArray, spec: RowShape) -> Table:
-    array.check()
+    array.check(may_be_text=bool(spec.cells.categories))
     if names := array.dtype.names:
         array.shape = array.shape or (1,)
         blocks = (
@@ -109,7 +109,7 @@ def _of_one_array(array: _StoredArray, spec: RowShape) -> Table:
 
 def _of_several_arrays(arrays: dict[str, _StoredArray], spec: RowShape) -> Table:
     """One array holds the inputs, as in `savez(X=X, y=y)`, or each is one column."""
-    inputs = _name_of_inputs(arrays, spec)
+    inputs = name_of_inputs({name: array.shape for name, array in arrays.items()}, spec)
     columns = _column_names(arrays, inputs) if inputs else None
     if inputs:  # arrays of another length say something about the whole, such as its classes
         length = arrays[inputs].shape[:1]
@@ -128,7 +128,9 @@ def _of_several_arrays(arrays: dict[str, _StoredArray], spec: RowShape) -> Table
             "Save the inputs as X, and a label for each row as y."
         )
     for name, array in arrays.items():
-        array.check(f"The array {show(name)}", may_be_text=name != inputs)
+        array.check(
+            f"The array {show(name)}", may_be_text=name != inputs or bool(spec.cells.categories)
+        )
 
     def blocks() -> Iterator[Block]:
         for (first, *others), fraction in _batches(list(arrays.values())):
@@ -139,12 +141,13 @@ def _of_several_arrays(arrays: dict[str, _StoredArray], spec: RowShape) -> Table
     return Table(names, len(names), blocks(), whole_rows=0 if inputs and not columns else None)
 
 
-def _name_of_inputs(arrays: dict[str, _StoredArray], spec: RowShape) -> str | None:
-    are_features = spec.features and {*map(fold, arrays)} >= {*map(fold, spec.features)}
-    if are_features and all(len(array.shape) == 1 for array in arrays.values()):
+def name_of_inputs(shapes: Mapping[str, tuple[int, ...]], spec: RowShape) -> str | None:
+    """Of the array that holds whole rows; None where each is a column."""
+    are_features = spec.features and {*map(fold, shapes)} >= {*map(fold, spec.features)}
+    if are_features and all(len(shape) == 1 for shape in shapes.values()):
         return None
-    wide = [name for name, array in arrays.items() if array.row_size > 1]
-    usual = [name for name in arrays if fold(name) in _INPUT_NAMES]
+    wide = [name for name, shape in shapes.items() if math.prod(shape[1:]) > 1]
+    usual = [name for name in shapes if fold(name) in _INPUT_NAMES]
     found = [name for name in usual if name in wide or column_count(spec) == 1]
     found = found or [name for name in wide if fold(name) not in _LABEL_NAMES]
     if len(found) > 1:

@@ -1,7 +1,7 @@
 """Rows of numbers to a model's scaled input tensors, and the statistics that suit them."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain
@@ -19,7 +19,10 @@ from edgeuq.modalities.statistics import (
     Repeats,
     Signals,
 )
-from edgeuq.modalities.tabular.values import number_rows
+from edgeuq.modalities.tabular.cells import Categories, CellRules
+from edgeuq.modalities.tabular.reader import NumberReader
+from edgeuq.modalities.tabular.shapes import column_name
+from edgeuq.modalities.tabular.values import flat_rows, number_rows
 from edgeuq.modalities.tensors import TensorPreprocessor
 
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
@@ -35,14 +38,18 @@ class NumberSettings(Preprocess):
     features: tuple[str, ...] = ()
     mean: tuple[float, ...] = ()
     std: tuple[float, ...] = ()
+    categories: tuple[Categories, ...] = ()
+    gaps: tuple[int, ...] = ()  # the positions of the columns in which a value may be missing
 
 
 class NumberPreprocessor(TensorPreprocessor):
-    """A model with several inputs takes them side by side, flattened, in one row."""
+    """A model with several inputs takes them side by side, flattened, in one row.
+
+    An array of numbers is taken to hold codes already, so only `number_rows` reads categories.
+    """
 
     def __init__(self, settings: NumberSettings, inputs: Sequence[ModelInput]) -> None:
         super().__init__(inputs)
-        self._features = list(settings.features)
         self._scaling = (np.array(settings.mean), np.array(settings.std)) if settings.mean else None
         self._layout = []
         self._width = 0
@@ -51,8 +58,11 @@ class NumberPreprocessor(TensorPreprocessor):
             columns = slice(self._width, self._width + math.prod(shape))
             self._layout.append((item.name, columns, (-1, *shape), np.dtype(item.dtype)))
             self._width = columns.stop
-        self._whole_columns = [c for _, c, _, dtype in self._layout if dtype.kind != "f"]
+        kinds = [np.full(c.stop - c.start, dtype.kind != "f") for _, c, _, dtype in self._layout]
+        self._is_whole = np.concatenate(kinds) if any(map(np.any, kinds)) else None
         self.row_shape = self._layout[0][2][1:] if len(inputs) == 1 else (self._width,)
+        cells = CellRules(settings.categories, frozenset(settings.gaps))
+        self.reader = NumberReader(self.row_shape, settings.features, cells)
         is_plain = len(inputs) == 1 and inputs[0].dtype == "float32" and self.row_shape
         self._unscaled_form = (
             (np.dtype(np.float32), self.row_shape) if is_plain and not settings.mean else None
@@ -60,6 +70,11 @@ class NumberPreprocessor(TensorPreprocessor):
 
     @cached_property
     def statistics(self) -> InputStatistics:
+        if cells := self.reader.cells:
+            own = (OwnValues(input=n, width=c.stop - c.start) for n, c, _, _ in self._layout)
+            return InputStatistics(
+                tuple(own), tuple(each.column for each in cells.categories), True
+            )
         scaling = None if self._scaling is None else np.array(self._scaling)
         groups = (
             statistics_of(name, shape[1:], None if scaling is None else scaling[:, columns])
@@ -73,17 +88,17 @@ class NumberPreprocessor(TensorPreprocessor):
         if is_input and math.isfinite(np.vdot(rows, rows)):
             name = self._layout[0][0]
             return Prepared(len(rows), lambda chosen: {name: rows[chosen]})
-        table = number_rows(rows, self.row_shape, self._features)
+        is_coded = type(rows) is np.ndarray and rows.dtype.kind in "fiub"
+        table = flat_rows(rows, self.row_shape) if is_coded else number_rows(rows, self.reader)
         if self._scaling is not None:
             table = table - self._scaling[0]
             table /= self._scaling[1]
         # One dot product screens for NaN, infinity and overflow at once.
         if not np.vdot(table, table) < _FLOAT32_MAX:
-            self._refuse(~(np.abs(table) <= _FLOAT32_MAX), "is not a finite 32-bit number")
-        for columns in self._whole_columns:
-            fractional = np.zeros(table.shape, bool)
-            fractional[:, columns] = table[:, columns] % 1 != 0
-            self._refuse(fractional, "must be a whole number")
+            filled = self.reader.cells.with_gaps_filled(table)
+            self._refuse(~(np.abs(filled) <= _FLOAT32_MAX), "is not a finite 32-bit number")
+        if self._is_whole is not None:
+            self._refuse((table % 1 != 0) & self._is_whole, "must be a whole number")
 
         def feed(chosen: Positions) -> dict[str, Array]:
             return {
@@ -93,10 +108,23 @@ class NumberPreprocessor(TensorPreprocessor):
 
         return Prepared(len(table), feed)
 
+    def made_up(
+        self, rows: int, tokens: int, rng: "np.random.Generator", positive: bool = False
+    ) -> Prepared:
+        prepared = super().made_up(rows, tokens, rng, positive)
+        if not self.reader.cells:
+            return prepared
+        return self(self.reader.cells.made_up_in(self.unscaled(prepared.feed(slice(None))), rng))
+
+    def unscaled(self, feed: Mapping[str, Array]) -> Array:
+        """The rows that give these inputs."""
+        table = np.hstack([each.reshape(len(each), -1) for each in feed.values()], dtype=np.float64)
+        return table if self._scaling is None else table * self._scaling[1] + self._scaling[0]
+
     def _refuse(self, bad: Array, fault: str) -> None:
         if bad.any():
             row, column = divmod(int(bad.argmax()), self._width)
-            name = repr(self._features[column]) if self._features else column + 1
+            name = column_name(self.reader, column)
             raise BadRowError(row, f"the value in column {name} {fault}. Correct it.")
 
 

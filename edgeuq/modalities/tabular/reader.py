@@ -19,6 +19,7 @@ from edgeuq.modalities.tabular.shapes import (
     fit_shape,
     holds_arrays,
     parse_arrays,
+    parse_lists,
     wrong_width,
 )
 from edgeuq.spelling import option
@@ -102,7 +103,7 @@ class NumberReader(RowShape):
         if table.whole_rows is not None:
             inputs = [table.whole_rows]
         elif self.features and table.names and not _may_hold_lists(table, columns, self):
-            inputs = _feature_columns(columns.names, self.features)
+            inputs = _feature_columns(columns.names, self)
         elif len(columns.free) == width:
             inputs = columns.free
         else:
@@ -116,20 +117,25 @@ class NumberReader(RowShape):
             return [block.columns[at] for at in columns.inputs]
 
         is_array = len(columns.inputs) == 1 and holds_arrays(cells(first)[0])
-        found = array_shape(cells(first)[0], self) if is_array else (len(columns.inputs),)
+        found: tuple[int, ...] = (len(columns.inputs),)
+        if is_array:
+            found = (column_count(self) or 0,) if self.cells else array_shape(cells(first)[0], self)
         shape = fit_shape(found, self)
         if shape is None:
             raise wrong_width([columns.names[at] for at in columns.inputs], self)
         parser = NumberParser(table.separator, table.decimals)
 
         def parse(block: Block) -> tuple[Array, Problems]:
+            if is_array and self.cells:
+                values, problems = parse_lists(cells(block)[0], self, parser)
+                return values, {row: (0, why) for row, why in problems.items()}
             if is_array:
                 return parse_arrays(cells(block)[0], found)
-            if isinstance(block.columns, PlainLines):
-                values = parser.parse_plain(block.columns, columns.inputs)
-                if values is not None:
-                    return values, {}
-            return parser.parse(cells(block))
+            if isinstance(block.columns, PlainLines) and not self.cells.categories:
+                plain = parser.parse_plain(block.columns, columns.inputs)
+                if plain is not None:
+                    return plain, {}
+            return self.cells.parse(cells(block), parser)
 
         def convert(block: Block) -> tuple[Array, Problems]:
             values, problems = parse(block)
@@ -206,7 +212,8 @@ def _may_hold_lists(table: Table, columns: SortedColumns, spec: RowShape) -> boo
     return table.separator is None and len(free) == 1 < len(spec.features) and not is_named
 
 
-def _feature_columns(names: Sequence[str], features: Sequence[str]) -> list[int]:
+def _feature_columns(names: Sequence[str], spec: RowShape) -> list[int]:
+    features = spec.features
     exact: dict[str, list[int]] = {}
     folded: dict[str, list[int]] = {}
     wanted = set(features)
@@ -216,6 +223,8 @@ def _feature_columns(names: Sequence[str], features: Sequence[str]) -> list[int]
         else:
             folded.setdefault(fold(name), []).append(at)
     found = {name: exact.get(name) or folded.get(fold(name), []) for name in features}
+    for name in (features[at] for at in spec.cells.gaps):  # or a misspelt key would be a gap
+        found[name] = [*exact.get(name, ()), *folded.get(fold(name), ())]
     if missing := [name for name, places in found.items() if not places]:
         raise RowError(
             f"The data has no column for the model's features {show_all(missing)}. "

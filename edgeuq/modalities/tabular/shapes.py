@@ -10,8 +10,9 @@ import numpy as np
 from edgeuq import limits
 from edgeuq.arrays import Array
 from edgeuq.errors import EdgeuqError, RowError
+from edgeuq.modalities.tabular.cells import CellRules
 from edgeuq.spelling import is_offered, option
-from edgeuq.tables.numbers import Problems, first_unusable, has_underscore
+from edgeuq.tables.numbers import NumberParser, Problems, first_unusable, has_underscore
 from edgeuq.tables.table import Cells, show, show_all
 
 
@@ -19,6 +20,7 @@ from edgeuq.tables.table import Cells, show, show_all
 class RowShape:
     shape: tuple[int | None, ...] = ()  # None is an axis of any length
     features: tuple[str, ...] = ()  # the numbers' column names, where the bundle stores them
+    cells: CellRules = CellRules()  # noqa: RUF009
 
 
 def column_count(spec: RowShape) -> int | None:
@@ -90,6 +92,35 @@ def parse_arrays(cells: Cells, shape: tuple[int, ...]) -> tuple[Array, Problems]
     for at, item in first_unusable(flat):
         problems[at] = 0, f"item {item + 1} is {flat[at, item]}, not a finite float32. Correct it"
     return values, problems
+
+
+def parse_lists(rows: Cells, spec: RowShape, parser: NumberParser) -> tuple[Array, dict[int, str]]:
+    """As `parse_arrays`, for rows that may hold categories and gaps."""
+    width = column_count(spec) or 0
+    misfits, table = {}, []
+    for at, row in enumerate(rows):
+        cells = row.tolist() if hasattr(row, "tolist") else row
+        if not isinstance(cells, list | tuple) or len(cells) != width:
+            misfits[at], cells = f"{show(row)} is not a row of {width} values. Correct it", ()
+        table.append(cells or [None] * width)
+    values, problems = spec.cells.parse(list(zip(*table, strict=True)) or [()] * width, parser)
+    reasons = {at: f"in column {column_name(spec, n)}, {why}" for at, (n, why) in problems.items()}
+    return values, reasons | misfits
+
+
+def column_name(spec: RowShape, at: int) -> str:
+    return repr(spec.features[at]) if spec.features else str(at + 1)
+
+
+def unseen_categories(table: Array, spec: RowShape) -> dict[int, str]:
+    """By its position, why each such row is not ordinary."""
+    rows = spec.cells.unseen(table)
+    known = {each.column: show_all(each.names, 6) for each in spec.cells.categories if rows}
+    return {
+        row: f"the model never saw its category in column {column_name(spec, at)}. Write one of "
+        f"{known[at]}"
+        for row, at in rows.items()
+    }
 
 
 def array_shape(cells: Cells, spec: RowShape) -> tuple[int, ...]:

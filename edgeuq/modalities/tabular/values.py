@@ -2,14 +2,20 @@
 
 import math
 from collections.abc import Mapping, Sequence, Set
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from edgeuq.arrays import Array
 from edgeuq.errors import RowError, holding_warnings
 from edgeuq.modalities.tabular.reader import NumberReader, warn_of_order
-from edgeuq.modalities.tabular.shapes import RowShape, describe_row, wrong_width
+from edgeuq.modalities.tabular.shapes import (
+    RowShape,
+    column_name,
+    describe_row,
+    parse_lists,
+    wrong_width,
+)
 from edgeuq.modalities.values import Named, SomeRowsBad, as_named, listed
 from edgeuq.spelling import offering
 from edgeuq.tables import ReadOptions
@@ -23,24 +29,35 @@ _NOT_REAL = (bytes, bytearray, complex, np.complexfloating, np.datetime64, np.ti
 Reasons = dict[int, str]  # by a bad row's position
 
 
-def number_rows(
-    rows: Any, row_shape: tuple[int, ...], features: Sequence[str], options: ReadOptions = _DEFAULTS
-) -> Array:
-    """float64 [rows, numbers]."""
-    width = math.prod(row_shape)
+def number_rows(rows: Any, reader: NumberReader, options: ReadOptions = _DEFAULTS) -> Array:
+    """float64 [rows, numbers], with each category's code, and NaN for a gap."""
+    row_shape, rules = cast(tuple[int, ...], reader.shape), reader.cells
     reasons: Reasons = {}
-    if type(rows) is np.ndarray and rows.dtype.kind in "fiub":
-        table = _flat(np.asarray(rows, np.float64), row_shape)
+    if type(rows) is np.ndarray and rows.dtype.kind in "fiub" and not rules.categories:
+        table = flat_rows(rows, row_shape)
+    elif (record := _of_one_record(rows, reader)) is not None:
+        return np.array([record], np.float64)
     else:
-        table, reasons = _of_any(rows, NumberReader(row_shape, tuple(features)), row_shape, options)
+        table, reasons = _of_any(rows, reader, row_shape, options)
     if reasons or options.on_error == "skip":  # otherwise the preprocessor finds these, faster
-        for at, column in first_unusable(table):
-            name = repr(features[column]) if len(features) == width else column + 1
+        for at, column in first_unusable(rules.with_gaps_filled(table)):
+            name = column_name(reader, column)
             reason = f"the value in column {name} is not a finite 32-bit number. Correct it."
             reasons.setdefault(at, reason)
     if reasons:
         raise SomeRowsBad(reasons, np.delete(table, list(reasons), axis=0))
     return table
+
+
+def _of_one_record(rows: Any, reader: NumberReader) -> list[float] | None:
+    """A device's usual call. None where there is more to it."""
+    record = rows[0] if type(rows) is list and len(rows) == 1 else rows
+    if type(record) is not dict or not reader.features:
+        return None
+    try:
+        return reader.cells.parse_row([record[name] for name in reader.features])
+    except KeyError:
+        return None
 
 
 def _of_any(
@@ -58,13 +75,15 @@ def _of_any(
     if named and (not is_numbered or {*named.names} == {*reader.features}):
         return _of_named(named, reader, row_shape, options)
     if named and not hasattr(rows, "iloc"):
-        return _of_columns([named.column(at) for at in named.keys], named.names, row_shape)
+        return _of_columns([named.column(at) for at in named.keys], named.names, reader)
+    if reader.cells and not _is_cell(rows) and not isinstance(rows, Set):
+        return _of_lists(rows, reader)
     if not isinstance(rows, str) and (table := _as_numbers(rows)) is not None:
         is_list_of_rows = isinstance(rows, list) and table.ndim > 1 and table.shape != row_shape
         is_misfit = table.shape[1:] not in (row_shape, (width,))
         if is_list_of_rows and is_misfit and options.on_error == "skip":
             return _one_by_one(rows, row_shape)  # as each would be refused beside a good one
-        return _flat(table, row_shape), {}
+        return flat_rows(table, row_shape), {}
     if _is_cell(rows) or isinstance(rows, Set):
         raise RowError(f"This model takes numbers, not {type(rows).__name__}. Pass {takes}.")
     rows = rows.to_numpy() if hasattr(rows, "to_numpy") else rows
@@ -77,11 +96,17 @@ def _of_named(
 ) -> tuple[Array, Reasons]:
     width, names = math.prod(row_shape), named.names
     places = _places(named, reader, row_shape, options)
-    if hasattr(named.source, "iloc") and len(places) == width:  # at once, as pandas is slow to ask
-        table = np.atleast_2d(named.source.take(places, axis=named.source.ndim - 1))
+    if hasattr(frame := named.source, "iloc") and len(places) == width:
+        # At once, as pandas is slow to ask.
+        frame = frame if places == list(range(len(names))) else frame.take(places, frame.ndim - 1)
+        table = np.atleast_2d(frame.to_numpy(object if reader.cells.categories else None))
         if table.dtype.kind in "fiub":
             return table.astype(np.float64), {}
-    return _of_columns([named.column(at) for at in places], [names[at] for at in places], row_shape)
+        if len(table) == 1 and (row := reader.cells.parse_row(table[0])) is not None:
+            return np.array([row], np.float64), {}
+        if reader.cells and table.dtype == object:
+            return _of_columns(list(table.T), [names[at] for at in places], reader)
+    return _of_columns([named.column(at) for at in places], [names[at] for at in places], reader)
 
 
 def _places(
@@ -121,12 +146,31 @@ def _all_fit(named: Named, row_shape: tuple[int, ...]) -> bool:
     return is_window or count == math.prod(row_shape)
 
 
+def _of_lists(rows: Any, reader: NumberReader) -> tuple[Array, Reasons]:
+    """Rows without names, which may hold categories and gaps."""
+    rows = rows.toarray() if hasattr(rows, "toarray") else rows
+    rows = rows.to_numpy() if hasattr(rows, "to_numpy") else rows
+    rows = rows.tolist() if hasattr(rows, "tolist") else list(rows)
+    if rows and all(map(_is_cell, rows)):
+        rows = [[cell] for cell in rows] if reader.shape in ((), (1,)) else [rows]
+    table, reasons = parse_lists(rows, reader, NumberParser(None, Decimals(".")))
+    return table, {at: f"{why}." for at, why in reasons.items()}
+
+
 def _of_columns(
-    columns: list[Any], names: list[str], row_shape: tuple[int, ...]
+    columns: list[Any], names: list[str], reader: NumberReader
 ) -> tuple[Array, Reasons]:
+    row_shape = cast(tuple[int, ...], reader.shape)
     width = math.prod(row_shape)
     if len(columns) == 1 and not all(map(_is_cell, columns[0])):  # each cell is a whole row
-        return _one_by_one(columns[0], row_shape)
+        return _of_lists(columns[0], reader) if reader.cells else _one_by_one(columns[0], row_shape)
+    if reader.cells and len(columns) == width:
+        table, problems = reader.cells.parse(
+            list(map(_plain, columns)), NumberParser(None, Decimals("."))
+        )
+        return table, {
+            at: f"in column {show(names[n])}, {why}." for at, (n, why) in problems.items()
+        }
     found = (len(columns[0]) if columns else 0, len(columns))
     if len(columns) != width and row_shape not in (found, found[:1] * (len(columns) == 1)):
         with offering(()):
@@ -181,8 +225,13 @@ def _as_numbers(values: Any) -> Array | None:
 
 def _plain(cells: Any) -> list[Any]:
     """With a text for each cell that `float` would misread."""
+    if isinstance(cells, np.ndarray) and cells.dtype.kind in "iubU":
+        return list(cells.tolist())
     return [
-        str(cell) if isinstance(cell, _NOT_REAL) or not _is_cell(cell) else cell for cell in cells
+        cell
+        if type(cell) in (str, float) or (_is_cell(cell) and not isinstance(cell, _NOT_REAL))
+        else str(cell)
+        for cell in cells
     ]
 
 
@@ -190,8 +239,8 @@ def _is_cell(value: Any) -> bool:
     return isinstance(value, str) or not hasattr(value, "__len__") or getattr(value, "ndim", 1) == 0
 
 
-def _flat(table: Array, row_shape: tuple[int, ...]) -> Array:
-    width = math.prod(row_shape)
+def flat_rows(table: Array, row_shape: tuple[int, ...]) -> Array:
+    table, width = np.asarray(table, np.float64), math.prod(row_shape)
     if table.ndim == 2 and table.shape[1] == width:
         return table
     is_flat = table.ndim < 2 and (width == 1 or table.size in (0, width))

@@ -33,6 +33,13 @@ class TextSettings(Preprocess):
     truncation_side: Literal["right", "left"] = "right"  # the end that a text loses
     # Where both texts of a pair are cut, which keeps a token more if they cannot have half each.
     odd_token_to: Literal["longer", "first"] = "longer"
+    prompt: str = ""  # goes before a text, or before the first of a pair
+    strip: bool = False  # whether the spaces around a text are then removed
+
+    def as_tokenized(self, row: Any) -> Any:
+        first, *second = (row,) if isinstance(row, str) else row
+        texts = [text.strip() if self.strip else text for text in (self.prompt + first, *second)]
+        return tuple(texts) if second else texts[0]
 
 
 class TextPreprocessor:
@@ -61,6 +68,8 @@ class TextPreprocessor:
 
     def __call__(self, texts: Any) -> Prepared:
         rows = text_rows(texts, self._settings.pairs)
+        if self._settings.prompt or self._settings.strip:
+            rows = list(map(self._settings.as_tokenized, rows))
         ids: list[list[int]] = []
         segments, truncated = [], []
         for start in range(0, len(rows), _TEXTS_PER_CALL):

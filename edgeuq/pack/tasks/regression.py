@@ -3,7 +3,6 @@
 Spreads are taken before the target's mean is added, which would round them away.
 """
 
-import math
 from abc import abstractmethod
 from functools import cached_property
 
@@ -31,7 +30,7 @@ class DistributionNodes(SummaryNodes):
 
     @cached_property
     def prediction(self) -> Term:
-        return self.centres.mean(1) * self._unit + float(self.output.target_mean)
+        return self.centres.mean(1) * self._unit + np.asarray(self.output.target_mean, float)
 
     @cached_property
     def epistemic_std(self) -> Term:
@@ -40,8 +39,8 @@ class DistributionNodes(SummaryNodes):
 
     @cached_property
     def aleatoric_std(self) -> Term:
-        factor = 1.0 if self.calibrator is None else float(self.calibrator[0])
-        return self.noise_std * (math.sqrt(factor) * self._unit)
+        factors = 1.0 if self.calibrator is None else self.calibrator
+        return self.noise_std * np.asarray(np.sqrt(factors) * self._unit)
 
     @cached_property
     def std(self) -> Term:
@@ -50,26 +49,38 @@ class DistributionNodes(SummaryNodes):
         return larger * (ratio * ratio + 1.0).op("Sqrt")
 
     def covering(self, cover: Cover) -> dict[str, Term]:
-        below, above = (
-            reach.at_least(_LEAST_REACH * self._unit) * float(cover.limits)
-            for reach in self._reaches
-        )
+        below, above = (reach * float(cover.limits) for reach in self._least_reaches)
         return {"lower": self.prediction - below, "upper": self.prediction + above}
+
+    @property
+    def spans(self) -> Term:
+        return self._least_reaches[0] + self._least_reaches[1]
+
+    @cached_property
+    def _least_reaches(self) -> list[Term]:
+        return [reach.at_least(np.asarray(_LEAST_REACH * self._unit)) for reach in self._reaches]
 
     @property
     def _reaches(self) -> tuple[Term, Term]:
         return self.std, self.std
 
     @property
-    def _unit(self) -> float:
-        return float(self.output.target_std)
+    def _unit(self) -> Array:
+        return np.asarray(self.output.target_std, float)
 
 
 class ValueNodes(DistributionNodes):
+    @cached_property
+    def centres(self) -> Term:
+        """[batch, K, targets]."""
+        return self.draws.samples
+
     @property
     def noise_std(self) -> Term:
         """1 in the target's units, so that the calibrator's factor is the variance itself."""
-        return self.centres.part(1, 0, 1) * 0.0 + (self.calibrator is not None) / self._unit
+        return self.centres.part(1, 0, 1) * 0.0 + np.asarray(
+            (self.calibrator is not None) / self._unit
+        )
 
 
 class GaussianNodes(DistributionNodes):

@@ -79,6 +79,10 @@ class SummaryNodes(ABC):
     def passed_over(self) -> Term:
         raise NotImplementedError
 
+    @property
+    def spans(self) -> Term:
+        raise NotImplementedError
+
     def field(self, name: str) -> Term:
         is_raw = self.raw_information and name == "mutual_information"
         found: Term | Lifted = getattr(self.uncalibrated if is_raw else self, name)

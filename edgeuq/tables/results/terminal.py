@@ -41,7 +41,7 @@ class TerminalTable:
             numeric.append(False)
             longest = max((_width(_plain(cell, _WIDEST_LABEL)) for cell in cells), default=0)
             widths.append(min(max(longest, _width(name), _NARROWEST_TEXT), _WIDEST_LABEL))
-        for name, values in _shown(results).items():
+        for name, _, values in _shown(results, self._labels):
             names.append(name)
             numeric.append(values.dtype.kind in "fiu")
             if values.ndim == 2:
@@ -72,8 +72,8 @@ class TerminalTable:
         columns: list[Sequence[Any]] = [results.rows]
         columns += [results.texts or []] if self._shows_text else []
         columns += results.kept.values()
-        shown = _shown(results).items()
-        columns += [self._cells(name, each) for name, each in shown if name not in self._left_out]
+        shown = _shown(results, self._labels)
+        columns += [self._cells(n, each) for _, n, each in shown if n not in self._left_out]
         return [self._line(cells) for cells in zip(*columns, strict=True)]
 
     def skipped(self, results: ResultRows, errors: list[str]) -> list[str]:
@@ -100,8 +100,16 @@ class TerminalTable:
         ).rstrip()
 
 
-def _shown(results: ResultRows) -> dict[str, Array]:
-    return {name: results.fields[name] for name in _SHOWN_FIELDS if name in results.fields}
+def _shown(results: ResultRows, labels: Sequence[str]) -> Iterator[tuple[str, str, Array]]:
+    """Each column's title, field and values. Several targets each have their own."""
+    fields = {name: results.fields[name] for name in _SHOWN_FIELDS if name in results.fields}
+    by_target = {n: each for n, each in fields.items() if each.ndim == 2 and each.dtype != bool}
+    for at, target in enumerate(labels if by_target else ()):
+        for name in ("prediction", *(("lower", "upper") if "lower" in by_target else ("std",))):
+            if name in by_target:
+                title = _plain(target, _WIDEST_LABEL) if name == "prediction" else name
+                yield title, name, by_target[name][:, at]
+    yield from ((name, name, each) for name, each in fields.items() if name not in by_target)
 
 
 def _plain(cell: Any, length: int) -> str:
@@ -114,7 +122,7 @@ def _repeats(fields: Mapping[str, Array]) -> Iterator[str]:
     """Columns that others imply, which give way to the text in a narrow terminal."""
     if "defer_reason" in fields:
         yield "defer"
-        if np.array_equal(fields["uncertainty"], fields.get("least_confidence", ())):
+        if np.array_equal(fields.get("uncertainty", 0), fields.get("least_confidence", ())):
             yield "uncertainty"
 
 

@@ -140,7 +140,7 @@ class Classification:
             "brier": brier_losses(summary.probabilities, truth),
         }
 
-    def figures(self, outcomes: Mapping[str, Array]) -> dict[str, float]:
+    def figures(self, outcomes: Mapping[str, Array], labels: Labels) -> dict[str, float]:
         correct, confidence = outcomes["correct"], outcomes["confidence"]
         return {
             "accuracy": float(correct.mean()),

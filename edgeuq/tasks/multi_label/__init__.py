@@ -119,7 +119,7 @@ class MultiLabel:
             "nll": label_losses(summary.logits, truth).sum(axis=1),
         }
 
-    def figures(self, outcomes: Mapping[str, Array]) -> dict[str, float]:
+    def figures(self, outcomes: Mapping[str, Array], labels: Labels) -> dict[str, float]:
         return {
             "micro-F1": f1_scores(outcomes["hits"], outcomes["sizes"])["micro_f1"],
             "ECE": float(np.abs(outcomes["gaps"].mean(axis=0)).sum()),

@@ -18,6 +18,6 @@ def gaussian_log_losses(errors: Array, std: Array) -> Array:
 
 def pinball_losses(quantiles: Array, targets: Array, levels: Array) -> Array:
     """Each row's mean over the levels, from quantiles [rows, levels]."""
-    errors = targets[:, None] - quantiles
-    losses: Array = np.maximum(levels * errors, (levels - 1) * errors).mean(axis=1)
+    errors = targets[..., None] - quantiles
+    losses: Array = np.maximum(levels * errors, (levels - 1) * errors).mean(axis=-1)
     return losses

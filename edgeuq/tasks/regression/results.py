@@ -1,6 +1,7 @@
 """What follows from each sample's centre and noise, whichever output kind gives them.
 
-Everything is in the target's units. The calibrator is one factor on the noise variance.
+Everything is in the target's units. The calibrator is a factor on each target's noise variance.
+With several targets, every array has them as a last axis more.
 """
 
 from abc import abstractmethod
@@ -28,7 +29,8 @@ class Distribution(Summary):
         return ("std", "aleatoric_std", *(("epistemic_std",) if sampled else ()))
 
     def in_target_units(self, outputs: Array) -> Array:
-        return outputs.astype(np.float64) * self.output.target_std + self.output.target_mean
+        output = self.output
+        return np.asarray(outputs.astype(np.float64) * output.target_std + output.target_mean)
 
     @cached_property
     def centres(self) -> Array:
@@ -63,8 +65,8 @@ class Distribution(Summary):
 
     def quantiles(self, levels: Sequence[float]) -> Array:
         """Of the predicted distribution: [rows, levels]."""
-        offsets = self.std[:, None] * self.standard_quantiles(levels)
-        return np.asarray(self.prediction[:, None] + offsets)
+        offsets = self.std[..., None] * self.standard_quantiles(levels)
+        return np.asarray(self.prediction[..., None] + offsets)
 
     @property
     def interval_levels(self) -> tuple[float, float]:
@@ -75,24 +77,36 @@ class Distribution(Summary):
         return np.zeros(len(truth), bool)
 
     def nonconformity(self, truth: Array, rule: str) -> Array:
-        """The factor by which the row's interval must stretch to reach its target."""
-        below, above = self._reach()
+        """The factor by which the row's intervals must stretch to reach all of its targets."""
+        below, above = self._reach
         residuals = truth - self.prediction
-        return np.asarray(np.maximum(-residuals / below, residuals / above))
+        stretches = np.maximum(-residuals / below, residuals / above)
+        return np.asarray(stretches.max(axis=1) if stretches.ndim > 1 else stretches)
+
+    @property
+    def spans(self) -> Array:
+        spans: Array = np.add(*self._reach)
+        return spans if spans.ndim > 1 else spans[:, None]
 
     def covering(self, cover: Cover) -> dict[str, Array]:
-        below, above = self._reach()
+        below, above = self._reach
         centre = self.prediction
         return {"lower": centre - cover.limits * below, "upper": centre + cover.limits * above}
 
+    @cached_property
     def _reach(self) -> tuple[Array, Array]:
-        reach = self.std[:, None] * np.abs(self.standard_quantiles(self.interval_levels))
-        below, above = np.maximum(reach, _LEAST_REACH * self.output.target_std).T
-        return below, above
+        sides = np.abs(self.standard_quantiles(self.interval_levels)).T
+        least = np.multiply(_LEAST_REACH, self.output.target_std)
+        return np.maximum(self.std * sides[0], least), np.maximum(self.std * sides[1], least)
 
 
 class Value(Distribution):
-    """One number a row, whose noise is unknown until it is calibrated."""
+    """One number for each target, whose noise is unknown until it is calibrated."""
+
+    @cached_property
+    def centres(self) -> Array:
+        samples = self.draws.samples
+        return self.in_target_units(samples if self.output.width > 1 else samples[:, :, 0])
 
     @staticmethod
     def measures(output: Output, sampled: bool, calibrated: bool) -> tuple[str, ...]:
@@ -103,7 +117,7 @@ class Value(Distribution):
     @cached_property
     def noise_variance(self) -> Array:
         """1, so that the calibrator's factor is the variance itself."""
-        return np.ones(len(self.draws.samples))
+        return np.ones_like(self.prediction)
 
     @cached_property
     def aleatoric_std(self) -> Array:
@@ -116,4 +130,4 @@ class Gaussian(Distribution):
     @cached_property
     def noise_variance(self) -> Array:
         logs = np.minimum(self.draws.samples[:, :, 1].astype(np.float64), _LARGEST_LOG)
-        return np.asarray(np.exp(logs).mean(axis=1) * self.output.target_std**2)
+        return np.asarray(np.exp(logs).mean(axis=1) * np.square(self.output.target_std))
