@@ -78,6 +78,10 @@ def accepted_by_mapie(validation, truth, test):
     return test.max(axis=1) >= min(thresholds, default=np.inf)
 
 
+def codes_of(rows):
+    return rows.apply(lambda c: c.cat.codes.where(c.notna()) if c.dtype == "category" else c)
+
+
 def bare_call(model, rows, folder):
     """The converter's own graph, on tensors that are ready."""
     source = load_estimator(model, rows, folder)
@@ -85,8 +89,7 @@ def bare_call(model, rows, folder):
     options.intra_op_num_threads, options.log_severity_level = 1, 3
     session = onnxruntime.InferenceSession(source.onnx_path, options)
     if len(inputs := session.get_inputs()) == 1:
-        codes = rows.apply(lambda c: c.cat.codes.where(c.notna()) if c.dtype == "category" else c)
-        feeds = [{inputs[0].name: row[None]} for row in codes.to_numpy(np.float32)]
+        feeds = [{inputs[0].name: row[None]} for row in codes_of(rows).to_numpy(np.float32)]
     else:
         kinds = {each.name: object if "string" in each.type else np.float32 for each in inputs}
         feeds = [
@@ -123,6 +126,17 @@ def time_one_row(model, predictor, rows, folder):
             "frame": lambda at: answer(frames[at]),
         }
     )
+
+
+def catboost_on_codes(rows, truth, texts, folder):
+    """The quickest that a library gets: a frame of plain numbers, and nothing around the model."""
+    dtypes = rows["train"].astype(dict.fromkeys(texts, "category")).dtypes
+    coded = {split: codes_of(each.astype(dtypes)) for split, each in rows.items()}
+    model = catboost.CatBoostClassifier(verbose=0, allow_writing_files=False)
+    model.fit(coded["train"], truth["train"])
+    bundle = export(model, folder / "codes.edgeuq", example=coded["train"]).path
+    calibrate((coded["validation"], truth["validation"]), bundle)
+    return time_one_row(model, edgeuq.load(bundle, threads=1), coded["test"][:TIMED_ROWS], folder)
 
 
 def faults(test):
@@ -169,9 +183,7 @@ def adult(data, folder):
             "MAPIE accepts": f"{by_mapie.mean():.1%}",
             "MAPIE wrong": f"{(expected.argmax(axis=1) != truth['test'])[by_mapie].mean():.2%}",
         }
-        times = time_one_row(model, predictor, own["test"][:TIMED_ROWS], folder)
-        speed[name] = {f"{way}, us": f"{each:,.0f}" for way, each in times.items()}
-        speed[name]["library / record"] = f"{times['library'] / times['record']:.0f}"
+        speed[name] = time_one_row(model, predictor, own["test"][:TIMED_ROWS], folder)
 
         fit_novelty((rows["train"], truth["train"]), bundle, holdout=rows["validation"])
         predictor = edgeuq.load(bundle)
@@ -179,8 +191,11 @@ def adult(data, folder):
             fault: f"{predictor.score(each, max_novelty=MAX_NOVELTY).defer.mean():.1%}"
             for fault, each in faults(rows["test"]).items()
         }
-    for table in (pd.DataFrame(quality).T, pd.DataFrame(speed).T, pd.DataFrame(novelty)):
-        print(table.to_string(), end="\n\n")
+    speed["CatBoost, on codes"] = catboost_on_codes(rows, truth, texts, folder)
+    times = pd.DataFrame(speed).T.add_suffix(", us")
+    times["library / record"] = times["library, us"] / times["record, us"]
+    for table in (pd.DataFrame(quality).T, times, pd.DataFrame(novelty)):
+        print(table.to_string(float_format="{:,.0f}".format), end="\n\n")
 
 
 def two_targets(data, folder):

@@ -19,6 +19,7 @@ from edgeuq.graph.shapes import exposing
 
 GAP_TEXT = "nan"  # as scikit-learn's converter spells a missing category
 _UNSEEN_TEXT = "(a category that was never seen)"
+_CLASSICAL = "ai.onnx.ml"
 _FIRST_MARK = 1_000_003  # exact in float32, as are the marks of all later columns
 _ENCODERS = ("OneHotEncoder", "LabelEncoder", "CategoryMapper")
 _KEYS = ("cats_strings", "keys_strings", "cats_int64s", "keys_int64s", "keys_floats")
@@ -126,21 +127,20 @@ def take_codes(graph: ir.Graph, encoded: Mapping[int, Encoded]) -> None:
             continue
         uses, lists = list(value.uses()), [encoded[at].texts for at in own]
         value.dtype = ir.DataType.FLOAT
-        counts = np.array([len(each) - 2 for each in lists], np.float32)
-        is_gap = build("IsNaN", value)
-        codes = build("Where", is_gap, counts, value)
-        is_known = build(
-            "And", build("Greater", codes, np.float32(-1)), build("Less", codes, counts)
+        # The columns' lists follow each other, so a code of -1 finds the end of the one before.
+        ends = np.cumsum(list(map(len, lists)), dtype=np.float32)
+        places = build("Add", value, np.append(np.float32(0), ends[:-1])) if own[1:] else value
+        filled = {"replaced_value_float": math.nan, "imputed_value_floats": (ends - 2).tolist()}
+        words = [text for each in lists for text in each]
+        texts = build(
+            "LabelEncoder",
+            build("Imputer", places, domain=_CLASSICAL, **filled),
+            domain=_CLASSICAL,
+            keys_floats=list(map(float, range(len(words)))),
+            values_strings=words,
+            default_string=_UNSEEN_TEXT,
         )
-        places = build("Where", build("Or", is_known, is_gap), codes, counts + 1)
-        starts = np.cumsum([0, *map(len, lists[:-1])])
-        places = build("Add", build("Cast", places, to=int(ir.DataType.INT64)), starts)
-        name, words = build.fresh_name("categories"), [text for each in lists for text in each]
-        tensor = ir.StringTensor([text.encode() for text in words], shape=ir.Shape([len(words)]))
-        table = ir.node("Constant", [], {"value": tensor}, name=name)
-        table.outputs[0].name = name
-        graph.insert_before(build.before, table)
-        texts = build("Gather", table.outputs[0], places)
+        graph.opset_imports[_CLASSICAL] = max(graph.opset_imports[_CLASSICAL], 2)
         for node, position in uses:
             node.replace_input_with(position, texts)
 

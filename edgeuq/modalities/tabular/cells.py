@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from numbers import Real
 from typing import Any
@@ -17,6 +18,7 @@ from edgeuq.tables.table import Cells, show
 MISSING = "the value is missing. Fill it in"
 # As pandas, R, spreadsheets, databases and Weka write one.
 _GAP_TEXTS = {"", "?", "\\N", *"NA N/A n/a #N/A <NA> NaN nan -NaN -nan NULL null None".split()}
+_PLAIN_TYPES, _SAFELY_SMALL = {str, int, float, bool, type(None)}, 1e30
 _WHOLE = re.compile(r"(-?\d+)[.,]0+")
 _WITH_COMMA = re.compile(r"-?\d+,\d+")
 
@@ -51,13 +53,24 @@ def is_gap(cell: Any) -> bool:
     return cell is None or cell is np.ma.masked or type(cell).__name__ == "NAType"  # pandas'
 
 
+def _gaps_among(cells: Cells) -> Array:
+    try:
+        return np.asarray(np.isnan(np.fromiter(map(float, cells), np.float64, len(cells))))
+    except (ValueError, TypeError, OverflowError):
+        return np.array(list(map(is_gap, cells)))
+
+
 class _Codes:
     """Finds a category as files spell it: with spaces around it, or 7 as `7.0`."""
 
     def __init__(self, categories: Categories) -> None:
         pairs = list(zip(categories.names, categories.codes, strict=True))
-        self._unseen = categories.unseen
+        self.unseen = categories.unseen
         self._by_name = {name.strip(): code for name, code in pairs} | dict(pairs)
+
+    def each(self, cells: Cells) -> list[float]:
+        known = self._by_name
+        return [known[c] if type(c) is str and c in known else self(c) for c in cells]
 
     def __call__(self, cell: Any) -> float:
         if type(cell) is str and cell in self._by_name:
@@ -68,7 +81,7 @@ class _Codes:
         for name in self._spellings(text.strip()):
             if name in self._by_name:
                 return self._by_name[name]
-        return math.nan if is_gap(text) else self._unseen
+        return math.nan if is_gap(text) else self.unseen
 
     @staticmethod
     def _spellings(text: str) -> Iterator[str]:
@@ -105,38 +118,43 @@ class CellRules:
             filled = [list(columns[at]) for at in numeric]
             is_missing = np.zeros((len(values), len(numeric)), bool)
             for nth in (nth for nth, at in enumerate(numeric) if at in self.gaps):
-                is_missing[:, nth] = list(map(is_gap, filled[nth]))
+                is_missing[:, nth] = _gaps_among(filled[nth])
                 for row in np.flatnonzero(is_missing[:, nth]).tolist():
                     filled[nth][row] = "0"
             numbers, found = parser.parse(filled)
             values[:, numeric] = np.where(is_missing, np.nan, numbers)
             problems = {row: (numeric[nth], why) for row, (nth, why) in found.items()}
         for at, code_of in self._codes.items():
-            values[:, at] = list(map(code_of, columns[at]))
-            for row, cell in enumerate(columns[at]):
-                if isinstance(cell, list | dict | np.ndarray) and not is_gap(cell):
-                    problems.setdefault(row, (at, f"{show(cell)} is no category. Give one value"))
+            values[:, at] = code_of.each(cells := columns[at])
+            for row in np.flatnonzero(values[:, at] == code_of.unseen).tolist():
+                if isinstance(cells[row], list | dict | np.ndarray):
+                    why = f"{show(cells[row])} is no category. Give one value"
+                    problems.setdefault(row, (at, why))
             for row in () if at in self.gaps else np.flatnonzero(np.isnan(values[:, at])).tolist():
                 problems.setdefault(row, (at, MISSING))
         for row in np.flatnonzero(np.isnan(values).all(axis=1)).tolist():
-            if len(columns) > 1 and all(cells[row] is None for cells in columns):  # no row at all
+            if len(columns) > 1 and all(each[row] is None for each in columns):  # no row at all
                 problems.setdefault(row, (0, "the value is missing, as all are. Fill some in"))
         return values, problems
 
-    def parse_row(self, cells: Sequence[Any]) -> list[float] | None:
+    def parse_row(self, cells: Cells) -> list[float] | None:
         """Far quicker for one row of Python values. None where `parse` has work to do."""
-        row, codes = [], self._codes
-        for at, cell in enumerate(cells):
-            if type(cell) not in (str, int, float) and cell is not None:
+        row = list(cells)
+        if not _PLAIN_TYPES.issuperset(map(type, row)) or row.count(None) == len(row):
+            return None
+        for at, code_of in self._codes.items():
+            row[at] = code_of(row[at])
+        with suppress(TypeError, OverflowError):
+            if math.hypot(*row) < _SAFELY_SMALL:  # so none is a text, a gap or too large
+                return row
+        for at, cell in enumerate(row):
+            if cell is None or cell != cell:
+                row[at] = math.nan
+            if type(cell) is str or not (
+                abs(row[at]) < _SAFELY_SMALL or (row[at] != row[at] and at in self.gaps)
+            ):
                 return None
-            if at in codes:
-                row.append(codes[at](cell))
-            elif cell is None or (type(cell) is not str and not abs(cell) > 1e30):
-                row.append(math.nan if cell is None else cell)
-            else:
-                return None
-        gaps = {at for at, value in enumerate(row) if value != value}
-        return row if gaps <= self.gaps and len(gaps) < len(row) else None
+        return row
 
     def with_gaps_filled(self, table: Array) -> Array:
         """With 0 for each gap that the model takes, so that any NaN that stays is a fault."""
@@ -156,7 +174,11 @@ class CellRules:
     def unseen(self, table: Array) -> dict[int, int]:
         """By its position, each row that has a category unknown to the model, with the column."""
         columns, codes = self._unseen_codes
-        if not (is_unseen := table.reshape(len(table), -1).take(columns, 1) == codes).any():
+        if not self.categories or not len(table):
+            return {}
+        if not np.count_nonzero(
+            is_unseen := table.reshape(len(table), -1).take(columns, 1) == codes
+        ):
             return {}
         rows = np.flatnonzero(is_unseen.any(axis=1))
         return dict(

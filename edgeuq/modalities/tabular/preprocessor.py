@@ -63,6 +63,8 @@ class NumberPreprocessor(TensorPreprocessor):
         self.row_shape = self._layout[0][2][1:] if len(inputs) == 1 else (self._width,)
         cells = CellRules(settings.categories, frozenset(settings.gaps))
         self.reader = NumberReader(self.row_shape, settings.features, cells)
+        are_columns = {(item.dtype, item.shape[1:]) for item in inputs} == {("float32", (1,))}
+        self._one_each = [item.name for item in inputs] if are_columns else []
         is_plain = len(inputs) == 1 and inputs[0].dtype == "float32" and self.row_shape
         self._unscaled_form = (
             (np.dtype(np.float32), self.row_shape) if is_plain and not settings.mean else None
@@ -101,9 +103,12 @@ class NumberPreprocessor(TensorPreprocessor):
             self._refuse((table % 1 != 0) & self._is_whole, "must be a whole number")
 
         def feed(chosen: Positions) -> dict[str, Array]:
+            if self._one_each:  # an input for each column, as a pipeline has
+                columns = table[chosen].T.astype(np.float32, order="C")
+                return dict(zip(self._one_each, columns[:, :, None], strict=True))
             return {
-                name: table[chosen, columns].astype(dtype, order="C").reshape(shape)
-                for name, columns, shape, dtype in self._layout
+                name: table[chosen, own].astype(dtype, order="C").reshape(shape)
+                for name, own, shape, dtype in self._layout
             }
 
         return Prepared(len(table), feed)
