@@ -22,7 +22,7 @@ BY_TYPES = {
     "bool": "And-7 If-16 NonZero-13 Not-1 Or-7",
     "float16 float": "MultiHeadAttention-1",
     FLOATS: "ArgMax-13 AveragePool-11 BatchNormalization-15 Conv-11 Erf-13 Exp-13 Gelu-1 Gemm-13 "
-    "GlobalAveragePool-1 GRU-14 LayerNormalization-17 Log-13 MatMul-13 MaxPool-12 Relu-14 "
+    "GlobalAveragePool-1 GRU-14 IsNaN-13 LayerNormalization-17 Log-13 MatMul-13 MaxPool-12 Relu-14 "
     "Sigmoid-13 Softmax-13 Softplus-1 Sqrt-13 Sum-13 Tanh-13",
     f"{FLOATS} bool": "Pad-18",
     f"{FLOATS} int32": "ReduceMean-18",
@@ -75,6 +75,7 @@ def test_every_operator_that_a_rewrite_adds_has_a_kernel():
     sources = [p for p in Path(edgeuq.__file__).parent.rglob("*.py") if p.parent.name != "int8"]
     adds = re.compile(r'(?:build|\.op)\(\s*"(\w+)"')
     added = {op for path in sources for op in adds.findall(path.read_text())}
+    added -= {"Imputer", "LabelEncoder"}  # before a pipeline's encoders, which have none either
     assert {"MultiHeadAttention", "Expand", "ArgMax"} <= added <= operators(KERNELS)
     assert operators(KERNELS, "float16") >= _SAFE_IN_HALF
 

@@ -174,7 +174,7 @@ def find_gaps(
     if not any(map(takes_gaps, graph)):
         return []
     names = [name_of(value) for node in graph for value in node.outputs if value.name]
-    others = [node for node in graph if not takes_gaps(node) and node.op_type not in _SELECTING]
+    others = [node for node in graph if not (takes_gaps(node) or _is_harmless(node))]
     found = []
     with exposing(model, names, scratch) as run:
         for at, feed in _with_each_gap(row):
@@ -195,6 +195,17 @@ def find_gaps(
             if not is_lost and np.isfinite(values[name_of(graph.outputs[0])]).all():
                 found.append(at)
     return found
+
+
+def _is_harmless(node: ir.Node) -> bool:
+    """It only picks values out, or asks for the sign of an infinity, as `nan_to_num` does."""
+
+    def is_of_infinities(user: ir.Node) -> bool:
+        tests = (value.producer() for value in operands(user))
+        return user.op_type == "And" and any(each and each.op_type == "IsInf" for each in tests)
+
+    users = node.outputs[0].consumers()
+    return node.op_type in _SELECTING or (bool(users) and all(map(is_of_infinities, users)))
 
 
 def _results(node: ir.Node) -> list[ir.Value]:

@@ -99,7 +99,10 @@ def _tests(fields: Fields, rules: ResultRules) -> Iterator[tuple[Array, str, Seq
         otherwise = watch.covered_otherwise(
             fields, rules.cover, output, rules.bundle.manifest.labels
         )
-        flags = ("--coverage", "--keep-top") if "set" in fields else ("--coverage",)
+        flags: tuple[str, ...] = (
+            ("--coverage", "--keep-top") if "set" in fields else ("--coverage",)
+        )
+        flags += ("--max-width",) * (rules.cover.widest is not None)
         yield otherwise, "has a set or an interval of another size", flags
     if rules.deferral:
         yield _deferred_otherwise(fields, rules), "is deferred by other thresholds", _LIMITS

@@ -94,6 +94,8 @@ class Novelty:
             raise ValueError("it does not have one positive spread for each view")
         if not all(map(is_rank_table, (self.ranks, *self.measure_ranks.values()))):
             raise ValueError("its ranks are out of order")
+        if self.ranges and not self.mixes and not self.ranges.slopes.all():
+            raise ValueError("it ignores statistics that are no categories")
         widths = {len(self.views[INPUT].mean)} if INPUT in self.views else set()
         widths |= {len(self.mixes.edges)} if self.mixes else set()
         if not widths <= {len(self.ranges.medians) if self.ranges else 0}:

@@ -64,7 +64,7 @@ def test_a_pack_gives_the_reason_as_an_index(deciding_bundle, new_csv, run_cli, 
     scores = edgeuq.load(deciding_bundle).score(new_csv[1], method=method, **LIMITS)
     assert_same_fields(run_packed(tmp_path / "m.onnx", new_csv[1]), scores, 1e-4)
     settings = read_settings(tmp_path / "m.onnx")
-    assert settings["defer_reasons"] == [None, "novel", "may-miss", "uncertain", "cut"]
+    assert settings["defer_reasons"] == [None, "novel", "may-miss", "uncertain", "cut", "too-wide"]
     assert settings["scoring"].items() >= LIMITS.items()
     broken = run_packed(tmp_path / "m.onnx", np.full((1, 4), np.nan))
     assert broken["defer"].tolist() == [True] and broken["defer_reason"].tolist() == [1]

@@ -112,10 +112,6 @@ def test_a_pipeline_over_a_data_frame_reads_columns_by_name(tmp_path):
     found = model.score(frame[["line", "heat", "load"]]).probabilities
     np.testing.assert_allclose(found, estimator.predict_proba(frame), atol=1e-5)
 
-    frame["line"] = frame["line"].astype(str).astype(object)
-    with pytest.raises(EdgeuqError, match="'line' takes strings"):
-        exported(converted(estimator, tmp_path, NAMES, frame), tmp_path)
-
 
 def test_labels_that_only_reorder_the_sources_own_are_warned_of(tmp_path):
     path = converted(LogisticRegression(), tmp_path, NAMES)
@@ -221,3 +217,21 @@ def test_a_file_of_another_library_says_how_to_convert_it(name, tool, tmp_path):
     (tmp_path / name).write_bytes(b"\x80\x04 something else")
     with pytest.raises(EdgeuqError, match=tool):
         exported(tmp_path / name, tmp_path)
+
+
+def test_the_names_that_ultralytics_stores_are_the_labels(tmp_path):
+    torch.onnx.export(
+        torch.nn.Linear(4, 3).eval(), (torch.ones(2, 4),), path := tmp_path / "m.onnx"
+    )
+    graph = onnx.load(path)
+    onnx.helper.set_model_props(graph, {"names": "{0: '1', 2: '2', 1: \"it's 10\"}"})
+    onnx.save(graph, path)
+    assert exported(path, tmp_path)[1].labels == ("1", "it's 10", "2")
+
+
+def test_an_archive_with_other_arrays_serves_as_the_example(tmp_path):
+    np.savez(tmp_path / "rows.npz", weights=CLASSES + 0.5, y=CLASSES, X=ROWS)
+    model = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(ROWS.shape[1], 3))
+    bundle = exported(model, tmp_path, example=tmp_path / "rows.npz")[1]
+    expected = model(torch.tensor(ROWS, dtype=torch.float32)).detach()
+    np.testing.assert_allclose(bundle.score(ROWS).samples[:, 0], expected, atol=1e-5)

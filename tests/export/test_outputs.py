@@ -82,7 +82,7 @@ def test_one_sigmoid_output_gives_two_classes(ending, kind, tmp_path):
         (Ending(lambda z, x: z, 1), {}, "--output-kind logits .* --output-kind value"),
         (Ending(lambda z, x: z.sigmoid()), {"output_kind": "logits"}, "multi-label"),
         (Ending(lambda z, x: z), {"output_kind": "probabilities"}, "logits, not probabilities"),
-        (Ending(lambda z, x: z), {"output_kind": "value"}, "3 values"),
+        (Ending(lambda z, x: z), {"output_kind": "gaussian"}, "3 values"),
         (Ending(lambda z, x: z), {"labels": ["a", "b"]}, "3 different names"),
         (Ending(lambda z, x: z[:, :, None] * x[:, None]), {}, "tagging, generation"),
         (Ending(lambda z, x: z - z.mean(0)), {}, "mixes the rows"),
@@ -95,3 +95,22 @@ def test_a_model_that_would_be_misread_is_not_written(model, options, message, t
     with pytest.raises(EdgeuqError, match=message):
         quiet_export(model, tmp_path / "m.edgeuq", **options)
     assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.parametrize(
+    "floor",
+    [lambda levels: levels.max() - 12, lambda levels: levels.mean() - 6],
+    ids=["loudest", "mean"],
+)
+def test_a_floor_that_only_very_different_rows_reach_is_found(floor, tmp_path):
+    class Floored(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.last = torch.nn.Linear(4, 3)
+
+        def forward(self, rows):
+            levels = (rows.square().mean(1, keepdim=True) + 1e-12).log()
+            return self.last(torch.maximum(levels, floor(levels)).expand(-1, 4))
+
+    with pytest.raises(EdgeuqError, match="mixes the rows"):
+        export(Floored(), tmp_path / "m.edgeuq", example=torch.randn(20, 4))

@@ -45,6 +45,13 @@ def text_feed(folder, settings, texts):
 
 def number_feed(settings, rows):
     preprocess, feed = settings["preprocess"], {}
+    if preprocess.get("categories"):
+        rows = np.array(rows, object)
+        for each in preprocess["categories"]:
+            codes = dict(zip(each["names"], each["codes"], strict=True))
+            cells = rows[:, each["column"]]
+            cells[:] = [np.nan if c != c else codes.get(str(c), each["unseen"]) for c in cells]
+        rows = rows.astype(float)
     if preprocess["mean"]:
         rows = (rows - np.array(preprocess["mean"])) / np.array(preprocess["std"])
     for item in settings["inputs"]:
@@ -60,7 +67,7 @@ def assert_same_fields(found, scores, tolerance=1e-5):
         if values.dtype.kind == "U":
             np.testing.assert_array_equal(np.array(scores.labels)[found[name]], values)
         elif name == "defer_reason":
-            reasons = (None, "novel", "may-miss", "uncertain")
+            reasons = (None, "novel", "may-miss", "uncertain", "cut", "too-wide")
             assert [reasons[place] for place in found[name]] == values.tolist()
         elif values.dtype.kind in "bi":
             np.testing.assert_array_equal(found[name], values, name, strict=True)

@@ -22,7 +22,7 @@ def test_flags_reach_the_file(run_cli, fitted):
     assert read_settings(Path("m.onnx"))["scoring"] == {
         **{"method": "mc", "k": 20, "seed": 0, "dropout_rate": None, "measure": "entropy"},
         **{"calibrated": True, "coverage": 0.9, "keep_top": True, "max_error": 0.2},
-        **{"max_miss": None, "max_novelty": None, "early_exit": False},
+        **{"max_miss": None, "max_novelty": None, "max_width": None, "early_exit": False},
     }
 
 

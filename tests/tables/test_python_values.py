@@ -21,7 +21,7 @@ from edgeuq.modalities.sources import read_rows, read_values
 from edgeuq.modalities.tabular.reader import NumberReader
 from edgeuq.modalities.tabular.values import number_rows
 from edgeuq.modalities.text.reader import text_rows
-from edgeuq.runtime.inputs import as_written, read_given
+from edgeuq.runtime.inputs import read_given, several_labels_each
 from edgeuq.scoring import score
 from edgeuq.tables.rows import row_hashes
 from edgeuq.tasks.multi_label.labels import read_label_lists
@@ -257,10 +257,10 @@ MARKS = np.array([[1, 0, 1], [0, 0, 0], [0, 1, 0]])
     ids=range(9),
 )
 def test_several_labels_in_memory(labels):
-    written = as_written(labels, 3, tuple("pqr"))
+    written = several_labels_each(labels, 3, tuple("pqr"))
     assert read_label_lists(written, np.arange(3), tuple("pqr"))[0].tolist() == MARKS.tolist()
 
 
 def test_marks_for_other_labels_are_not_read_as_indices():
     with pytest.raises(RowError, match="3 columns of 0 and 1, and the model has 4 labels"):
-        as_written(MARKS, 3, tuple("pqrs"))
+        several_labels_each(MARKS, 3, tuple("pqrs"))

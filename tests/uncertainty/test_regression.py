@@ -58,21 +58,23 @@ def test_calibration_finds_the_noise_beside_the_epistemic_part(kind, factor):
     epistemic = random.uniform(0, 5, 20_000)
     raw = summary(kind, np.outer(epistemic, [-1, 1]), np.full((20_000, 2), 0.5))
     with catch_warnings(action="error"):
-        calibrator, _ = tune_noise(raw, random.normal(0, np.hypot(epistemic, 3)))
+        calibrator = tune_noise(raw, random.normal(0, np.hypot(epistemic, 3))).calibrator
     assert calibrator[0] == pytest.approx(factor, rel=0.05)
 
 
 def test_without_an_epistemic_part_the_noise_is_the_sample_variance():
     errors = np.random.default_rng(0).normal(0, 3, 20)
     errors -= errors.mean()
-    calibrator, _ = tune_noise(summary("value", np.zeros((20, 1)), np.ones((20, 1))), errors)
+    calibrator = tune_noise(
+        summary("value", np.zeros((20, 1)), np.ones((20, 1))), errors
+    ).calibrator
     assert calibrator[0] == pytest.approx(errors.var(ddof=1), rel=1e-3)
 
 
 def test_samples_that_spread_too_far_get_a_warning_and_leave_some_noise():
     raw = summary("value", np.tile([-2.0, 2.0], (50, 1)), np.ones((50, 2)))
     with pytest.warns(EdgeuqWarning, match="lower `dropout_rate`"):
-        calibrator, _ = tune_noise(raw, np.tile([-1.0, 1.0], 25))
+        calibrator = tune_noise(raw, np.tile([-1.0, 1.0], 25)).calibrator
     variance = calibrator[0]  # the likelihood alone would make it 0
     total = 4 + variance
     assert 50 * (1 / total - 1 / total**2) == pytest.approx(1 / variance, rel=1e-3)

@@ -5,6 +5,7 @@ import json
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import onnx
 
 from edgeuq.errors import EdgeuqError, needs_extra
@@ -29,9 +30,11 @@ def convert_booster(model: Any, width: int, scratch: Path) -> Any:
         from onnxmltools.convert.common.data_types import FloatTensorType
 
     inputs = [("rows", FloatTensorType([None, width]))]
-    if library == "lightgbm":
-        return onnxmltools.convert_lightgbm(model, initial_types=inputs, zipmap=False)
     model = copy.deepcopy(model)
+    if library == "lightgbm":
+        if hasattr(model, "classes_"):  # the converter fails on bool, and the names are known
+            model._classes = np.arange(len(model.classes_))
+        return onnxmltools.convert_lightgbm(model, initial_types=inputs, zipmap=False)
     _booster(model).feature_names = None  # the converter reads only f0, f1, ...
     graph = onnxmltools.convert_xgboost(model, initial_types=inputs)
     settings = json.loads(_booster(model).save_config())["learner"]
@@ -100,7 +103,11 @@ def own_categories(model: Any, frame: Any) -> tuple[Any, list[Categories]]:
         booster = _booster(model)
         kinds = [at for at, kind in enumerate(booster.feature_types or ()) if kind == "c"]
         stored = booster.get_categories(export_to_arrow=True).to_arrow() if kinds else None
-        lists = {at: own.to_pylist() for at, (_, own) in enumerate(stored or ()) if own is not None}
+        lists = {
+            at: _whole_names(own, frame.iloc[:, at])
+            for at, (_, own) in enumerate(stored or ())
+            if own is not None
+        }
         coded = {at: [] for at in kinds if at not in lists}
     categories = [Categories.of(at, known) for at, known in lists.items()]
     for at, seen in coded.items():  # neither library stores them all
@@ -110,9 +117,34 @@ def own_categories(model: Any, frame: Any) -> tuple[Any, list[Categories]]:
     is_known = [
         frame[name].isin(own.categories) | frame[name].isna() for name, own in dtypes.items()
     ]
-    frame = frame[[all(row) for row in zip(*is_known, strict=True)]] if is_known else frame
+    for column in (each for each in is_known if each.mean() < 0.5):
+        raise EdgeuqError(
+            f"Most of the example's {column.name!r} are not the model's categories. Give rows "
+            "like those that it was trained on."
+        )
+    frame = frame[np.all(is_known, axis=0)] if is_known else frame
     as_values = frame.astype(dict.fromkeys(dtypes, object))
     return as_values.astype(dtypes), sorted(categories, key=lambda each: each.column)
+
+
+def _whole_names(stored: Any, column: Any) -> list[Any]:
+    """XGBoost cuts the UTF-8 of a frame's names at their counts of characters, which garbles any
+    list that is not ASCII. The example's then stands in, if it gives the same pieces."""
+    if str(stored.type) != "string":
+        return list(stored.to_pylist())
+    pieces = stored.cast("binary").to_pylist()
+    names = column.astype("category").cat.categories.astype(str).tolist()
+    is_cut_so = list(map(len, names)) == list(map(len, pieces))
+    if (is_cut_so and "".join(names).encode().startswith(b"".join(pieces))) or (
+        [name.encode() for name in names] == pieces
+    ):
+        return list(names)
+    if not all(map(bytes.isascii, pieces)):
+        raise EdgeuqError(
+            f"XGBoost does not keep the names of the categories in {column.name!r} whole, since "
+            "they are not ASCII. Give the example's column the dtype that it had in training."
+        )
+    return [piece.decode() for piece in pieces]
 
 
 def _booster(model: Any) -> Any:

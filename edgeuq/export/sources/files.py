@@ -104,6 +104,8 @@ def find_file(location: str, name: str) -> Path | None:
     ):
         return None
     except Exception as error:
+        if getattr(getattr(error.__cause__, "response", None), "status_code", None) == 404:
+            return None  # a mirror's, which lacks the hub's own error code
         # Offline by choice, the cache is all there is. It also remembers what a model lacks.
         if hub.is_offline_mode() or hub.try_to_load_from_cache(location, name) is not None:
             return None

@@ -113,7 +113,10 @@ def _places(
     named: Named, reader: NumberReader, row_shape: tuple[int, ...], options: ReadOptions
 ) -> list[int]:
     exact = {name: at for at, name in enumerate(named.names)}
-    if reader.features and len(exact) == len(named.names) and exact.keys() >= {*reader.features}:
+    is_plain = len(exact) == len(named.names) and (
+        not reader.cells.gaps or len(exact) == len(reader.features)  # or one may be misspelt
+    )
+    if reader.features and is_plain and exact.keys() >= {*reader.features}:
         return [exact[name] for name in reader.features]
     if reader.features or not _all_fit(named, row_shape) or options.label_column:
         return named.input_places(reader, options)

@@ -121,3 +121,40 @@ def test_a_missing_library_says_what_to_install(package, file, content, tmp_path
         torch.save({"w": torch.ones(1)}, tmp_path / "w.pt")
         with pytest.raises(EdgeuqError, match=f"pip install {package}"):
             load_source(tmp_path / "w.pt", model=f"{package}.models:resnet18")
+
+
+def test_the_base_is_taken_at_the_revision_that_was_adapted(tmp_path, monkeypatch):
+    cached, commits = tmp_path / "hub/models--own--base", {"v1": "a" * 40, "main": "b" * 40}
+    (cached / "refs").mkdir(parents=True)
+    for name, commit in commits.items():
+        (cached / "refs" / name).write_text(commit)
+        save_base(cached / "snapshots" / commit)
+    newest = transformers.AutoModel.from_pretrained(cached / "snapshots" / commits["main"])
+    newest.embeddings.word_embeddings.weight.data.normal_()
+    newest.save_pretrained(cached / "snapshots" / commits["main"])
+    model = adapted(cached / "snapshots" / commits["v1"], lora())
+    model.save_pretrained(tmp_path / "adapter")
+    file = tmp_path / "adapter/adapter_config.json"
+    own = {"base_model_name_or_path": "own/base", "revision": "v1"}
+    file.write_text(json.dumps(json.loads(file.read_text()) | own))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    source = load_source(tmp_path / "adapter")
+    assert_same(source, model)
+    assert source.assets.endswith(commits["v1"])
+
+
+def test_a_base_that_was_published_for_transcription_takes_a_classifier(tmp_path):
+    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    layers = {"conv_dim": (4,), "conv_stride": (80,), "conv_kernel": (80,), "intermediate_size": 8}
+    config = transformers.Wav2Vec2Config(**sizes, **layers, num_conv_pos_embedding_groups=2)
+    transformers.Wav2Vec2ForCTC(config).save_pretrained(tmp_path / "base")
+    base = transformers.AutoModelForAudioClassification.from_pretrained(str(tmp_path / "base"))
+    settings = lora(
+        task_type=None, target_modules=["v_proj"], modules_to_save=["projector", "classifier"]
+    )
+    model = peft.get_peft_model(base, settings).eval()
+    model.save_pretrained(tmp_path / "adapter")
+    clips = torch.randn(2, 1600)
+    found = load_source(tmp_path / "adapter").module(clips).logits
+    torch.testing.assert_close(found, model(clips).logits, atol=1e-5, rtol=0)

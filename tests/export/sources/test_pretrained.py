@@ -1,15 +1,19 @@
 """Transformers models in every form, and ONNX files with or without their config."""
 
+import json
 import os
 
+import numpy as np
 import onnx
 import pytest
 import torch
 import transformers
 from safetensors.torch import load_file
 
+import edgeuq
 from edgeuq.errors import EdgeuqError
 from edgeuq.export.sources import load_source
+from tests.models import quiet_export, save_transformer
 
 IDS = torch.tensor([[3, 7, 9, 4]])
 TEXT_TYPES = ["bert", "distilbert", "roberta", "electra", "deberta-v2", "modernbert", "gpt2"]
@@ -184,3 +188,25 @@ def test_hub_id():
     assert_same(source, transformers.AutoModelForSequenceClassification.from_pretrained(name))
     with pytest.raises(EdgeuqError, match="fine-tuned first"):
         load_source("distilbert/distilbert-base-uncased")
+
+
+def test_a_hub_that_fails_for_one_file_is_not_taken_to_lack_it(tmp_path, monkeypatch):
+    def fail(*arguments):
+        raise TimeoutError("the gateway timed out")
+
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", fail)
+    with pytest.raises(EdgeuqError, match=r"did not say whether it has .*\.json: the gateway"):
+        load_source("own/model")
+
+
+def test_a_cross_encoders_prompt_goes_before_the_first_text(tmp_path):
+    folder = save_transformer("bert", tmp_path / "ranker")
+    own = {"prompts": {"query": "a fine ", "other": "bad "}, "default_prompt_name": "query"}
+    (tmp_path / "ranker/config_sentence_transformers.json").write_text(json.dumps(own))
+    model = edgeuq.load(quiet_export(folder, tmp_path / "m.edgeuq").path)
+    tokens = transformers.AutoTokenizer.from_pretrained(folder)("a fine film", "a bad plot")
+    source = transformers.AutoModelForSequenceClassification.from_pretrained(folder)
+    expected = source(**{name: torch.tensor([ids]) for name, ids in tokens.items()}).logits
+    found = model.score([("film", "a bad plot")]).samples[:, 0]
+    np.testing.assert_allclose(found, expected.detach(), atol=1e-4)

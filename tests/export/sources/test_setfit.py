@@ -16,6 +16,7 @@ from sklearn.svm import SVC
 import edgeuq
 from edgeuq import EdgeuqError
 from edgeuq.export.sources import load_source
+from edgeuq.modalities.text import TextSettings
 from tests.blobs import leaning_texts, sentences
 from tests.models import quiet_export, transformer, word_tokenizer
 
@@ -171,3 +172,26 @@ def test_what_cannot_become_a_layer_is_refused(tmp_path):
     head.write_bytes(head.read_bytes()[:-200])
     with pytest.raises(EdgeuqError, match="truncated"):
         load_source(tmp_path)
+
+
+def test_a_truncated_embedding_and_a_prompt_are_as_the_library_has_them(tmp_path):
+    def vectors(texts):
+        return STEPS["Normalize"](embed([f"a fine {text}" for text in texts])[:, :8])
+
+    head = LogisticRegression(C=100).fit(vectors(TRAIN), CLASSES)
+    own = {"truncate_dim": 8, "prompts": {"task": "a fine "}, "default_prompt_name": "task"}
+    save_setfit(tmp_path, head, normalize_embeddings=True)
+    (tmp_path / "config_sentence_transformers.json").write_text(json.dumps(own))
+    found = edgeuq.load(quiet_export(tmp_path, tmp_path / "m.edgeuq").path).score(TEXTS)
+    np.testing.assert_allclose(found.probabilities, head.predict_proba(vectors(TEXTS)), atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("version", "strips"), [("3.4.1", True), ("5.3.0", True), ("5.4.0", False)]
+)
+def test_outer_spaces_go_where_the_library_that_saved_it_drops_them(version, strips, tmp_path):
+    save_setfit(tmp_path, LogisticRegression().fit(embed(TRAIN), CLASSES))
+    own = {"__version__": {"sentence_transformers": version}}
+    (tmp_path / "config_sentence_transformers.json").write_text(json.dumps(own))
+    settings = TextSettings(max_tokens=9, strip=load_source(tmp_path).texts.strip)
+    assert settings.as_tokenized(" a ") == ("a" if strips else " a ")
