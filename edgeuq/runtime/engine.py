@@ -282,6 +282,11 @@ def _missing_method(name: str, bundle: Bundle) -> str:
             f"{option('--method', 'ensemble')}, or export again with "
             f"{option('--add-dropout', 'RATE')} (such as 0.1)."
         )
+    if name == "mc" and not manifest.encoders[0].views:
+        return (
+            f"{bundle.name} has no layers, and so no dropout to sample. Use "
+            f"{option('--method', 'softmax')}, or export several models as an ensemble."
+        )
     if name == "mc":
         return (
             f"{bundle.name} has no dropout to sample, so every MC sample would be the same. Use "

@@ -128,13 +128,13 @@ def _check_suitable(bundle: Bundle) -> None:
             f"{manifest.task.does}, with no class logits whose lead could decide an exit. "
             f"Try {option('--precision', 'int8')} for speed"
         )
+    elif manifest.table:
+        why = "takes categories or gaps, which its exits could not be trained on. Score it whole"
     elif len(manifest.encoders[0].block_outputs) < 2 and not has_words:
         why = (
             "has no repeated blocks, such as transformer layers. Try "
             f"{option('--precision', 'int8')} for speed"
         )
-    elif manifest.table:
-        why = f"takes categories or gaps. Try {option('--precision', 'int8')} for speed"
     elif not manifest.encoders[0].stages:
         why = f"samples dropout from its input on. Export it with {option('--sample', 'head')}"
     else:
