@@ -41,15 +41,16 @@ class LogMel(nn.Module):
         return torch.log(power @ self.bands + 1e-6).unsqueeze(1)
 
 
-def network() -> nn.Sequential:
+def network(width: int = 1) -> nn.Sequential:
     def block(before: int, after: int) -> list[nn.Module]:
+        before, after = before * width if before > 1 else 1, after * width
         return [nn.Conv2d(before, after, 3, padding=1), nn.BatchNorm2d(after), nn.ReLU()]
 
     return nn.Sequential(
         *(LogMel(), nn.BatchNorm2d(1)),
         *(*block(1, 16), nn.MaxPool2d(2), *block(16, 32), nn.MaxPool2d(2)),
         *(*block(32, 48), nn.MaxPool2d(2), *block(48, 64)),
-        *(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Dropout(0.2), nn.Linear(64, 10)),
+        *(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Dropout(0.2), nn.Linear(64 * width, 10)),
     )
 
 
@@ -64,14 +65,14 @@ def waveforms(paths: list[Path]) -> torch.Tensor:
     return torch.tensor(np.array(clips))
 
 
-def train(folder: Path) -> nn.Module:
+def train(folder: Path, width: int = 1, epochs: int = EPOCHS) -> nn.Module:
     torch.manual_seed(0)
     paths, digits = listed(folder)
-    clips, truth, model = waveforms(paths), torch.tensor(digits), network()
+    clips, truth, model = waveforms(paths), torch.tensor(digits), network(width)
     optimiser = torch.optim.AdamW(model.parameters(), weight_decay=0.05)
-    steps = EPOCHS * -(-len(clips) // BATCH)
+    steps = epochs * -(-len(clips) // BATCH)
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimiser, 5e-3, total_steps=steps)
-    for _ in range(EPOCHS):
+    for _ in range(epochs):
         for batch in torch.randperm(len(clips)).split(BATCH):
             gains = 2 ** torch.empty(len(batch), 1).uniform_(-2, 2)
             delayed = nn.functional.pad(clips[batch], (int(torch.randint(800, ())), 0))[:, :RATE]

@@ -13,7 +13,7 @@ def hurry(patch):
 
 def hurry_exits(patch):
     """Less training, which a tiny model does not need. This imports torch."""
-    patch.setattr("edgeuq.fit.distillation._EPOCHS", 1)
-    patch.setattr("edgeuq.fit.distillation._FEWEST_STEPS", 120)
+    patch.setattr("edgeuq.fit.exits.training._EPOCHS", 1)
+    patch.setattr("edgeuq.fit.exits.training._FEWEST_STEPS", 120)
     patch.setattr("edgeuq.fit.exits.study._ALTERED_PER_OWN", 0.3)
     patch.setattr("edgeuq.fit.exits.timing._ROUNDS", 1)

@@ -131,10 +131,10 @@ def measure(workload: Workload, threads: int, rounds: int) -> dict:
                 results[name]["file_seconds"].append(seconds)
                 results[name]["probabilities"] = np.array(answer["probabilities"])
     reference = results[workload.contenders[0].name]["probabilities"]
-    return {name: summarise(result, reference) for name, result in results.items()}
+    return {name: summarise(each, reference, workload.truth) for name, each in results.items()}
 
 
-def summarise(result: dict, reference: np.ndarray) -> dict:
+def summarise(result: dict, reference: np.ndarray, truth: np.ndarray | None) -> dict:
     summary = {"settings": result["settings"], "file_seconds": result["file_seconds"]}
     if rows := np.array(result["row_seconds"]).tolist():
         summary["row_ms"] = {
@@ -147,6 +147,8 @@ def summarise(result: dict, reference: np.ndarray) -> dict:
     if (found := result.get("probabilities")) is not None:
         summary["same_labels"] = float(np.mean(found.argmax(1) == reference.argmax(1)))
         summary["mean_change"] = float(np.abs(found - reference).max(1).mean())
+        if truth is not None:
+            summary["accuracy"] = float(np.mean(found.argmax(1) == truth))
     return summary
 
 

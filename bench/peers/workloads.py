@@ -42,6 +42,7 @@ class Workload:
     tuning_rows: Any
     contenders: list[Contender]
     facts: dict
+    truth: np.ndarray | None = None  # each row's class, where accuracy is wanted
 
 
 def _ours(work, name, bundle, arguments=(), **flags):

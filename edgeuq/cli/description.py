@@ -1,11 +1,15 @@
 """What `export` and `info` print about a bundle."""
 
+import math
 import re
 from collections.abc import Iterator, Sequence
 
 from edgeuq.bundle import Bundle, Manifest, Site
 from edgeuq.cli.terminal import print_table, size_text
 from edgeuq.runtime.fitted_parts import CALIBRATION, EXIT_NOVELTY, NOVELTY, sampling_flags
+from edgeuq.tasks import per_task
+
+_FIRST_FIGURES = per_task(classification="accuracy", multi_label="micro-F1", regression="RMSE")
 
 
 def describe(bundle: Bundle) -> None:
@@ -18,6 +22,8 @@ def describe(bundle: Bundle) -> None:
 
 def _facts(manifest: Manifest) -> Iterator[tuple[str, str]]:
     yield "source", manifest.source.get("name", "unknown")
+    if "shrink" in manifest.checks:
+        yield from _shrinking(manifest)
     yield "input", manifest.modality.describe()
     yield "output", manifest.task.describe(manifest.heads["softmax"].output, manifest.labels)
     for line in manifest.source.get("assumed", "").splitlines():
@@ -61,6 +67,25 @@ def _facts(manifest: Manifest) -> Iterator[tuple[str, str]]:
         )
     if rows := manifest.checks.get("raw_rows"):
         yield "preprocessing", f"equal to the source's own on {rows:,.0f} raw inputs"
+
+
+def _shrinking(manifest: Manifest) -> Iterator[tuple[str, str]]:
+    def own(name: str) -> float:
+        return manifest.checks.get(f"shrink_{name}", math.nan)
+
+    sizes = (
+        size_text(int(manifest.checks.get(f"shrink_{n}_bytes", 0))) for n in ("own", "original")
+    )
+    speed = f"a smaller model, with {manifest.checks['shrink']:.1f} times less arithmetic a row"
+    yield "shrunk to", f"{speed}; {' against '.join(sizes)} in fp32"
+    yield "left alone", manifest.source.get("left_alone", "")
+    found = f"{own('agreement'):.1%} same labels"
+    if math.isnan(own("agreement")):
+        found = f"values move by {own('change'):.2g} of their spread"
+    if not math.isnan(own("own_figure")):
+        title = _FIRST_FIGURES[manifest.task.name]
+        found += f"; {title} {own('own_figure'):.4g} against {own('original_figure'):.4g}"
+    yield "and the original", f"on {own('rows'):,.0f} example rows that took no part: {found}"
 
 
 def _precision(manifest: Manifest) -> str:

@@ -33,6 +33,15 @@ from edgeuq.errors import needs_extra
     show_default=True,
     help="int8 suits CPUs, and fp16 suits GPUs.",
 )
+@click.option(
+    "--shrink",
+    type=click.FloatRange(1, min_open=True),
+    metavar="N",
+    help="Make a smaller model with about 1/N of the arithmetic, taught on the --example rows.",
+)
+@click.option(
+    "--seed", type=click.IntRange(0), default=0, help="Chooses how --shrink orders and alters rows."
+)
 @click.option("--code", type=options.PATH, metavar="FILE.py", help="Defines the model's classes.")
 @click.option(
     "--model",
@@ -92,6 +101,10 @@ def export(sources: tuple[str, ...], output: Path | None, sample: str, **argumen
     from edgeuq.cli.description import describe
 
     describe(open_bundle(result.path))
+    if result.speed_up:
+        click.echo(
+            f"\nHere a row is {result.speed_up:.1f} times as fast as before, with both in fp32."
+        )
     if len(result.choices) > 1:
         print()
         print_table(

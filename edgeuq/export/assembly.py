@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 import onnx_ir as ir
 
+from edgeuq.arrays import Array
 from edgeuq.bundle import Bundle, Encoder, Head, Manifest, Precision, Site, seal
 from edgeuq.export.assumptions import Assumption, as_source_entry
 from edgeuq.export.modalities.plan import InputPlan
@@ -20,6 +21,7 @@ from edgeuq.graph.split import ENCODER_FILE, split
 from edgeuq.graph.storage import save_graph
 from edgeuq.runtime.devices.discovery import find_device, onnxruntime
 from edgeuq.runtime.engine import Engine
+from edgeuq.runtime.fitted_parts import training_part
 from edgeuq.runtime.loader import EXPECTED
 from edgeuq.version import VERSION
 
@@ -81,8 +83,13 @@ def write_bundle(
     return Engine(seal(folder, manifest), find_device("cpu"))
 
 
-def finish_bundle(engine: Engine, inputs: InputPlan, checks: dict[str, float]) -> Bundle:
-    """Store what the checks measured, and outputs for the device to check itself against."""
+def finish_bundle(
+    engine: Engine, inputs: InputPlan, checks: dict[str, float], taught: Array | None = None
+) -> Bundle:
+    """Store what the checks measured, and outputs for the device to check itself against.
+
+    `taught` are the hashes of any rows that the export trained on.
+    """
     # Made-up rows, never the user's: a bundle is passed around.
     probe = dataclasses.replace(inputs, example=None).generate(1, 16, 40)
     stored = {**probe.feed, EXPECTED: run_bundle(engine, probe)[:, 0]}
@@ -91,9 +98,14 @@ def finish_bundle(engine: Engine, inputs: InputPlan, checks: dict[str, float]) -
     if usable:
         np.savez_compressed(bundle.folder / _SELF_CHECK_FILE, allow_pickle=False, **stored)
     self_check = _SELF_CHECK_FILE if usable else None
-    return seal(
-        bundle.folder, dataclasses.replace(bundle.manifest, checks=checks, self_check=self_check)
+    packed = [] if taught is None else [training_part(taught, "shrink")]
+    for part, content in packed:
+        (bundle.folder / part.file).write_bytes(content)
+    parts = tuple(part for part, _ in packed)
+    manifest = dataclasses.replace(
+        bundle.manifest, checks=checks, self_check=self_check, parts=parts
     )
+    return seal(bundle.folder, manifest)
 
 
 def _tool_versions() -> dict[str, str]:

@@ -16,7 +16,7 @@ from edgeuq.graph.storage import save_graph
 
 AnyGraph = TypeVar("AnyGraph", bound=Graph)
 
-_HIGHER_IS_BETTER = ("precision_agreement",)
+_HIGHER_IS_BETTER = ("precision_agreement", "shrink_agreement", "shrink")
 
 
 def check_newest_member(members: Sequence[Bundle]) -> None:

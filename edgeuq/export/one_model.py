@@ -1,4 +1,4 @@
-"""One model's export, step by step: load, trace, split, check, and reduce the precision."""
+"""One model's export, step by step: load, shrink, trace, split, check, and reduce the precision."""
 
 import tempfile
 from collections.abc import Sequence
@@ -8,15 +8,18 @@ from pathlib import Path
 from typing import Any
 
 from edgeuq.bundle import Bundle, Precision
+from edgeuq.errors import OptionError
 from edgeuq.export.assembly import finish_bundle, write_bundle
 from edgeuq.export.assumptions import Assumption
 from edgeuq.export.conversion import Converted, convert, reduce_precision
 from edgeuq.export.estimator_parity import compare_with_estimator, is_ordinary
 from edgeuq.export.modalities import plan_inputs
-from edgeuq.export.modalities.plan import InputEvidence
+from edgeuq.export.modalities.plan import InputEvidence, InputPlan
 from edgeuq.export.parity import mask_parity_error, parity_error
 from edgeuq.export.precision import judge_precision
 from edgeuq.export.preprocess_file import Declared
+from edgeuq.export.shrinking.judging import judge, time_against
+from edgeuq.export.shrinking.pipeline import Smaller, shrink
 from edgeuq.export.site_selection import SamplingChoice
 from edgeuq.export.sources import Model, Source, load_source
 from edgeuq.export.sources.estimators import is_estimator, load_estimator
@@ -28,6 +31,7 @@ from edgeuq.export.tracing.source_model import SourceModel, WantedOutput
 from edgeuq.export.tracing.torch_model import TorchModel
 from edgeuq.runtime.engine import Engine
 from edgeuq.runtime.inputs import ShowStep
+from edgeuq.spelling import option
 from edgeuq.tables import ReadOptions
 
 
@@ -49,6 +53,8 @@ class ExportOptions:
     output_kind: str | None
     wanted: WantedOutput
     reading: ReadOptions
+    shrink: float | None
+    seed: int
 
 
 @dataclass(frozen=True)
@@ -57,6 +63,7 @@ class ExportedModel:
     choices: Sequence[SamplingChoice]
     notes: Sequence[str]  # what the user should hear of
     assumed: Sequence[Assumption]
+    speed_up: float | None  # of a shrunk model
 
 
 def export_model(
@@ -78,14 +85,69 @@ def export_model(
         model, source, options.declared, options.tokenizer, options.example, options.reading
     )
     inputs, rows = plan_inputs(given_inputs)
+    smaller = None
+    if options.shrink is not None:
+        smaller = _shrunk(model, source, inputs, options, scratch, show)
+        model = smaller.model
+
+    show("Tracing", None)
+    converted = _converted(model, source, inputs, options, scratch, smaller)
+
+    show("Checking against the source", None)
+    precision, blueprint = options.precision, converted.blueprint
+    inputs = blueprint.inputs
+    full_folder = folder if precision == "fp32" else Path(tempfile.mkdtemp(dir=scratch))
+    engine = full = write_bundle(full_folder, converted.model, converted.shapes, blueprint, "fp32")
+    checks = _verify(full, model, converted)
+    if source.estimator is not None:
+        checks |= compare_with_estimator(source.estimator, full, blueprint.outputs)
+    speed_up = None
+    if smaller is not None:
+        show("Comparing with the original", None)
+        checks |= judge(smaller.original, full, smaller.held_out) | {"shrink": smaller.factor}
+        speed_up = time_against(smaller.original, full, smaller.held_out)
+    fixed = Fixed(converted)
+    if rows is not None and (table := full.bundle.manifest.table):
+        rows = rows[is_ordinary(rows, table)]
+    if precision == "int8":
+        real = partial(real_rows, given_inputs, inputs, rows)
+        fixed = fix_what_holds(converted, full, real, scratch, show)
+    if precision != "fp32":
+        step = f"Comparing {precision} with fp32"
+        show(step, None)
+        shapes = reduce_precision(fixed.converted, precision, scratch, has_begun=bool(fixed.checks))
+        engine = write_bundle(folder, fixed.converted.model, shapes, blueprint, precision)
+        judged = rows if fixed.judged is None else fixed.judged
+        checks |= judge_precision(full, engine, inputs, judged, lambda done: show(step, done))
+    return ExportedModel(
+        finish_bundle(engine, inputs, checks | fixed.checks, smaller.taught if smaller else None),
+        converted.choices,
+        (
+            *model.notes,
+            *(f"Assumed: {each}." for each in model.assumed),
+            *inputs.notes,
+            *fixed.notes,
+        ),
+        blueprint.assumed,
+        speed_up,
+    )
+
+
+def _converted(
+    model: SourceModel,
+    source: Source,
+    inputs: InputPlan,
+    options: ExportOptions,
+    scratch: Path,
+    smaller: Smaller | None = None,
+) -> Converted:
     sample = inputs.generate(4, 12, 0)
     seen = model.run(sample.feed)
     seen = seen.reshape(sample.rows, output_width(seen, sample.rows))
-
-    show("Tracing", None)
-    converted = convert(
+    described = {"name": source.description, "form": source.form}
+    return convert(
         model,
-        {"name": source.description, "form": source.form},
+        described | ({"left_alone": smaller.left_alone} if smaller else {}),
         source.assumed,
         inputs,
         lambda graph, shapes: plan_output(
@@ -105,37 +167,32 @@ def export_model(
         scratch,
     )
 
-    show("Checking against the source", None)
-    precision, blueprint = options.precision, converted.blueprint
-    inputs = blueprint.inputs
-    full_folder = folder if precision == "fp32" else Path(tempfile.mkdtemp(dir=scratch))
-    engine = full = write_bundle(full_folder, converted.model, converted.shapes, blueprint, "fp32")
-    checks = _verify(full, model, converted)
-    if source.estimator is not None:
-        checks |= compare_with_estimator(source.estimator, full, blueprint.outputs)
-    fixed = Fixed(converted)
-    if rows is not None and (table := full.bundle.manifest.table):
-        rows = rows[is_ordinary(rows, table)]
-    if precision == "int8":
-        real = partial(real_rows, given_inputs, inputs, rows)
-        fixed = fix_what_holds(converted, full, real, scratch, show)
-    if precision != "fp32":
-        step = f"Comparing {precision} with fp32"
-        show(step, None)
-        shapes = reduce_precision(fixed.converted, precision, scratch, has_begun=bool(fixed.checks))
-        engine = write_bundle(folder, fixed.converted.model, shapes, blueprint, precision)
-        judged = rows if fixed.judged is None else fixed.judged
-        checks |= judge_precision(full, engine, inputs, judged, lambda done: show(step, done))
-    return ExportedModel(
-        finish_bundle(engine, inputs, checks | fixed.checks),
-        converted.choices,
-        (
-            *model.notes,
-            *(f"Assumed: {each}." for each in model.assumed),
-            *inputs.notes,
-            *fixed.notes,
-        ),
-        blueprint.assumed,
+
+def _shrunk(
+    model: SourceModel,
+    source: Source,
+    inputs: InputPlan,
+    options: ExportOptions,
+    scratch: Path,
+    show: ShowStep,
+) -> Smaller:
+    """The original is exported first, so that any fault of its shows before the long work."""
+    assert options.shrink is not None
+    if not isinstance(model, TorchModel):
+        raise OptionError(
+            f"{option('--shrink')} trains the model, which takes a PyTorch module, and "
+            f"{source.description} is none. Export that module, or leave it out."
+        )
+    show("Tracing the original", None)
+    converted, folder = (
+        _converted(model, source, inputs, options, scratch),
+        Path(tempfile.mkdtemp(dir=scratch)),
+    )
+    original = write_bundle(folder, converted.model, converted.shapes, converted.blueprint, "fp32")
+    _verify(original, model, converted)
+    del converted
+    return shrink(
+        model, original, options.example, options.reading, options.shrink, options.seed, show
     )
 
 

@@ -1,10 +1,12 @@
 """From a user's arguments to a bundle that appears whole, of one model or of several."""
 
+import math
 import os
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
+from numbers import Integral, Real
 from pathlib import Path
 from typing import Any, get_args
 
@@ -44,6 +46,8 @@ class ExportResult:
     assumed: tuple[str, ...] = ()  # each guess that it made, with the argument that changes it
     compared_rows: int = 0  # of `example`, with the results of a fitted estimator's library
     rounded_rows: int = 0  # how many of those differ by more than 1e-5
+    speed_up: float | None = None  # with `shrink`: of one row here, with both models in fp32
+    agreement: float | None = None  # and the share of held-out rows that keep their labels
 
 
 def export(
@@ -54,6 +58,8 @@ def export(
     sample: str | Sequence[str] = "head",
     add_dropout: float | None = None,
     precision: Precision = "fp32",
+    shrink: float | None = None,
+    seed: int = 0,
     code: PathArgument | None = None,
     model: str | None = None,
     weights: str | None = None,
@@ -81,7 +87,11 @@ def export(
         raise OptionError(f"Unknown precision {precision!r}. Use fp32, fp16 or int8.")
     if add_dropout is not None:
         check_share("--add-dropout", add_dropout)
+    if shrink is not None:
+        _check_shrink(shrink, seed, example)
     options = ExportOptions(
+        shrink=None if shrink is None else float(shrink),
+        seed=seed,
         sample=",".join(_names(sample)),
         add_dropout=None if add_dropout is None else float(add_dropout),
         precision=precision,
@@ -127,6 +137,8 @@ def export(
         assumed=tuple(dict.fromkeys(str(a) for member in members for a in member.assumed)),
         compared_rows=int(manifest.checks.get("compared_rows", 0)),
         rounded_rows=int(manifest.checks.get("rounded_rows", 0)),
+        speed_up=members[0].speed_up,
+        agreement=manifest.checks.get("shrink_agreement"),
     )
 
 
@@ -142,6 +154,20 @@ def _sources(source: Any) -> list[Model]:
                 "state_dict into its module first."
             )
     return sources
+
+
+def _check_shrink(factor: float, seed: int, example: Any) -> None:
+    if not (isinstance(factor, Real) and 1 < factor < math.inf):
+        raise OptionError(
+            f"{option('--shrink')} takes a number above 1, such as 3, not {factor!r}."
+        )
+    if not (isinstance(seed, Integral) and 0 <= seed < 2**63):
+        raise OptionError(f"{option('--seed')} must be a whole number from 0 up, not {seed!r}.")
+    if example is None:
+        raise OptionError(
+            f"{option('--shrink')} learns from rows like those that the model knows, which need no "
+            f"labels. Add {option('--example')} with its training rows."
+        )
 
 
 def _names(given: Any) -> tuple[str, ...]:

@@ -1,19 +1,23 @@
-"""More texts for the exits to learn from: the model can label any number of them."""
+"""More rows for a student to learn from: its teacher can label any number of them."""
 
 import math
 import random
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import numpy as np
+
+from edgeuq.arrays import Array
 from edgeuq.modalities.text.tokens import TextPreprocessor
 
 Words = list[str]
 _DROPPED, _REPLACED = 0.15, 0.2  # of the words of a garbled row
+_MOST_MIXED, _SHORTEST_MOVED = 0.5, 16
 
 
-def altered_rows(rows: Sequence[Any], prepare: TextPreprocessor) -> Iterator[Any]:
+def altered_rows(rows: Sequence[Any], prepare: TextPreprocessor, seed: int = 0) -> Iterator[Any]:
     """Endlessly, and the same each time. Both texts of a pair are altered in the same way."""
-    alter = _Alterations(prepare)
+    alter = _Alterations(prepare, seed)
     while True:
         row, other = alter.chance.choices(rows, k=2)
         way = alter.chance.choice((alter.span, alter.join, alter.swap, alter.garble))
@@ -25,6 +29,25 @@ def altered_rows(rows: Sequence[Any], prepare: TextPreprocessor) -> Iterator[Any
         yield texts[0] if isinstance(row, str) else tuple(texts)
 
 
+def altered_values(values: Array, is_signal: bool, rng: "np.random.Generator") -> Array:
+    """A batch of one input, in which each row has taken something from another.
+
+    A picture, a clip or a window is also moved. In a flat row, whole numbers may be categories.
+    """
+    rows = (len(values), *[1] * (values.ndim - 1))
+    others = values[rng.permutation(len(values))]
+    shares = rng.uniform(0, _MOST_MIXED, rows) * (rng.random(rows) < 0.5)
+    mixed = values + shares * (others.astype(np.float64) - values)
+    if not is_signal:
+        own = np.where((values % 1 == 0) & (others % 1 == 0), values, mixed)
+        return np.where(rng.random(values.shape) < _REPLACED, others, own).astype(values.dtype)
+    axes = [at for at, size in enumerate(values.shape[1:]) if size >= _SHORTEST_MOVED]
+    for row in mixed if axes else ():
+        reach = np.array(row.shape)[axes] // 8
+        row[...] = np.roll(row, tuple(rng.integers(-reach, reach + 1)), axes)
+    return np.asarray(mixed, values.dtype)
+
+
 def _split(text: str) -> tuple[Words, str]:
     """Its words and what joins them. Some scripts have no spaces, and are cut between letters."""
     words = text.split()
@@ -32,8 +55,8 @@ def _split(text: str) -> tuple[Words, str]:
 
 
 class _Alterations:
-    def __init__(self, prepare: TextPreprocessor) -> None:
-        self.chance = random.Random(0)
+    def __init__(self, prepare: TextPreprocessor, seed: int) -> None:
+        self.chance = random.Random(seed)
         self._tokenizer = prepare.tokenizer
 
     def span(self, words: Words, donor: Words = []) -> Words:  # noqa: B006

@@ -68,10 +68,10 @@ def read_given(
         )
     if groups is not None:
         rows = replace(rows, groups=read_groups(groups, rows, given))
-    return rows if is_foreign else _without_unseen(rows, manifest, given)
+    return rows if is_foreign else without_unseen(rows, manifest, given)
 
 
-def _without_unseen(rows: Rows, manifest: Manifest, given: GivenRows) -> Rows:
+def without_unseen(rows: Rows, manifest: Manifest, given: GivenRows) -> Rows:
     """A row with an unknown category is never accepted, so nothing is fitted to it."""
     table = None if isinstance(rows.inputs, EncodedRows) else manifest.table
     if table is None or not (unseen := unseen_categories(rows.inputs, table)):

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from edgeuq.fit.altered_rows import altered_rows
-from edgeuq.fit.distillation import _ExitHeads, _loss, _StackedGrus
+from edgeuq.fit.exits.training import _ExitHeads, _loss, _StackedGrus
 from edgeuq.graph.edit import IR_VERSION, OPSET, Builder
 from edgeuq.graph.exit_heads import add_decision, add_mean, offer
 from tests.blobs import WORDS

@@ -50,6 +50,12 @@ class TorchModel:
         self._outputs: tuple[str, ...] = ()
         self._parameters = inspect.signature(self.module.forward).parameters
 
+    def with_module(self, module: torch.nn.Module) -> "TorchModel":
+        """Another model that is called in the same way, and is its own reference."""
+        other = copy.copy(self)
+        other.module, other._original = _eval_copy(module), None
+        return other
+
     def arguments(self) -> list[Argument]:
         named = [
             Argument(name, required=parameter.default is parameter.empty)
@@ -66,7 +72,7 @@ class TorchModel:
 
         if self._original is not None and masks is None:
             with torch.no_grad():
-                return np.asarray(self._predict(self._original, _tensors(feed)).float().numpy())
+                return np.asarray(self.predict(self._original, _tensors(feed)).float().numpy())
 
         def apply(call: Call, tensor: torch.Tensor) -> torch.Tensor | None:
             if masks is None or call.name not in masks:
@@ -74,14 +80,14 @@ class TorchModel:
             return tensor * torch.tensor(masks[call.name][tuple(map(slice, tensor.shape))])
 
         with torch.no_grad(), intercept_dropout(self.module, apply, open_attention=bool(masks)):
-            return np.asarray(self._predict(self.module, _tensors(feed)).float().numpy())
+            return np.asarray(self.predict(self.module, _tensors(feed)).float().numpy())
 
     def capture(self, inputs: Sequence[ModelInput], feed: Feed) -> Captured:
         spare = _eval_copy(self.module)
         in_training = training_calls(spare, lambda: self._call(spare, _tensors(feed)))
         in_eval = calls_made(self.module, lambda: self._call(self.module, _tensors(feed)))
         rates = rates_to_mark(in_eval, in_training)
-        model = capture(_eval_copy(self.module), self._predict, inputs, _tensors(feed), rates)
+        model = capture(_eval_copy(self.module), self.predict, inputs, _tensors(feed), rates)
         return Captured(model, tuple(unreached_sites(self.module, in_eval, in_training, rates)))
 
     def _call(self, module: torch.nn.Module, tensors: Mapping[str, torch.Tensor]) -> Any:
@@ -90,9 +96,7 @@ class TorchModel:
             return module(*tensors.values())
         return module(**tensors)
 
-    def _predict(
-        self, module: torch.nn.Module, tensors: Mapping[str, torch.Tensor]
-    ) -> torch.Tensor:
+    def predict(self, module: torch.nn.Module, tensors: Mapping[str, torch.Tensor]) -> torch.Tensor:
         returned = self._call(module, tensors)
         if isinstance(returned, tuple) and hasattr(returned, "_asdict"):
             returned = returned._asdict()

@@ -15,9 +15,9 @@ from edgeuq.arrays import Array
 from edgeuq.bundle import Bundle
 from edgeuq.errors import BadRowError, EdgeuqError
 from edgeuq.fit.altered_rows import altered_rows
-from edgeuq.fit.distillation import Lesson, compact, train_exits
 from edgeuq.fit.exits.thresholds import Costs, HeldOut
 from edgeuq.fit.exits.timing import time_exits
+from edgeuq.fit.exits.training import Lesson, compact, train_exits
 from edgeuq.graph.cut import names
 from edgeuq.graph.exit_heads import ExitWeights
 from edgeuq.graph.exits import Cut, Trunk, open_trunk

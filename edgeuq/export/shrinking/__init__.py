@@ -1,0 +1,1 @@
+"""Structured pruning, repair and distillation: `pipeline.py` reads top to bottom."""
