@@ -164,9 +164,8 @@ def main() -> None:
         print(f"\n{name}, shrunk in {found['export_seconds']} s: p50 ms, p95 ms, rows/s, accuracy")
         for title, own in found["contenders"].items():
             times, rate = own["row_ms"], found["rows"] / own["file_seconds"][0]
-            print(
-                f"{title:40} {times['p50']:6.2f} {times['p95']:6.2f} {rate:7.0f} {own['accuracy']:.2%}"
-            )
+            row = f"{times['p50']:6.2f} {times['p95']:6.2f}"
+            print(f"{title:40} {row} {rate:7.0f} {own['accuracy']:.2%}")
         for title, own in found["decisions"].items():
             print(f"{title:40}", ", ".join(f"{key} {value or 0:.4g}" for key, value in own.items()))
 

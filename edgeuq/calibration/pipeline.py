@@ -153,12 +153,12 @@ def _read(
     )
     if len(new) < min(len(rows) / 2, MIN_ROWS_TO_TUNE):
         raise RowError(
-            f"`edgeuq fit` had {seen} as training rows. A model finds those too easy, so they "
-            "can promise nothing. Calibrate on rows that it never saw, such as a fit's "
+            f"A fit or a shrinking had {seen} as training rows. A model finds those too easy, so "
+            "they can promise nothing. Calibrate on rows that it never saw, such as a fit's "
             f"{option('--holdout')}."
         )
     if len(new) < (1 - fitted_parts.CHANCE_OVERLAP) * len(rows):
-        warn(f"Left out {seen}, which `edgeuq fit` had as training rows.")
+        warn(f"Left out {seen}, which a fit or a shrinking had as training rows.")
     rows = rows.take(new)
     return (
         replace(rows, groups=None if rows.groups is None else numbered(rows.groups)),

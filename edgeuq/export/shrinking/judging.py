@@ -38,10 +38,11 @@ _TIMED_ROWS = 30
 
 def read_rows(example: Any, manifest: Manifest, reading: ReadOptions) -> tuple[Rows, Rows]:
     """Those to teach with, and those that take no part."""
-    most = min(_MOST_ROWS, _MOST_VALUES // row_width(manifest.inputs))
+    most = _MOST_ROWS  # texts are small, and pictures and clips stay in their files
+    if manifest.preprocess.kind == "numbers":
+        most = int(np.clip(_MOST_VALUES // row_width(manifest.inputs), FEWEST_ROWS, most))
     arrays = None if isinstance(example, str | os.PathLike) else example_arrays(example)
     if isinstance(example, str | os.PathLike):
-        most = _MOST_ROWS if Path(example).is_dir() else max(most, FEWEST_ROWS)
         reader, several = manifest.modality.reader, manifest.listed_labels
         read = partial(read_all, Path(example), reader, reading, several=several, limit=most)
         try:
@@ -54,7 +55,7 @@ def read_rows(example: Any, manifest: Manifest, reading: ReadOptions) -> tuple[R
         rows = read_given(np.hstack(flat), manifest, reading)
     else:
         given = next(iter(arrays.values())) if arrays and len(arrays) == 1 else example
-        given = given if isinstance(given, Mapping) else given[:_MOST_ROWS]
+        given = given if isinstance(given, Mapping) else given[:most]
         rows = read_given(list(given) if isinstance(given, tuple) else given, manifest, reading)
     hashes = row_hashes(rows.inputs)
     if (different := len(np.unique(hashes))) < FEWEST_ROWS:
