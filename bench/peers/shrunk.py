@@ -15,6 +15,7 @@ import sys
 import tarfile
 import time
 import warnings
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -95,15 +96,17 @@ def decisions(bundle, files, scratch):
     fit_novelty((known.inputs, known.labels), scratch, holdout=files["validation"])
     calibrate(files["validation"], scratch, method="mc")
     model, truth = edgeuq.load(scratch), read_truth(test, manifest)
-    scores = model.score(test.inputs, method="mc", max_error=0.05)
+    scores, accepted = model.score(test.inputs, method="mc"), None
+    with suppress(edgeuq.OptionError):  # the calibration rows cannot show that limit
+        accepted = ~model.score(test.inputs, method="mc", max_error=0.05).defer
     is_wrong = scores.prediction != np.array(model.labels)[truth]
     novel = model.score(read_given(files["novel"], manifest, None, labelled=False).inputs).novelty
     errors = evaluate(scores, test.labels).measures["least_confidence"].metrics
     return {
         "accuracy": 1 - is_wrong.mean(),
         "error_auroc": errors["error_auroc"].value if "error_auroc" in errors else None,
-        "accepted": 1 - scores.defer.mean(),
-        "accepted_error": is_wrong[~scores.defer].mean(),
+        "accepted": None if accepted is None else accepted.mean(),
+        "accepted_error": None if accepted is None else is_wrong[accepted].mean(),
         "novelty_auroc": (novel[:, None] > scores.novelty).mean(),
         "megabytes": sum(each.stat().st_size for each in bundle.iterdir()) / 1e6,
     }
@@ -167,7 +170,7 @@ def main() -> None:
             row = f"{times['p50']:6.2f} {times['p95']:6.2f}"
             print(f"{title:40} {row} {rate:7.0f} {own['accuracy']:.2%}")
         for title, own in found["decisions"].items():
-            print(f"{title:40}", ", ".join(f"{key} {value or 0:.4g}" for key, value in own.items()))
+            print(f"{title:40}", ", ".join(f"{k} {v:.4g}" for k, v in own.items() if v is not None))
 
 
 if __name__ == "__main__":
