@@ -9,7 +9,8 @@ import pytest
 import torch
 
 from edgeuq.fit.altered_rows import altered_rows
-from edgeuq.fit.exits.training import _ExitHeads, _loss, _StackedGrus
+from edgeuq.fit.distillation import class_losses
+from edgeuq.fit.exits.training import _ExitHeads, _StackedGrus
 from edgeuq.graph.edit import IR_VERSION, OPSET, Builder
 from edgeuq.graph.exit_heads import add_decision, add_mean, offer
 from tests.blobs import WORDS
@@ -50,7 +51,7 @@ def test_a_heads_graph_gives_padded_rows_what_training_gave_each_alone(reads_tex
 
 def test_the_loss_heeds_unlikely_classes_but_not_how_far_a_masked_one_lies():
     def loss(own, teacher):
-        return float(_loss(torch.tensor([[own]]), torch.tensor([teacher]), unit=2.0))
+        return float(class_losses(torch.tensor([[own]]), torch.tensor([teacher]), unit=2.0))
 
     right = loss([9.0, 5, -3, -5], [9.0, 5, -3, -5])
     assert loss([10.0, 6, -2, -4], [9.0, 5, -3, -5]) == pytest.approx(right, abs=1e-6)
