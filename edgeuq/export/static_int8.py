@@ -206,7 +206,8 @@ def real_rows(given: InputEvidence, plan: InputPlan, first_rows: Any) -> Inputs:
     if first_rows is None or is_given_as_arrays(example):
         return []
     rows = first_rows if len(first_rows) < EXAMPLE_ROWS else _spread(given, plan)
-    if not isinstance(example, str | os.PathLike):
+    is_coded = rows is first_rows and isinstance(rows, np.ndarray)  # a code is no category's name
+    if not isinstance(example, str | os.PathLike) and not is_coded:
         rows = read_values(rows, plan.modality, given.reading)
     positions = np.unique(row_hashes(rows), return_index=True)[1]  # in the order of their hashes
     return take(rows, positions)

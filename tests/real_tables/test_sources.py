@@ -22,7 +22,7 @@ from sklearn.preprocessing import OneHotEncoder, OrdinalEncoder, StandardScaler
 
 import edgeuq
 from edgeuq import EdgeuqError, EdgeuqWarning, RowError
-from edgeuq.export import export
+from edgeuq.export import export, one_model
 from tests.real_tables.machines import FAILS, NEW, NUMBERS, TEXTS, TRAIN, as_categories, encoded
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -235,3 +235,17 @@ def test_what_cannot_be_converted_says_what_to_do(tmp_path):
     )
     with pytest.raises(EdgeuqError, match=r"not categories from a list|cannot load"):
         loaded(words.fit(whole, labels), tmp_path, example=whole)
+
+
+def test_the_rows_for_int8_scales_keep_the_examples_categories(tmp_path, monkeypatch):
+    given, fix = [], one_model.fix_what_holds
+    monkeypatch.setattr(one_model, "fix_what_holds", lambda *a: given.append(a[2]()) or fix(*a))
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(
+        *(torch.nn.Linear(2, 64), torch.nn.ReLU(), torch.nn.Linear(64, 64), torch.nn.ReLU()),
+        torch.nn.Linear(64, 2),
+    )
+    rows = TRAIN[["load", "fuel"]][:300].assign(load=lambda each: each["load"] / 50)
+    declared = {"features": list(rows), "categories": {"fuel": ["diesel", "grid"]}}
+    loaded(model, tmp_path, example=rows, preprocess=declared, precision="int8")
+    assert set(given[0][:, 1]) == {0, 1}
