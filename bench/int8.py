@@ -22,6 +22,7 @@ from PIL import Image, ImageFilter
 import edgeuq
 from edgeuq.bundle import open_snapshot
 from edgeuq.fit import fit_novelty
+from edgeuq.runtime.devices.onnx_runner import Tuning
 from edgeuq.runtime.devices.session import Session
 from edgeuq.runtime.loader import LoadOptions, open_engine
 from edgeuq.uncertainty.metrics import auroc
@@ -61,11 +62,13 @@ def profile(data: Path, bundle: Path) -> dict[str, float]:
     ((stage,), rows) = engine.bundle.manifest.encoders[0].stages, read_split(data, "test")[0]
     prepared = engine.prepare(rows[:ROWS_ALONE])
     with tempfile.TemporaryDirectory() as folder:
-        session = Session(bundle / stage.file, engine.device, profile_to=Path(folder, "profile"))
+        session = Session(
+            bundle / stage.file, engine.device, tuning=Tuning(profile_to=Path(folder, "profile"))
+        )
         for row in range(prepared.count):
             feed = prepared.feed(slice(row, row + 1))
             session.run({name: feed[name] for name in stage.inputs}, stage.outputs)
-        events = json.loads(Path(session.native.end_profiling()).read_text())
+        events = json.loads(Path(session.runner.native.end_profiling()).read_text())
     spent = Counter()
     for event in events:
         if event["name"].endswith("_kernel_time"):

@@ -1,6 +1,6 @@
 """Shrunk models against their originals and the int8 peers: speed, accuracy and decisions.
 
-    python bench/peers/shrunk.py DATA sst2 clinc150 spoken_digits
+    python bench/peers/shrunk.py DATA sst2 clinc150 digits-3 digits-8 resnet-50
 
 Each step's product is kept in --work, so a second run only measures. Results go to
 bench/results/shrunk.json, one model at a time.
@@ -23,22 +23,23 @@ import numpy as np
 import preparation
 from processor import instructions
 from run import HERE, measure
-from workloads import OURS_INT8, _ours, text_contenders, text_workload
+from workloads import OURS, OURS_INT8, _ours, text_contenders, text_workload
 
 import edgeuq
 from edgeuq.bench import evaluate
 from edgeuq.bench.machine import describe_machine
 from edgeuq.bundle import open_bundle
 from edgeuq.calibration import calibrate
-from edgeuq.fit import fit_novelty
+from edgeuq.fit import fit_exits, fit_novelty
 from edgeuq.runtime.inputs import read_given, read_truth
 
 sys.path.append(str(HERE.parent))
 
-SHRUNK = "edgeuq int8, a smaller model"
-FACTORS = {"sst2": 5, "clinc150": 5, "spoken_digits": 5}
-TIMED_ROWS, ROWS_A_TURN, FILE_ROWS, NOVELTY_ROWS = 240, 4, 2000, 2000
-DIGITS_WIDTH, DIGITS_EPOCHS = 3, 10  # at a width of 1, the spectrum is half of the arithmetic
+SHRUNK, EXITS = "edgeuq int8, a smaller model", "edgeuq int8, early exit"
+# The digits' network comes at two widths. At 1, its spectrum would be half of the arithmetic.
+FACTORS = {"sst2": [6], "clinc150": [6], "digits-3": [5], "digits-8": [6], "resnet-50": [1.5, 2]}
+TIMED_ROWS, ROWS_A_TURN, FILE_ROWS, NOVELTY_ROWS, EXIT_ROWS = 240, 4, 2000, 2000, 4000
+DIGITS_EPOCHS = 10
 
 
 def exported(work, name, source, example, **options):
@@ -71,15 +72,16 @@ def digits_model(work, data, name):
     import spoken_digits
     import torch
 
+    width = int(name.removeprefix("digits-"))
     if not (clips := work / "clips").exists():
-        with tarfile.open(data / name / "clips.tar.gz") as archive:
+        with tarfile.open(data / "spoken_digits/clips.tar.gz") as archive:
             archive.extractall(clips, filter="data")
 
     def trained():
-        if not (weights := work / "digits.pt").exists():
-            model = spoken_digits.train(clips / "train", DIGITS_WIDTH, DIGITS_EPOCHS)
+        if not (weights := work / f"{name}.pt").exists():
+            model = spoken_digits.train(clips / "train", width, DIGITS_EPOCHS)
             torch.save(model.state_dict(), weights)
-        (model := spoken_digits.network(DIGITS_WIDTH)).load_state_dict(torch.load(weights))
+        (model := spoken_digits.network(width)).load_state_dict(torch.load(weights))
         return model
 
     files = {split: clips / split for split in ("train", "validation", "test")}
@@ -87,61 +89,104 @@ def digits_model(work, data, name):
     return trained, files | {"novel": clips / "new_speaker"}, options
 
 
-def decisions(bundle, files, scratch):
-    """On a copy, so that what is timed has no novelty."""
-    shutil.rmtree(scratch, ignore_errors=True)
-    manifest = open_bundle(shutil.copytree(bundle, scratch)).manifest
-    train, test = (read_given(files[split], manifest, None) for split in ("train", "test"))
-    known = train.take(np.random.default_rng(0).permutation(len(train))[:NOVELTY_ROWS])
-    fit_novelty((known.inputs, known.labels), scratch, holdout=files["validation"])
-    calibrate(files["validation"], scratch, method="mc")
-    model, truth = edgeuq.load(scratch), read_truth(test, manifest)
-    scores, accepted = model.score(test.inputs, method="mc"), None
+def picture_model(work, data, name):
+    from PIL import Image, ImageFilter
+
+    photos = preparation.prepare_pictures(work, data / "imagenet_samples/photos.tar")
+    if not (blurred := work / "blurred").exists():
+        blurred.mkdir()
+        for number, path in enumerate(sorted(photos.glob("test/*/*"))):
+            Image.open(path).filter(ImageFilter.GaussianBlur(2)).save(blurred / f"{number}.png")
+    files = {split: photos / split for split in ("train", "validation", "test")}
+    return lambda: preparation.PICTURE_MODEL, files | {"novel": blurred}, {}
+
+
+def some_of(rows, count):
+    some = rows.take(np.random.default_rng(0).permutation(len(rows))[:count])
+    return some.inputs, some.labels
+
+
+def with_novelty(bundle, files, exits=False):
+    """A copy, so that what is timed has none. None where the model can have no exits."""
+    if not (copy := bundle.with_suffix(".exits" if exits else ".novelty")).exists():
+        train = read_given(files["train"], open_bundle(bundle).manifest, None)
+        shutil.rmtree(partial := copy.with_suffix(".partial"), ignore_errors=True)
+        shutil.copytree(bundle, partial)
+        try:
+            if exits:
+                fit_exits(some_of(train, EXIT_ROWS), partial, holdout=files["validation"])
+        except edgeuq.EdgeuqError as error:
+            print(error, file=sys.stderr)
+            return None
+        fit_novelty(some_of(train, NOVELTY_ROWS), partial, holdout=files["validation"])
+        method = "mc" if "mc" in open_bundle(bundle).manifest.heads else "softmax"
+        calibrate(files["validation"], partial, method=method, early_exit=exits)
+        partial.rename(copy)
+    return copy
+
+
+def decisions(bundle, files):
+    manifest = open_bundle(bundle).manifest
+    model = edgeuq.load(bundle, early_exit=manifest.early_exit is not None)
+    test, method = read_given(files["test"], manifest, None), model.methods[-1]
+    scores, accepted = model.score(test.inputs, method=method), None
     with suppress(edgeuq.OptionError):  # the calibration rows cannot show that limit
-        accepted = ~model.score(test.inputs, method="mc", max_error=0.05).defer
-    is_wrong = scores.prediction != np.array(model.labels)[truth]
-    novel = model.score(read_given(files["novel"], manifest, None, labelled=False).inputs).novelty
+        accepted = ~model.score(test.inputs, method=method, max_error=0.05).defer
+    is_wrong = scores.prediction != np.array(model.labels)[read_truth(test, manifest)]
+    unlike = read_given(files["novel"], manifest, None, labelled=False).inputs
+    novel = model.score(unlike, method=method).novelty
     errors = evaluate(scores, test.labels).measures["least_confidence"].metrics
     return {
         "accuracy": 1 - is_wrong.mean(),
         "error_auroc": errors["error_auroc"].value if "error_auroc" in errors else None,
         "accepted": None if accepted is None else accepted.mean(),
         "accepted_error": None if accepted is None else is_wrong[accepted].mean(),
-        "novelty_auroc": (novel[:, None] > scores.novelty).mean(),
-        "megabytes": sum(each.stat().st_size for each in bundle.iterdir()) / 1e6,
+        "novelty_auroc": (1 + np.sign(novel[:, None] - scores.novelty).mean()) / 2,
     }
 
 
 def compare(work, data, name, threads, prepare_only):
-    is_text = name != "spoken_digits"
-    source, files, options = (text_model if is_text else digits_model)(work, data, name)
-    smaller = exported(
-        work, f"{name}-shrunk", source, files["train"], shrink=FACTORS[name], **options
-    )
+    kind = {"digits": digits_model, "resnet": picture_model}.get(name.split("-")[0], text_model)
+    source, files, options = kind(work, data, name)
+    smaller = {
+        f"{SHRUNK}, N = {n}": exported(
+            work, f"{name}-by-{n}", source, files["train"], shrink=n, **options
+        )
+        for n in FACTORS[name]
+    }
+    original = exported(work, f"{name}-int8", source, files["train"], **options)
+    bundles = {OURS_INT8: original} | smaller
+    fitted = {title: with_novelty(bundle, files) for title, bundle in bundles.items()}
+    fitted[EXITS] = with_novelty(original, files, exits=True)
     if prepare_only:
         return None
-    original = exported(work, f"{name}-int8", source, files["train"], **options)
-    contenders = [_ours(work, OURS_INT8, f"{name}-int8")]
-    if is_text:
+    manifest = open_bundle(original).manifest
+    sampling = {} if "mc" in manifest.heads else {"k": 0}
+    contenders = [_ours(work, title, each.stem, sampling) for title, each in bundles.items()]
+    if kind is text_model:
         preparation.prepare_text(work, name, source(), files["train"])
-        contenders = [
-            each for each in text_contenders(work, name, [256, 768]) if "int8" in each.name
-        ]
-    contenders.append(_ours(work, SHRUNK, f"{name}-shrunk"))
-    test = read_given(files["test"], manifest := open_bundle(original).manifest, None)
+        forms = text_contenders(work, name, [256, 768])
+        contenders += [c for c in forms if "int8" in c.name and not c.name.startswith(OURS)]
+    test = read_given(files["test"], manifest, None)
     test = test.take(np.array(random.Random(0).sample(range(len(test)), min(len(test), FILE_ROWS))))
     workload = text_workload(list(map(str, test.inputs)), contenders, TIMED_ROWS, ROWS_A_TURN, 40)
     return {
         "processor": describe_machine().processor,
         "instructions": instructions(),
         "rows": len(test),
-        "export_seconds": int((work / f"{name}-shrunk.seconds").read_text()),
-        "checks": open_bundle(smaller).manifest.checks,
-        "contenders": measure(replace(workload, truth=read_truth(test, manifest)), threads, 1),
-        "decisions": {
-            title: decisions(bundle, files, work / "scratch.edgeuq")
-            for title, bundle in ((OURS_INT8, original), (SHRUNK, smaller))
+        "exports": {
+            title: {
+                "seconds": int(each.with_suffix(".seconds").read_text()),
+                "checks": open_bundle(each).manifest.checks,
+            }
+            for title, each in smaller.items()
         },
+        "megabytes": {
+            title: sum(file.stat().st_size for file in each.iterdir()) / 1e6
+            for title, each in bundles.items()
+        },
+        "contenders": measure(replace(workload, truth=read_truth(test, manifest)), threads, 1),
+        "decisions": {title: decisions(each, files) for title, each in fitted.items() if each},
     }
 
 
@@ -164,7 +209,7 @@ def main() -> None:
         if found is None:
             continue
         given.output.write_text(json.dumps(stored := stored | {name: found}, indent=1) + "\n")
-        print(f"\n{name}, shrunk in {found['export_seconds']} s: p50 ms, p95 ms, rows/s, accuracy")
+        print(f"\n{name}: p50 ms, p95 ms, rows/s, accuracy")
         for title, own in found["contenders"].items():
             times, rate = own["row_ms"], found["rows"] / own["file_seconds"][0]
             row = f"{times['p50']:6.2f} {times['p95']:6.2f}"

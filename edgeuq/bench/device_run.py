@@ -65,7 +65,7 @@ def run_on_device(
     truncated = _count_truncated(engine, entrant.data), _count_truncated(engine, entrant.ood)
     measured, exits = _measure(engine, entrant, sample, settings, on_progress)
     misplaced = {}
-    if device.kind != "cpu":
+    if not device.is_processor:
         row = sample.take(np.arange(1)).inputs
         misplaced = heavy_nodes_on_cpu(engine, [each.sampling for each in measured], row)
     del engine

@@ -9,7 +9,7 @@ from importlib import metadata
 from pathlib import Path
 
 from edgeuq.bench.results import Machine
-from edgeuq.runtime.devices.cores import thread_limit
+from edgeuq.runtime.devices.cores import usable_cores
 from edgeuq.runtime.devices.discovery import onnxruntime
 from edgeuq.version import VERSION
 
@@ -20,12 +20,12 @@ def describe_machine() -> Machine:
         "python": platform.python_version(),
         "onnxruntime": onnxruntime().__version__,
     }
-    for package in ("numpy", "tokenizers", "onnxruntime-ep-openvino", "onnxruntime-ep-webgpu"):
+    for package in ("numpy", "tokenizers", "openvino", "onnxruntime-ep-webgpu"):
         with contextlib.suppress(metadata.PackageNotFoundError):
             versions[package] = metadata.version(package)
     return Machine(
         processor=_processor(),
-        cores=thread_limit() or os.cpu_count() or 1,
+        cores=usable_cores(),
         memory_bytes=_memory(),
         gpus=_answer("nvidia-smi", "--query-gpu=name", "--format=csv,noheader"),
         system=f"{platform.system()} {platform.machine()}",

@@ -6,10 +6,11 @@ import tempfile
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from edgeuq.bundle import Graph
 from edgeuq.runtime.devices.discovery import PROVIDERS
+from edgeuq.runtime.devices.onnx_runner import OnnxRunner, Tuning
 from edgeuq.runtime.devices.session import Session, download
 from edgeuq.runtime.engine import Engine
 from edgeuq.runtime.heads import HeadRun
@@ -32,10 +33,8 @@ def heavy_nodes_on_cpu(engine: Engine, samplings: Sequence[Sampling], row: Any) 
     with tempfile.TemporaryDirectory() as folder:
 
         def profiled(graph: Graph) -> Session:
-            stored = engine.bundle.graph(graph.file)
-            return Session(
-                stored, engine.device, engine.threads, profile_to=Path(folder, "profile")
-            )
+            tuning = Tuning(profile_to=Path(folder, "profile"))
+            return Session(engine.bundle.graph(graph.file), engine.device, engine.threads, tuning)
 
         for encoder, known in zip(engine.bundle.manifest.encoders, values, strict=False):
             for stage in encoder.stages:
@@ -51,7 +50,7 @@ def heavy_nodes_on_cpu(engine: Engine, samplings: Sequence[Sampling], row: Any) 
 
 
 def _heavy_on_cpu(session: Session) -> Counter[str]:
-    events = json.loads(Path(session.native.end_profiling()).read_bytes())
+    events = json.loads(Path(cast(OnnxRunner, session.runner).native.end_profiling()).read_bytes())
     operators = {
         event["name"]: event["args"]["op_name"]
         for event in events

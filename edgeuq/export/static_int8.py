@@ -92,6 +92,7 @@ def _fix(converted: Converted, full: Engine, rows: Inputs, scratch: Path, show: 
         scratch,
         kept=blueprint.block_outputs,
         unbounded=blueprint.inputs.unbounded,
+        longest=full.modality.lengths.most,
     )
     trials = _Trials(model, shapes, scales, full, judged, scratch, show)
     chosen = _what_holds(trials, scales.units, any(each.is_convolution for each in layers))

@@ -40,9 +40,9 @@ class Builder:
             self.graph.insert_before(self.before, node)
         return node.outputs[0]
 
-    def constant(self, values: Any) -> ir.Value:
+    def constant(self, values: Any, stem: str = "constant") -> ir.Value:
         array = np.asarray(values, np.int64 if isinstance(values, list | int) else None)
-        name = self.fresh_name("constant")
+        name = self.fresh_name(stem)
         tensor = ir.tensor(array, name=name)
         value = ir.val(name, tensor.dtype, array.shape, const_value=tensor)
         self.graph.register_initializer(value)

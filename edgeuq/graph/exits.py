@@ -13,6 +13,7 @@ from edgeuq.graph.cut import crossing, extract, names
 from edgeuq.graph.edit import Builder, downstream, name_of
 from edgeuq.graph.exit_heads import ExitWeights, add_decision, add_mean, by_position, offer
 from edgeuq.graph.int8.rewrite import expose_levels
+from edgeuq.graph.int8.signs import settle_signs
 from edgeuq.graph.shapes import Probe, Shapes, probe_shapes
 from edgeuq.graph.split import describe_stage
 from edgeuq.graph.storage import load_graph
@@ -153,6 +154,7 @@ class Trunk:
         files: dict[str, bytes] = {}
 
         def store(stem: str, model: ir.Model) -> str:
+            settle_signs((model := model.clone()).graph)
             content = ir.to_proto(model).SerializeToString()
             files[name := content_name(stem, content, ".onnx")] = content
             return name

@@ -16,6 +16,7 @@ from edgeuq.arrays import Array
 from edgeuq.graph.edit import name_of, operand
 from edgeuq.graph.storage import save_graph
 from edgeuq.runtime.devices.discovery import find_device
+from edgeuq.runtime.devices.onnx_runner import Tuning
 from edgeuq.runtime.devices.session import Session
 
 # An axis has a fixed size, is the batch, grows with the text, or does something else.
@@ -125,7 +126,7 @@ def exposing(
         del exposed.graph.value_info[:], exposed.graph.output[:]
         exposed.graph.output.extend(onnx.ValueInfoProto(name=name) for name in names)
         path.write_bytes(exposed.SerializeToString())
-        sessions = [Session(path, find_device("cpu"), optimise=False)]
+        sessions = [Session(path, find_device("cpu"), tuning=Tuning(optimise=False))]
         try:
             yield lambda feed: {
                 **dict(zip(names, sessions[0].run(feed, names), strict=True)),

@@ -8,6 +8,7 @@ from onnx_ir.passes import common as passes
 
 from edgeuq.bundle import StoredGraph
 from edgeuq.graph.edit import IR_VERSION
+from edgeuq.graph.int8.signs import settle_signs
 
 # Weights in a file of their own are mapped rather than parsed: they load faster, the rows of an
 # embedding that are never read take no memory, and protobuf's limit of 2 GB does not apply.
@@ -17,6 +18,7 @@ _EXTERNAL_FROM_BYTES = 2**23
 def save_graph(model: ir.Model, path: Path, *, shared: bool = False) -> None:
     """Weights of any size, or that other graphs will share, go to `NAME.data` beside the file."""
     model = model.clone()
+    settle_signs(model.graph)
     passes.ClearMetadataAndDocStringPass()(model)  # tracebacks hold the exporter's paths
     passes.RemoveUnusedOpsetsPass()(model)
     for value in ir.convenience.create_value_mapping(model.graph).values():

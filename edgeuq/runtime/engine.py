@@ -3,9 +3,8 @@
 import functools
 import math
 import shlex
-import threading
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -15,7 +14,6 @@ from edgeuq.arrays import Array
 from edgeuq.bundle import Bundle, Graph, Head
 from edgeuq.bundle.manifest import WHOLE_FILE
 from edgeuq.errors import BadRowError, OptionError, RowError, warn
-from edgeuq.forks import watch_for_forks
 from edgeuq.modalities.modality import Positions, Prepared
 from edgeuq.runtime.batches import (
     MOST_ROWS,
@@ -24,10 +22,12 @@ from edgeuq.runtime.batches import (
     power_of_two_within,
     row_size,
 )
-from edgeuq.runtime.devices import tensorrt
+from edgeuq.runtime.devices.cores import usable_cores
 from edgeuq.runtime.devices.discovery import Device
+from edgeuq.runtime.devices.lanes import Batch, Result, in_lanes
 from edgeuq.runtime.devices.session import Session, Tensor, download
 from edgeuq.runtime.heads import HeadRun, WholeRun
+from edgeuq.runtime.sessions import Sessions
 from edgeuq.spelling import option
 from edgeuq.tasks import TASKS
 from edgeuq.uncertainty.novelty import INPUT
@@ -38,13 +38,11 @@ from edgeuq.uncertainty.summary import Draws
 # more than it minds padding.
 _CPU_BATCH_TOKENS, _CPU_PADDING = 512, 16
 _GPU_BATCH_TOKENS, _GPU_PADDING = 16384, 4096
+_BATCHES_A_LANE = 4
+_MOST_BYTES_IN_LANES = 2**27  # of a bundle, since lanes share a second session
 _ONE_ROW = slice(0, 1)
 
 Values = list[dict[str, Tensor]]  # for each encoder that has run, its inputs and outputs by name
-
-# A graph with less of the work than this gets no thread pool, whose idle spinning would slow
-# the graph that has the rest.
-_LIGHT_WORK = 0.02
 
 
 @dataclass(frozen=True, eq=False)
@@ -84,6 +82,9 @@ class Engine:
         self.shapes = None if on_cpu else FixedShapes(manifest)
         self.check_length: Callable[[Engine, int], None] | None = None  # `self_check` sets it
         self._checked_lengths: set[int] = set()
+        is_small = sum(each.size for each in manifest.files.values()) <= _MOST_BYTES_IN_LANES
+        has_lanes = on_cpu and is_small and max_batch_tokens is None
+        self._lanes = (threads or usable_cores()) if has_lanes else 1
         self._most_rows = MOST_ROWS
         if device.kind == "tensorrt":  # whose one range of shapes spans all rows at all lengths
             self._most_rows = self._rows_that_fit((), self.modality.lengths.most)
@@ -116,12 +117,16 @@ class Engine:
             tokens = 0 if prepared.lengths is None else int(prepared.lengths[0])
             drawn = self.sample(self.encode(prepared.feed(_ONE_ROW)), methods[0], tokens, 1)
             return [as_draws(drawn, {}, prepared.truncated_rows)]
-        outputs: list[Array] = []
-        for rows, tokens in self.batches(prepared, methods):
+
+        def run(batch: tuple[Positions, int]) -> tuple[Positions, int, list[Array]]:
+            rows, tokens = batch
             values = self.encode(self.feed(prepared, rows, tokens))
             size = len(rows) if isinstance(rows, np.ndarray) else min(rows.stop, count) - rows.start
-            batch = [self.sample(values, method, tokens, size) for method in methods]
-            batch += [self.view(values, name, tokens) for name in views]
+            drawn = [self.sample(values, method, tokens, size) for method in methods]
+            return rows, size, drawn + [self.view(values, name, tokens) for name in views]
+
+        outputs: list[Array] = []
+        for rows, size, batch in self.each(run, self.batches(prepared, methods)):
             if size == count and isinstance(rows, slice):
                 outputs = batch  # the only batch, and already in order
             else:
@@ -134,6 +139,12 @@ class Engine:
             raise RowError("There are no rows to score. Pass at least one.")
         seen = dict(zip(views, outputs[len(methods) :], strict=True)) if views else {}
         return [as_draws(drawn, seen, prepared.truncated_rows) for drawn in outputs[: len(methods)]]
+
+    def each(self, run: Callable[[Batch], Result], batches: Sequence[Batch]) -> Iterator[Result]:
+        """In order, and side by side where there are enough to keep every core busy."""
+        if self._lanes > 1 and len(batches) >= _BATCHES_A_LANE * self._lanes:
+            return in_lanes(run, batches, self._lanes)
+        return map(run, batches)
 
     def batches(
         self, prepared: Prepared, methods: tuple[Method, ...]
@@ -323,33 +334,3 @@ def weakly(method: Callable[..., Any]) -> Callable[..., Any]:
         return bound(*arguments)
 
     return call
-
-
-class Sessions:
-    def __init__(self, bundle: Bundle, device: Device, threads: int | None, most_rows: int) -> None:
-        self.by_file: dict[str, Session] = {}
-        self._bundle = bundle
-        self._device = device
-        self._threads = threads
-        self._most_rows = most_rows
-        self._lock = threading.Lock()
-        watch_for_forks(self)
-
-    def __call__(self, graph: Graph) -> Session:
-        bundle = self._bundle
-        with self._lock:
-            if graph.file not in self.by_file:
-                options = None
-                if self._device.kind == "tensorrt":
-                    options = tensorrt.engine_options(bundle, graph, self._most_rows)
-                self.by_file[graph.file] = Session(
-                    bundle.graph(graph.file),
-                    self._device,
-                    1 if graph.work < _LIGHT_WORK else self._threads,
-                    spins=bundle.manifest.early_exit is None,  # stages take turns on the cores
-                    engine_options=options,
-                )
-            return self.by_file[graph.file]
-
-    def forked(self) -> None:
-        self._lock = threading.Lock()

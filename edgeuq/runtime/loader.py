@@ -1,6 +1,8 @@
 """Putting a bundle on a device, and checking that it computes there what it did at export."""
 
 import io
+from contextlib import nullcontext, suppress
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -18,17 +20,19 @@ from edgeuq.errors import (
 )
 from edgeuq.runtime.devices.discovery import (
     PROVIDERS,
+    Device,
     find_device,
     is_built_in,
     wheel_conflict,
 )
 from edgeuq.runtime.early_exit import StagedEngine
 from edgeuq.runtime.engine import Engine
+from edgeuq.runtime.sessions import TOLERANCES
 from edgeuq.spelling import is_offered, option
 
 EXPECTED = "@outputs"  # the key of the stored outputs, beside the inputs' names
-# As a share of the largest output. Rounding stays well inside; saturation lands far outside.
-_TOLERANCE = {"fp32": 1e-3, "fp16": 0.05, "int8": 0.1}
+
+_CHECKED_TOKENS = 16
 
 
 class LoadOptions(NamedTuple):
@@ -69,17 +73,30 @@ def open_engine(bundle: Bundle, options: LoadOptions) -> Engine:
             f"would run on the CPU. Export with {option('--precision', 'fp16')} for a GPU, or use "
             f"{option('--device', 'cpu')}."
         )
+    found = find_device(device)
+    if bundle.manifest.precision == "fp16" and found.provider.exact:
+        with (
+            suppress(DeviceError) if found.is_processor else nullcontext()
+        ):  # bf16 has fewer digits
+            return _checked_engine(bundle, replace(found, is_exact=False), options)
+    return _checked_engine(bundle, found, options)
+
+
+def _checked_engine(bundle: Bundle, device: Device, options: LoadOptions) -> Engine:
     engine_class = StagedEngine if options.early_exit else Engine
-    engine = engine_class(bundle, find_device(device), options.threads, options.max_batch_tokens)
-    if bundle.manifest.precision == "int8" or engine.device.kind != "cpu":
+    engine = engine_class(bundle, device, options.threads, options.max_batch_tokens)
+    if bundle.manifest.precision == "int8" or device.kind != "cpu":
         self_check(engine)
     return engine
 
 
 def self_check(engine: Engine) -> None:
+    """Against the stored outputs. Other graphs meet the CPU's on their first call."""
     manifest = engine.bundle.manifest
     if manifest.self_check is None:
         return
+    if engine.device.kind != "cpu" and engine.modality.lengths.pads:
+        _check_padding(engine)
     path = engine.bundle.folder / manifest.self_check
     try:
         with np.load(io.BytesIO(engine.bundle.read(path.name)), allow_pickle=False) as stored:
@@ -95,6 +112,28 @@ def self_check(engine: Engine) -> None:
     engine.check_length = partial(_check_length, feed, tokens, expected)
 
 
+def _check_padding(engine: Engine) -> None:
+    """The stored row stands alone, and so would not show an operator that reads the padding."""
+    tokens = engine.modality.lengths.clip(_CHECKED_TOKENS)
+    rows = engine.prepare.made_up(4, tokens, np.random.default_rng(0))
+    assert rows.lengths is not None
+    shortest, feed = int(rows.lengths.argmin()), rows.feed(slice(None))
+    together = engine.full_pass(feed, tokens)[shortest : shortest + 1]
+    alone = engine.full_pass(rows.feed(np.array([shortest])), int(rows.lengths[shortest]))
+    if _stray(engine, together, alone):
+        raise DeviceError(
+            f"On {engine.device}, a text's outputs from {engine.bundle.name} depend on the others "
+            f"in its batch. Use {option('--device', 'cpu')}."
+        )
+
+
+def _stray(engine: Engine, found: Array, expected: Array) -> float:
+    """The largest difference, or 0 if rounding explains it."""
+    difference = float(np.abs(found - expected).max())
+    allowed = TOLERANCES[engine.bundle.manifest.precision] * max(float(np.abs(expected).max()), 1)
+    return 0.0 if difference <= allowed else difference
+
+
 def _check_length(
     feed: dict[str, Array], stored_tokens: int, expected: Array, engine: Engine, tokens: int
 ) -> None:
@@ -104,9 +143,7 @@ def _check_length(
 
 
 def _compare(engine: Engine, feed: dict[str, Array], tokens: int, expected: Array) -> None:
-    difference = float(np.abs(engine.full_pass(feed, tokens) - expected).max())
-    tolerance = _TOLERANCE[engine.bundle.manifest.precision]
-    if not difference <= tolerance * max(float(np.abs(expected).max()), 1):
+    if difference := _stray(engine, engine.full_pass(feed, tokens), expected):
         on_cpu = f" with {option('--device', 'cpu')}" if is_offered("--device") else ""
         length = f" at {tokens} tokens" if tokens else ""
         raise DeviceError(

@@ -34,6 +34,7 @@ from edgeuq.graph.sites import SCOPE, mark_onnx_dropouts, marked, traced_scope
 from edgeuq.graph.storage import save_graph
 from edgeuq.modalities.modality import ModelInput
 from edgeuq.runtime.devices.discovery import find_device
+from edgeuq.runtime.devices.onnx_runner import Tuning
 from edgeuq.runtime.devices.session import Session
 from edgeuq.spelling import option
 
@@ -295,7 +296,7 @@ def open_graph(model: ir.Model, scratch: Path) -> Session:
     path = Path(tempfile.mkdtemp(dir=scratch), "source.onnx")
     save_graph(model, path)
     try:
-        return Session(path, find_device("cpu"), optimise=False)
+        return Session(path, find_device("cpu"), tuning=Tuning(optimise=False))
     except BundleError as error:
         raise EdgeuqError(
             f"ONNX Runtime cannot load the model's graph: {first_line(error.__cause__ or error)}. "

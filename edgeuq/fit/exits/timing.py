@@ -16,6 +16,7 @@ from edgeuq.graph.cut import names
 from edgeuq.graph.exit_heads import ExitWeights
 from edgeuq.graph.exits import Cut, Trunk
 from edgeuq.graph.storage import save_graph
+from edgeuq.runtime.devices.onnx_runner import Tuning
 from edgeuq.runtime.devices.session import Session, Tensor
 from edgeuq.runtime.engine import Engine
 from edgeuq.runtime.plan import make_plan
@@ -47,7 +48,7 @@ def time_exits(
 
     def opened(model: ir.Model, file: str, threads: int | None) -> _Step:
         save_graph(model, scratch / file)
-        session = Session(scratch / file, engine.device, threads, spins=False)
+        session = Session(scratch / file, engine.device, threads, Tuning(spins=False))
         return _Step(session, names(model.graph.inputs), names(model.graph.outputs))
 
     # The student is a light stage, which gets no threads. A probe shares its stage's.

@@ -45,9 +45,9 @@ def expose_levels(graph: ir.Graph, kept: Collection[str]) -> None:
         build.before = next(node for node in graph if levels in node.inputs)
         if name in values:  # which only a view reads
             values[name].name = f"{name}.restored"
-        floats = build("Cast", levels, to=int(ir.DataType.FLOAT))
+        floats = build("DequantizeLinear", levels, np.float32(1), np.uint8(0))
         floats.name = name
-        again = build("Cast", floats, to=int(ir.DataType.UINT8))
+        again = build("QuantizeLinear", floats, np.float32(1), np.uint8(0))
         for node, position in uses:
             node.replace_input_with(position, again)
 

@@ -47,7 +47,7 @@ class FixedScales:
     # Layers that are integers together or not at all: products of one source, or a convolution.
     units: Sequence[tuple[str, ...]]
     kept: Collection[str]  # values at which the graph may be cut later
-    masks: Collection[str]  # attention biases that only hide keys
+    masks: Mapping[str, str | None]  # as `plain_masks` gives them
 
 
 def fixable_layers(graph: ir.Graph, sampled: Collection[str], unbounded: bool) -> list[Layer]:
@@ -78,6 +78,7 @@ def fix_scales(
     *,
     kept: Collection[str],
     unbounded: bool,
+    longest: int,
 ) -> FixedScales:
     owners, outlets = _integer_values(model.graph, layers, shapes, kept)
     readers: dict[ir.Value, list[Layer]] = defaultdict(list)
@@ -122,7 +123,7 @@ def fix_scales(
         {name_of(node.outputs[0]): name_of(outlet) for node, outlet in outlets.items()},
         [tuple(unit) for unit in units.values()],
         kept,
-        plain_masks(model, shapes, scratch),
+        plain_masks(model, shapes, longest, scratch),
     )
 
 

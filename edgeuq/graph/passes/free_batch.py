@@ -15,6 +15,7 @@ import onnx_ir as ir
 from edgeuq.arrays import Array
 from edgeuq.graph.edit import IR_VERSION, Builder, constant_of, name_of, operand, operands
 from edgeuq.runtime.devices.discovery import find_device
+from edgeuq.runtime.devices.onnx_runner import Tuning
 from edgeuq.runtime.devices.session import Session
 
 _STATE_INPUTS = {"LSTM": (5, 6), "GRU": (5,), "RNN": (5,)}
@@ -133,7 +134,9 @@ class _Values:
             opset_imports=[make.make_opsetid(*each) for each in self._model.opset_imports.items()],
             ir_version=max(self._model.ir_version, IR_VERSION),
         )
-        session = Session(part.SerializeToString(), find_device("cpu"), 1, optimise=False)
+        session = Session(
+            part.SerializeToString(), find_device("cpu"), 1, tuning=Tuning(optimise=False)
+        )
         self._known.update(
             zip(results, session.run(feed, list(map(name_of, results))), strict=True)
         )

@@ -2,7 +2,9 @@
 
 import functools
 import io
+import os
 import re
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -96,8 +98,12 @@ class SoundFile:
         import soundfile
 
         self._stream.seek(0)
-        stream = self._stream if stretch == 1 else _Stretched(self._stream, stretch * self._size)
-        return _forward_only(soundfile.SoundFile)(stream)
+        source: Any = self._stream
+        if stretch > 1:
+            source = _Stretched(self._stream, stretch * self._size)
+        elif isinstance(source, io.FileIO) and sys.platform != "win32":
+            source = os.dup(source.fileno())  # libsndfile then reads it without calling Python
+        return _forward_only(soundfile.SoundFile)(source)
 
 
 class _Stretched:
@@ -138,7 +144,7 @@ def _unnamed(path: Path | FileContent) -> Iterator[BinaryIO]:
     if isinstance(path, FileContent):
         yield io.BytesIO(path.content)
         return
-    with path.open("rb") as named, open(named.fileno(), "rb", closefd=False) as stream:
+    with path.open("rb", 0) as named, open(named.fileno(), "rb", 0, closefd=False) as stream:
         yield stream
 
 

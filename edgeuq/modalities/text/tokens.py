@@ -113,6 +113,8 @@ class TextPreprocessor:
         lengths = np.array([max(len(row), self._settings.min_tokens) for row in ids], np.int64)
 
         def feed(rows: Positions) -> dict[str, Array]:
+            if len(ids) == 1 and len(ids[0]) == lengths[0] and isinstance(rows, slice):
+                return _unpadded_feed(ids[0], segments[0], self._inputs)
             chosen = range(len(ids))[rows] if isinstance(rows, slice) else rows.tolist()
             return token_feed(
                 [ids[row] for row in chosen],
@@ -188,6 +190,21 @@ def token_feed(
                 values[position, : len(row)] = row
         feed[item.name] = values.astype(item.dtype, copy=False)
     return feed
+
+
+def _unpadded_feed(
+    ids: list[int], segments: list[int], inputs: Sequence[ModelInput]
+) -> dict[str, Array]:
+    """One text, in few calls: after a model has swept the caches, each takes microseconds."""
+    count = len(ids)
+    by_role = {
+        "ids": ids,
+        "segment_ids": segments,
+        "attention_mask": [1] * count,
+        "position_ids": range(count),
+        "lengths": count,
+    }
+    return {item.name: np.array([by_role[item.role]], item.dtype) for item in inputs}
 
 
 def token_kinds(tokenizer: Any, pad_id: int) -> Array:

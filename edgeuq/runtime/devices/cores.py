@@ -15,6 +15,10 @@ def thread_limit(root: Path = Path("/")) -> int | None:
     return allowed if allowed < (os.cpu_count() or sys.maxsize) else None
 
 
+def usable_cores() -> int:
+    return thread_limit() or os.cpu_count() or 1
+
+
 def _quotas(root: Path) -> Iterator[int]:
     """Of its control groups and those above them. Rounded down, since an overrun is paused."""
     lines: list[str] = []

@@ -1,4 +1,4 @@
-"""Finding ONNX Runtime, and from a name such as `cuda:1` the provider that runs on it."""
+"""Finding the runtimes, and from a name such as `cuda:1` the provider that runs on it."""
 
 import ctypes
 import functools
@@ -6,6 +6,7 @@ import importlib
 import importlib.util
 import os
 import re
+import sys
 import threading
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -45,6 +46,20 @@ def onnxruntime() -> Any:
     if OWNS_PROCESS.is_set():
         quieten(_FATAL_ONLY)
     return onnxruntime
+
+
+@functools.cache
+def openvino() -> Any:
+    """Its converter reports each import to Intel, unless the package that sends is missing."""
+    sender = "openvino_telemetry"
+    is_hidden = sys.modules.setdefault(sender, None) is None  # type: ignore[arg-type]
+    try:
+        with needs_extra("openvino", "The device openvino", DeviceError):
+            import openvino
+    finally:
+        if is_hidden:
+            del sys.modules[sender]
+    return openvino
 
 
 def refuse_if_too_old(version: str) -> None:
@@ -88,6 +103,7 @@ class Provider:
     check: str = "Check the device's driver"
     memory: str = "cpu"  # where tensors stay between the graphs
     options: dict[str, str] = field(default_factory=dict)
+    exact: dict[str, str] = field(default_factory=dict)  # the options that keep fp32 whole
     backed_by: str | None = None  # the device that takes the nodes which this one cannot
 
 
@@ -95,7 +111,7 @@ PROVIDERS = {
     "cpu": Provider("CPUExecutionProvider", 'pip install ".[cpu]" in your edgeuq checkout'),
     # TF32 keeps 10 bits of each product, which breaks agreement with the CPU.
     "cuda": Provider(
-        "CUDAExecutionProvider", _CUDA_INSTALL, _CUDA_CHECK, "cuda", {"use_tf32": "0"}
+        "CUDAExecutionProvider", _CUDA_INSTALL, _CUDA_CHECK, "cuda", exact={"use_tf32": "0"}
     ),
     "tensorrt": Provider(
         "TensorrtExecutionProvider",
@@ -105,11 +121,11 @@ PROVIDERS = {
         backed_by="cuda",
     ),
     "openvino": Provider(
-        "OpenVINOExecutionProvider",
-        "pip install onnxruntime-ep-openvino",
-        "It serves Intel processors",
+        "OpenVINO",
+        'pip install ".[openvino]" in your edgeuq checkout',
+        "Upgrade openvino",
         # Left alone, OpenVINO computes in 16 bits wherever the hardware can.
-        options={"load_config": '{"CPU": {"INFERENCE_PRECISION_HINT": "f32"}}'},
+        exact={"INFERENCE_PRECISION_HINT": "f32"},
     ),
     "webgpu": Provider(
         "WebGpuExecutionProvider",
@@ -129,6 +145,7 @@ class Device:
     kind: str
     index: int
     provider: Provider
+    is_exact: bool = True  # or it may compute in 16 bits, as suits an fp16 bundle
 
     def __str__(self) -> str:
         return f"{self.kind}:{self.index}" if self.index else self.kind
@@ -137,6 +154,10 @@ class Device:
     def is_processor(self) -> bool:
         """Whether it is the CPU, whichever provider drives it."""
         return self.kind in ("cpu", "openvino")
+
+    def options(self, provider: Provider | None = None) -> dict[str, str]:
+        provider = provider or self.provider
+        return provider.options | (provider.exact if self.is_exact else {})
 
     def failure(self, cause: str) -> EdgeuqError:
         return DeviceError(
@@ -156,19 +177,19 @@ class Device:
         if plugin_devices := _plugin_devices(self.kind, self.provider.name):
             if self.index >= len(plugin_devices):
                 raise self.failure(f"the provider offers only {len(plugin_devices)}")
-            session_options.add_provider_for_devices(
-                [plugin_devices[self.index]], self.provider.options
-            )
+            session_options.add_provider_for_devices([plugin_devices[self.index]], self.options())
             return None
         on_cuda = self.provider.memory == "cuda"
         if self.index and not on_cuda:
             raise self.failure(f"{self.kind} takes no number")
         if on_cuda:
             _preload_cuda_libraries()
+        if self.kind == "tensorrt" and self.is_exact:  # its provider has no option for this
+            os.environ.setdefault("NVIDIA_TF32_OVERRIDE", "0")
         backing = [PROVIDERS[self.provider.backed_by]] if self.provider.backed_by else []
         index = {"device_id": str(self.index)} if on_cuda else {}
-        first = (self.provider.name, {**self.provider.options, **index, **(own_options or {})})
-        return [first, *((each.name, each.options | index) for each in backing)]
+        first = (self.provider.name, {**self.options(), **index, **(own_options or {})})
+        return [first, *((each.name, self.options(each) | index) for each in backing)]
 
 
 def find_device(name: str) -> Device:
@@ -181,6 +202,10 @@ def find_device(name: str) -> Device:
             "such as cuda:1. `edgeuq devices` shows which work here."
         )
     device = Device(match[1], int(match[2] or 0), providers[match[1]])
+    if device.kind == "openvino":
+        if device.index:
+            raise device.failure("openvino takes no number")
+        return device
     if device.kind != "cpu" and (conflict := wheel_conflict()):
         raise DeviceError(conflict)
     if is_built_in(device.provider) or _plugin_devices(device.kind, device.provider.name):

@@ -1,136 +1,95 @@
-"""The one place where ONNX Runtime sessions are made and run."""
+"""One graph on one device: starting its runtime, checking it, and what a fork leaves of it."""
 
 import ctypes
 import os
 import sys
 import threading
 from collections.abc import Mapping, Sequence
-from pathlib import Path
-from typing import Any
+from typing import Protocol
+
+import numpy as np
 
 from edgeuq.arrays import Array
 from edgeuq.backports import cached_property
-from edgeuq.bundle import StoredGraph
-from edgeuq.errors import BundleError, DeviceError, EdgeuqError, first_line
+from edgeuq.errors import DeviceError, EdgeuqError, first_line
 from edgeuq.forks import watch_for_forks
-from edgeuq.runtime.devices import tensorrt
-from edgeuq.runtime.devices.cores import thread_limit
-from edgeuq.runtime.devices.discovery import Device, onnxruntime
+from edgeuq.runtime.devices.discovery import Device, find_device
+from edgeuq.runtime.devices.lanes import LANE
+from edgeuq.runtime.devices.onnx_runner import Model, OnnxRunner, Tuning, name_of_model
+from edgeuq.runtime.devices.onnx_runner import Tensor as Tensor
+from edgeuq.runtime.devices.openvino_runner import OpenVinoRunner
 from edgeuq.spelling import is_offered, option
 
-Tensor = Any  # a NumPy array, or an OrtValue that stays on the device
-
-# On a CPU, the fused operator takes several times as long as the two that it replaces.
-_SLOW_ON_CPU = ["SkipLayerNormFusion"]
-
 _PARALLELISM = "TOKENIZERS_PARALLELISM"
+_USUAL = Tuning()
+
+
+class Runner(Protocol):
+    """What a runtime provides."""
+
+    @property
+    def has_threads(self) -> bool: ...
+
+    def run(self, feed: Mapping[str, Tensor], outputs: Sequence[str], stay: bool) -> list[Tensor]:
+        """The outputs as arrays, or with `stay`, left on the device for the next graph."""
+
+    def upload(self, array: Array) -> Tensor:
+        """Copy an array to the device once, for use in many runs."""
 
 
 class Session:
-    """One graph on one device. Every device but the CPU runs through IOBinding."""
+    """With a `tolerance`, its first call is repeated on the CPU, and must agree."""
 
     def __init__(
         self,
-        model: Path | bytes | StoredGraph,
+        model: Model,
         device: Device,
         threads: int | None = None,
-        *,
-        profile_to: Path | None = None,
-        optimise: bool = True,
-        spins: bool = True,
-        engine_options: Mapping[str, str] | None = None,
+        tuning: Tuning = _USUAL,
+        tolerance: float | None = None,
     ) -> None:
         self.device = device
-        self._model = model
-        self._threads, self._threads_in_use = threads, 0
-        self._profile_to = profile_to
-        self._optimise = optimise
-        self._spins = spins
-        self._engine_options = engine_options or {}
-        self._name = "the graph" if isinstance(model, bytes) else model.name
-        self._on_cpu = device.kind == "cpu"
+        self._model, self._name = model, name_of_model(model)
+        self._threads, self._tuning, self._tolerance = threads, tuning, tolerance
         watch_for_forks(self)
-        self._start()
+        self._start("runner", 1)
 
     @cached_property
-    def native(self) -> Any:
-        """`_start` sets it, so this runs only in a forked child, on its first use there."""
-        self._start()
-        return vars(self)["native"]
+    def runner(self) -> Runner:
+        """It starts at once, so this runs only in a forked child, on its first use there."""
+        return self._start("runner", 1)
 
-    def _start(self) -> None:
+    @cached_property
+    def _lane_runner(self) -> Runner:
+        return self.runner if self._threads == 1 else self._start("_lane_runner", LANE.count)
+
+    def _start(self, name: str, lanes: int) -> Runner:
         with PROCESS.starting:
-            if "native" in vars(self):
-                return
-            if not self._on_cpu:
-                PROCESS.claim(self.device)
-            try:
-                native = self._open(self._engine_options)
-            except EdgeuqError:
-                raise
-            except Exception as error:
-                if "install TensorRT libraries" in str(error):  # which does not say what is missing
-                    raise self.device.failure(self.device.why_not_started()) from error
-                if not self._on_cpu:
-                    raise self.device.failure(first_line(error)) from error
-                raise BundleError(
-                    f"ONNX Runtime cannot load {self._name}: {first_line(error)}. "
-                    "Check the bundle with `edgeuq info --verify`, or upgrade onnxruntime."
-                ) from error
-            # A provider whose libraries are missing is dropped with no more than a log line.
-            if self.device.provider.name not in native.get_providers():
-                raise self.device.failure(self.device.why_not_started())
-            self.native, PROCESS.has_started = native, True
+            if name not in vars(self):
+                model, device = self._model, self.device
+                if device.kind != "cpu":
+                    PROCESS.claim(device)
+                if device.kind == "openvino":
+                    vars(self)[name] = OpenVinoRunner(model, device, self._threads, lanes)
+                else:
+                    threads = self._threads if lanes == 1 else 1
+                    vars(self)[name] = OnnxRunner(model, device, threads, self._tuning)
+                PROCESS.has_started = True
+            runner: Runner = vars(self)[name]
+            return runner
 
     def forked(self) -> None:
         """One with no threads of its own still works, and shares its weights with the parent."""
-        survives = self._on_cpu and self._threads_in_use == 1 and not PROCESS.had_other_threads
-        if "native" in vars(self) and not survives:
-            # It is never freed, not even at exit: that would wait for threads that have gone.
-            ctypes.pythonapi.Py_IncRef(ctypes.py_object(vars(self).pop("native")))
-
-    def _open(self, engine_options: Mapping[str, str]) -> Any:
-        runtime = onnxruntime()
-        options = runtime.SessionOptions()
-        limit = None if "ORT_INTRA_OP_NUM_THREADS" in os.environ else thread_limit()
-        self._threads_in_use = options.intra_op_num_threads = self._threads or limit or 0
-        options.log_severity_level = 4
-        # Hands out work in shrinking pieces, so that a core that is held up delays no other.
-        options.add_session_config_entry("session.dynamic_block_base", "4")
-        if not self._spins:  # between runs, where its idle threads would slow another session's
-            options.add_session_config_entry("session.force_spinning_stop", "1")
-        if not self._optimise:
-            options.graph_optimization_level = runtime.GraphOptimizationLevel.ORT_DISABLE_ALL
-        if self._profile_to is not None:
-            options.enable_profiling = True
-            options.profile_file_prefix = str(self._profile_to)
-        model = self._model
-        if isinstance(model, StoredGraph):
-            _give_weights(options, model)
-            model = model.content
-        providers = self.device.attach(options, engine_options)
-        try:
-            return runtime.InferenceSession(
-                model,
-                options,
-                providers,
-                enable_fallback=0,
-                disabled_optimizers=_SLOW_ON_CPU if self._on_cpu else None,
-            )
-        except Exception as error:
-            if (fewer := tensorrt.options_after(error, engine_options)) is None:
-                raise
-        return self._open(fewer)
+        for name in vars(self).keys() & {"runner", "_lane_runner"}:
+            if vars(self)[name].has_threads or PROCESS.had_other_threads:
+                # It is never freed, not even at exit: that would wait for threads that have gone.
+                ctypes.pythonapi.Py_IncRef(ctypes.py_object(vars(self).pop(name)))
 
     def run(
         self, feed: Mapping[str, Tensor], outputs: Sequence[str], *, stay: bool = False
     ) -> list[Tensor]:
-        """The outputs as arrays, or with `stay`, left on the device for the next graph."""
         try:
-            if self._on_cpu:
-                results: list[Tensor] = self.native.run(outputs, feed)
-                return results
-            return self._run_bound(feed, outputs, stay)
+            results = (self._lane_runner if LANE.count else self.runner).run(feed, outputs, stay)
         except EdgeuqError:  # from starting again in a forked child
             raise
         except Exception as error:
@@ -140,59 +99,41 @@ class Session:
                 f"{self._name} failed on {self.device}: {first_line(error)}. Check that the rows "
                 f"suit the model{smaller}."
             ) from error
-
-    def _run_bound(
-        self, feed: Mapping[str, Tensor], outputs: Sequence[str], stay: bool
-    ) -> list[Tensor]:
-        binding = self.native.io_binding()
-        for name, tensor in feed.items():
-            if isinstance(tensor, onnxruntime().OrtValue):
-                binding.bind_ortvalue_input(name, tensor)
-            else:
-                binding.bind_cpu_input(name, tensor)
-        for name in outputs:
-            binding.bind_output(name, *(self._memory() if stay else ("cpu", 0)))
-        self.native.run_with_iobinding(binding)
-        results: list[Tensor] = binding.get_outputs() if stay else binding.copy_outputs_to_cpu()
+        if (tolerance := self._tolerance) is not None:
+            self._compare_with_cpu(feed, outputs, results, tolerance)
         return results
 
+    def _compare_with_cpu(
+        self,
+        feed: Mapping[str, Tensor],
+        outputs: Sequence[str],
+        results: Sequence[Tensor],
+        tolerance: float,
+    ) -> None:
+        reference = OnnxRunner(self._model, find_device("cpu"), 1, _USUAL)
+        given = {name: download(tensor) for name, tensor in feed.items()}
+        for right, found in zip(reference.run(given, outputs, False), results, strict=True):
+            if not _is_near(download(found), right, tolerance):
+                raise DeviceError(
+                    f"On {self.device}, {self._name} does not give the outputs that it gives on "
+                    f"the CPU. Use {option('--device', 'cpu')}."
+                )
+        self._tolerance = None
+
     def upload(self, array: Array) -> Tensor:
-        """Copy an array to the device once, for use in many runs."""
-        if self._on_cpu:
-            return array
-        PROCESS.claim(self.device)
-        return onnxruntime().OrtValue.ortvalue_from_numpy(array, *self._memory())
-
-    def _memory(self) -> tuple[str, int]:
-        memory = self.device.provider.memory
-        return memory, 0 if memory == "cpu" else self.device.index
+        return self.runner.upload(array)
 
 
-def _give_weights(options: Any, graph: StoredGraph) -> None:
-    contents = graph.weights.contents
-    if not (names := [name for name in contents if name.encode() in graph.content]):
-        return
-    if folder := graph.weights.folder:
-        key = "session.model_external_initializers_file_folder_path"
-        options.add_session_config_entry(key, str(folder))
-    elif hasattr(options, "add_external_initializers_from_files_in_memory"):
-        options.add_session_config_entry(
-            "session.use_external_initializer_file_buffers_directly", "1"
-        )
-        buffers = [contents[name] for name in names]
-        options.add_external_initializers_from_files_in_memory(
-            names, buffers, list(map(len, buffers))
-        )
-    else:
-        raise BundleError(
-            f"There is no kept copy of the weights of {graph.name}, and this ONNX Runtime cannot "
-            "take them from memory. Upgrade onnxruntime, or set TMPDIR to a folder that is "
-            "writable and has room for them, and load the bundle again."
-        )
+def _is_near(found: Array, right: Array, tolerance: float) -> bool:
+    """By the root mean square, since single values of an inner layer may round far apart."""
+    if found.shape != right.shape:
+        return False
+    found, right = (each[np.isfinite(right)].astype(np.float64) for each in (found, right))
+    return bool(np.sum((found - right) ** 2) <= tolerance**2 * max(np.sum(right**2), right.size))
 
 
 def download(tensor: Tensor) -> Array:
-    array: Array = tensor.numpy() if isinstance(tensor, onnxruntime().OrtValue) else tensor
+    array: Array = tensor.numpy() if hasattr(tensor, "numpy") else tensor
     return array
 
 

@@ -8,11 +8,12 @@ from edgeuq.errors import EdgeuqError
 from edgeuq.runtime.devices.discovery import find_device, known_providers
 from edgeuq.runtime.devices.session import Session
 
-# The ONNX graph y = MatMul(x, x) for a 2 x 2 float x, serialised: `onnx` is not on the device.
-_SQUARE = (
-    b'\x08\x08:<\n\x11\n\x01x\n\x01x\x12\x01y"\x06MatMul\x12\x01gZ\x13\n\x01x\x12\x0e\n\x0c\x08'
-    b"\x01\x12\x08\n\x02\x08\x02\n\x02\x08\x02b\x0f\n\x01y\x12\n\n\x08\x08\x01\x12\x04\n\x00\n\x00"
-    b"B\x02\x10\x12"
+# The ONNX graph y = Conv(MatMul(x, x), x), serialised: `onnx` is not on the device. On CUDA, the
+# product needs cuBLAS and the convolution cuDNN.
+_PROBE = (
+    b'\x08\x08:O\n\x11\n\x01x\n\x01x\x12\x01m"\x06MatMul\n\x0f\n\x01m\n\x01x\x12\x01y"\x04Conv'
+    b"\x12\x01gZ\x1b\n\x01x\x12\x16\n\x14\x08\x01\x12\x10\n\x02\x08\x01\n\x02\x08\x01\n\x02\x08\x02"
+    b"\n\x02\x08\x02b\t\n\x01y\x12\x04\n\x02\x08\x01B\x04\n\x00\x10\x12"
 )
 
 
@@ -21,7 +22,7 @@ class DeviceStatus:
     """Whether one kind of device works on this machine."""
 
     name: str  # as `--device` takes it
-    provider: str  # ONNX Runtime's name for it
+    provider: str  # ONNX Runtime's name for it, or `OpenVINO`
     problem: str | None  # why it does not work, with the remedy; None if it does
 
 
@@ -35,7 +36,7 @@ def devices() -> list[DeviceStatus]:
 
 def _problem(kind: str) -> str | None:
     try:
-        Session(_SQUARE, find_device(kind), 1).run({"x": np.eye(2, dtype=np.float32)}, ["y"])
+        Session(_PROBE, find_device(kind), 1).run({"x": np.ones((1, 1, 2, 2), np.float32)}, ["y"])
     except EdgeuqError as error:
         return str(error)
     return None

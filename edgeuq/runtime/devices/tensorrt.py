@@ -19,6 +19,7 @@ def engine_options(bundle: Bundle, graph: Graph, most_rows: int) -> dict[str, st
     # ONNX Runtime finds a cached engine by the graph's names and not by its weights, so it would
     # give a retrained model the old one. Each content has a folder of its own.
     sums = [manifest.files[graph.file].sha256, bundle.weights_id, onnxruntime().__version__]
+    sums.append(os.environ.get("NVIDIA_TF32_OVERRIDE", "0"))  # an engine runs as it was built
     key = hashlib.sha256(repr((sums, profile)).encode()).hexdigest()[:16]
     try:
         cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
