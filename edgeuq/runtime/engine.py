@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from edgeuq.arrays import Array
+from edgeuq.arrays import Array, is_finite
 from edgeuq.bundle import Bundle, Graph, Head
 from edgeuq.bundle.manifest import WHOLE_FILE
 from edgeuq.errors import BadRowError, OptionError, RowError, warn
@@ -277,7 +277,7 @@ def _join_members(members: list[Array], noisy: bool) -> Array:
 
 
 def as_draws(outputs: Array, views: dict[str, Array], cut: Sequence[int]) -> Draws:
-    if not math.isfinite(np.vdot(outputs, outputs)) and not np.isfinite(outputs).all():
+    if not is_finite(outputs):
         row = int(np.isfinite(outputs).all(axis=(1, 2)).argmin())
         reason = "the model's output is not finite. Check that the row's values are in range."
         raise BadRowError(row, reason)

@@ -1,14 +1,16 @@
 """One way of scoring: options that are checked against the bundle once, for any number of rows."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from edgeuq.arrays import Array
+from edgeuq.arrays import Array, is_finite
+from edgeuq.backports import cached_property
 from edgeuq.bundle import Bundle, Head
 from edgeuq.errors import BadRowsError, OptionError, warn
+from edgeuq.modalities.tabular.preprocessor import NumberPreprocessor
 from edgeuq.modalities.tabular.reader import NumberReader
 from edgeuq.modalities.tabular.shapes import unseen_categories
 from edgeuq.runtime import fitted_parts
@@ -40,6 +42,7 @@ class ResultRules:
     sampling: Sampling  # with the method's stored name, and whether rows may leave early
     head: Head
     kind: type[Summary]
+    kind_of_one_row: type[Summary]
     labels: Array
     calibrated: bool
     calibrator: Array | None
@@ -61,7 +64,7 @@ class ResultRules:
         deferral = self.deferral
         if self.exit_scales:
             draws = self.exit_scales.apply(draws)
-        summary = self.kind(
+        summary = (self.kind_of_one_row if len(draws.samples) == 1 else self.kind)(
             draws,
             self.head.output,
             self.labels,
@@ -83,15 +86,9 @@ class ResultRules:
             added |= deferral.fields(summary, added.get("novelty"), uncertainty)
         if self.sampling.early_exit:
             added[EXIT] = draws.views[EXIT]
+        top = self.options.top_classes
         return Scores(
-            summary,
-            self.measures,
-            self.measure,
-            added,
-            self.calibrated,
-            errors=errors,
-            positions=positions,
-            top_classes=self.options.top_classes,
+            summary, self.measures, self.measure, added, self.calibrated, errors, positions, top
         )
 
     def no_scores(self) -> Scores:
@@ -114,7 +111,30 @@ class ScorePlan(ResultRules):
     table: NumberReader | None  # whose rows must go through `Modality.rows` before they come here
 
     def score(self, inputs: Any, on_progress: OnRows = None) -> Scores:
+        if self._one_row and type(inputs) is np.ndarray and (drawn := self._one_row(inputs)):
+            return self.summarise(drawn)
         return self.summarise(self.draw(inputs, on_progress))
+
+    @cached_property
+    def _one_row(self) -> Callable[[Array], Draws | None] | None:
+        """The shortest way, for a small model's row that already is its input."""
+        prepare, whole = self.engine.prepare, self.method.whole
+        if whole is None or self.views or self.table or not isinstance(prepare, NumberPreprocessor):
+            return None
+        if prepare.unscaled_form is None:
+            return None
+        name, (dtype, shape) = self.bundle.manifest.inputs[0].name, prepare.unscaled_form
+        form, is_sampled = (dtype, (1, *shape)), self.method.draws > 1
+
+        def drawn(row: Array) -> Draws | None:
+            if (row.dtype, row.shape) != form or not is_finite(row):
+                return None
+            outputs = whole({name: row})
+            if not is_finite(outputs):
+                return None  # the usual way words the error
+            return Draws(outputs[:, 1:] if is_sampled else outputs, outputs[:, 0], {})
+
+        return drawn
 
     def draw(self, inputs: Any, on_progress: OnRows = None) -> Draws:
         if self.table is None or isinstance(inputs, EncodedRows):
@@ -179,7 +199,8 @@ def make_rules(bundle: Bundle, sampling: Sampling, options: ScoreOptions) -> Res
         options=options,
         sampling=sampling,
         head=head,
-        kind=OUTPUT_KINDS[head.output.kind],
+        kind=(kind := OUTPUT_KINDS[head.output.kind]),
+        kind_of_one_row=kind.for_one_row(head.output, head.sampler != "none"),
         labels=np.array(manifest.labels, dtype=np.str_),
         calibrated=fit is not None,
         calibrator=calibrator,

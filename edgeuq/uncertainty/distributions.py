@@ -12,9 +12,17 @@ _QUANTILE = NormalDist().inv_cdf
 _SAFE_SQUARES = 600.0**2  # within this sum of squares, float64 holds every logit's exponential
 
 
+def as_float64(values: Array) -> Array:
+    """A copy, laid out along its rows if those outnumber the last axis.
+
+    NumPy pays for each stretch that it reduces, and a few classes make many short ones.
+    """
+    return values.astype(np.float64, order="F" if len(values) > 4 * values.shape[-1] else "K")
+
+
 def softmax(logits: Array) -> Array:
     """Over the last axis, in float64."""
-    shifted = logits.astype(np.float64)
+    shifted = as_float64(logits)
     shifted -= np.maximum.reduce(shifted, axis=-1, keepdims=True)
     np.exp(shifted, out=shifted)
     shifted /= np.add.reduce(shifted, axis=-1, keepdims=True)
@@ -51,7 +59,9 @@ def sigmoid(logits: Array) -> Array:
 
 def entropy(probabilities: Array) -> Array:
     """In nats, over the last axis."""
-    terms = probabilities * np.log(np.maximum(probabilities, np.finfo(np.float64).tiny))
+    terms = np.maximum(probabilities, np.finfo(np.float64).tiny)
+    np.log(terms, out=terms)
+    terms *= probabilities
     nats: Array = 0.0 - terms.sum(axis=-1)  # unlike negation, this never gives -0.0
     return nats
 

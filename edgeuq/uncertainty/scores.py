@@ -85,7 +85,6 @@ class Scores:
         measure: str | None,
         added: Mapping[str, Array] | None = None,
         calibrated: bool = False,
-        *,
         errors: Mapping[int, str] | None = None,
         positions: Array | None = None,
         top_classes: int | None = None,
@@ -180,13 +179,23 @@ class Scores:
         return f"Scores({len(self)} rows{skipped}: {', '.join(self._names())})"
 
     if not TYPE_CHECKING:  # or a type checker would accept any misspelt field
-
+        # The most read are spared a failed look-up.
         @property
-        def uncertainty(self) -> Array:  # the most read, so it is spared a failed look-up
+        def uncertainty(self) -> Array:
             name = self._measure
             if name is None:
                 raise AttributeError  # which `__getattr__` words
             return self._added[name] if name in self._added else getattr(self._summary, name)
+
+        @property
+        def prediction(self) -> Array:
+            return self._summary.prediction
+
+        @property
+        def defer(self) -> Array:
+            if "defer" not in self._added:
+                raise AttributeError
+            return self._added["defer"]
 
         def __getattr__(self, name: str) -> Array:
             if name.startswith("_"):

@@ -68,6 +68,11 @@ class Summary(ABC):
         self.raw_information = raw_information
         self.keeps_prediction = keeps_prediction and calibrator is not None
 
+    @classmethod
+    def for_one_row(cls, output: Output, sampled: bool) -> "type[Summary]":
+        """A kind may have a quicker way for a row that comes alone."""
+        return cls
+
     def uncalibrated(self) -> "Summary":
         if self.calibrator is None:
             return self

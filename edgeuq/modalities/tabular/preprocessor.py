@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from edgeuq.arrays import Array
+from edgeuq.arrays import Array, is_finite, sum_of_squares
 from edgeuq.errors import BadRowError
 from edgeuq.modalities.modality import ModelInput, Positions, Prepared, Preprocess
 from edgeuq.modalities.statistics import (
@@ -66,7 +66,7 @@ class NumberPreprocessor(TensorPreprocessor):
         are_columns = {(item.dtype, item.shape[1:]) for item in inputs} == {("float32", (1,))}
         self._one_each = [item.name for item in inputs] if are_columns else []
         is_plain = len(inputs) == 1 and inputs[0].dtype == "float32" and self.row_shape
-        self._unscaled_form = (
+        self.unscaled_form = (
             (np.dtype(np.float32), self.row_shape) if is_plain and not settings.mean else None
         )
 
@@ -86,8 +86,8 @@ class NumberPreprocessor(TensorPreprocessor):
 
     def __call__(self, rows: Any) -> Prepared:
         # Converting rows that already are the model's input would take much of a small one's time.
-        is_input = type(rows) is np.ndarray and (rows.dtype, rows.shape[1:]) == self._unscaled_form
-        if is_input and math.isfinite(np.vdot(rows, rows)):
+        is_input = type(rows) is np.ndarray and (rows.dtype, rows.shape[1:]) == self.unscaled_form
+        if is_input and is_finite(rows):
             name = self._layout[0][0]
             return Prepared(len(rows), lambda chosen: {name: rows[chosen]})
         is_coded = type(rows) is np.ndarray and rows.dtype.kind in "fiub"
@@ -95,8 +95,7 @@ class NumberPreprocessor(TensorPreprocessor):
         if self._scaling is not None:
             table = table - self._scaling[0]
             table /= self._scaling[1]
-        # One dot product screens for NaN, infinity and overflow at once.
-        if not np.vdot(table, table) < _FLOAT32_MAX:
+        if not sum_of_squares(table) < _FLOAT32_MAX:
             filled = self.reader.cells.with_gaps_filled(table)
             self._refuse(~(np.abs(filled) <= _FLOAT32_MAX), "is not a finite 32-bit number")
         if self._is_whole is not None:

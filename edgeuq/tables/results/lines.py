@@ -1,6 +1,6 @@
 """Results as lines of JSON or CSV, and as the plain values that a reader of those would get.
 
-One template formats each row, since that is the fast way.
+Each column is written whole, and the lines are joined from them, since that is the fast way.
 """
 
 import json
@@ -8,21 +8,25 @@ import math
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import compress
+from itertools import compress, repeat
 from typing import Any
 
+import msgspec
 import numpy as np
 
 from edgeuq.arrays import Array
 
 FLOAT = "%.7g"
+_MANY_ROWS = 128
+_DECADES = np.array([float(f"1e{power}") for power in range(-4, 7)])
+_SCALES = np.array([np.nan, *(float(10**power) for power in range(10, 0, -1)), np.nan])
 _NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?", re.ASCII)
 _FORMULA = re.compile(r"[\t\r]|\s*[-=+@\uff0d\uff1d\uff0b\uff20]")
 # A spreadsheet may split at semicolons and tabs too, and find a formula behind one.
 _NEEDS_QUOTES = re.compile(r'[",;\t\r\n]')
 _encode_json = json.JSONEncoder(ensure_ascii=False, allow_nan=False, default=str).encode
 
-Column = tuple[str, Sequence[Any]]  # a printf conversion, and its value for each row
+Piece = str | list[str]  # of a line: the same for all rows, or each row's own
 
 
 @dataclass(frozen=True)
@@ -41,38 +45,33 @@ class JsonLines:
     def __init__(self, labels: Sequence[str], top_classes: int | None = None) -> None:
         self._labels = labels
         self._top_classes = top_classes
-        self._keys = np.array(list(map(_json, labels)), object) if top_classes else np.empty(0)
+        self._keys = np.array([f"{_json(label)}: " for label in labels], object)
 
     def header(self, results: ResultRows) -> list[str]:
         return []
 
     def scored(self, results: ResultRows) -> list[str]:
-        parts = ['"row": %d']
-        columns: list[Sequence[Any]] = [results.rows]
-
-        def member(name: str, column: Column) -> str:
-            columns.append(column[1])
-            return f"{_json(name).replace('%', '%%')}: {column[0]}"
-
-        parts += [member(name, _each(_json, cells)) for name, cells in results.kept.items()]
+        pieces: list[Piece] = ['{"row": ', list(map(str, results.rows))]
+        for name, cells in results.kept.items():
+            pieces += [f", {_json(name)}: ", list(map(_json, cells))]
+        written: dict[int, list[str]] = {}  # `uncertainty` is another field's array
         for name, values in results.fields.items():
+            pieces.append(f", {_json(name)}: ")
             if values.ndim == 1 or values.dtype == bool:
-                parts.append(member(name, _column(values, self._labels, _json, "null")))
-            elif self._top_classes:
-                order, top = top_of(values, self._top_classes)
-                entries = []
-                for keys, column in zip(self._keys[order].T, top.T, strict=True):
-                    conversion, cells = _column(column, self._labels, _json, "null")
-                    columns += [keys.tolist(), cells]
-                    entries.append(f"%s: {conversion}")
-                parts.append(f"{_json(name)}: {{{', '.join(entries)}}}")
-            else:
-                by_label = (
-                    member(label, _column(column, self._labels, _json, "null"))
-                    for label, column in zip(self._labels, values.T, strict=True)
-                )
-                parts.append(f"{_json(name)}: {{{', '.join(by_label)}}}")
-        return _fill(f"{{{', '.join(parts)}}}", columns)
+                written[id(values)] = written.get(id(values)) or self._column(values)
+                pieces.append(written[id(values)])
+                continue
+            keys: Sequence[Piece] = self._keys.tolist()
+            if self._top_classes:
+                order, values = top_of(values, self._top_classes)
+                keys = self._keys[order].T.tolist()
+            for at, (key, column) in enumerate(zip(keys, values.T, strict=True)):
+                pieces += [", " if at else "{", key, self._column(column)]
+            pieces.append("}")
+        return _lines([*pieces, "}"])
+
+    def _column(self, values: Array) -> list[str]:
+        return _column(values, self._labels, _json, "null")
 
     def skipped(self, results: ResultRows, errors: list[str]) -> list[str]:
         return self.scored(ResultRows(results.rows, results.kept, {"error": np.array(errors)}))
@@ -92,19 +91,21 @@ class Csv:
         return [",".join(map(_csv, ["row", *results.kept, *names] + ["error"] * self._skips))]
 
     def scored(self, results: ResultRows) -> list[str]:
-        columns = self._leading(results)
+        pieces = self._leading(results)
         for values in results.fields.values():
-            parts = [values] if values.ndim == 1 or values.dtype == bool else values.T
-            columns += [_column(part, self._labels, _csv, "") for part in parts]
-        conversions, cells = zip(*columns, strict=True)
-        return _fill(",".join(conversions) + "," * self._skips, cells)
+            for part in [values] if values.ndim == 1 or values.dtype == bool else values.T:
+                pieces += [",", _column(part, self._labels, _csv, "")]
+        return _lines([*pieces, "," * self._skips])
 
     def skipped(self, results: ResultRows, errors: list[str]) -> list[str]:
-        conversions, cells = zip(*self._leading(results), _each(_csv, errors), strict=True)
-        return _fill(",".join([*conversions[:-1], *[""] * self._field_count, "%s"]), cells)
+        blanks = "," * (self._field_count + 1)
+        return _lines([*self._leading(results), blanks, list(map(_csv, errors))])
 
-    def _leading(self, results: ResultRows) -> list[Column]:
-        return [("%d", results.rows), *(_each(_csv, cells) for cells in results.kept.values())]
+    def _leading(self, results: ResultRows) -> list[Piece]:
+        pieces: list[Piece] = [list(map(str, results.rows))]
+        for cells in results.kept.values():
+            pieces += [",", list(map(_csv, cells))]
+        return pieces
 
 
 def top_of(probabilities: Array, count: int) -> tuple[Array, Array]:
@@ -125,29 +126,40 @@ def flat_names(fields: Mapping[str, Array], labels: Sequence[str]) -> list[str]:
 
 def _column(
     values: Array, labels: Sequence[str], encode: Callable[[Any], str], missing: str
-) -> Column:
-    cells = values.tolist()
-    if values.dtype.kind in "iu":
-        return "%d", cells
+) -> list[str]:
     if values.dtype.kind == "f":
-        if math.isfinite(sum(cells)):  # for one row, far quicker than NumPy
-            return FLOAT, cells
-        return "%s", [FLOAT % cell if math.isfinite(cell) else missing for cell in cells]
+        return (_many_floats if len(values) >= _MANY_ROWS else _floats)(values, missing)
     # Labels, flags and sets repeat, so each distinct one is encoded once.
+    cells = values.tolist()
     if values.ndim == 2:
         cells = list(map(bytes, cells))
         encoded = {cell: encode(list(compress(labels, cell))) for cell in set(cells)}
     else:
         encoded = {cell: encode(cell) for cell in set(cells)}
-    return "%s", [encoded[cell] for cell in cells]
+    return list(map(encoded.__getitem__, cells))
 
 
-def _each(encode: Callable[[Any], str], cells: Iterable[Any]) -> Column:
-    return "%s", list(map(encode, cells))
+def _floats(values: Array, missing: str) -> list[str]:
+    return [FLOAT % cell if math.isfinite(cell) else missing for cell in values.tolist()]
 
 
-def _fill(template: str, columns: Iterable[Sequence[Any]]) -> list[str]:
-    return [template % row for row in zip(*columns, strict=True)]
+def _many_floats(values: Array, missing: str) -> list[str]:
+    """The same in half the time: once a number is rounded, msgspec writes just its digits."""
+    with np.errstate(all="ignore"):
+        scales = _SCALES[_DECADES.searchsorted(np.abs(values), "right")]
+        rounded = (digits := np.rint(scaled := values * scales)) / scales
+        # The others have an exponent or no point, or lie too near a half for this rounding.
+        is_plain = (np.abs(scaled - digits) < 0.4999) & (rounded != np.rint(rounded))
+    texts = msgspec.json.encode(rounded.tolist()).decode()[1:-1].split(",")
+    others = np.flatnonzero(~is_plain)
+    for at, text in zip(others.tolist(), _floats(values[others], missing), strict=True):
+        texts[at] = text
+    return texts
+
+
+def _lines(pieces: Iterable[Piece]) -> list[str]:
+    columns = (repeat(piece) if isinstance(piece, str) else piece for piece in pieces)
+    return list(map("".join, zip(*columns, strict=False)))
 
 
 def _json(value: Any) -> str:

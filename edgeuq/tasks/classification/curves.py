@@ -11,6 +11,7 @@ import math
 import numpy as np
 
 from edgeuq.arrays import Array
+from edgeuq.uncertainty.distributions import as_float64
 
 MAX_TEMPERATURE = 20.0  # and its inverse is the least
 FREE_SLOPE = 2.0  # past this, the samples of a row may be made into mere votes
@@ -25,7 +26,8 @@ _VALUES_AT_ONCE = 2**18  # a fit takes several float64 copies of them for each p
 
 
 def gaps_below_top(logits: Array) -> Array:
-    gaps: Array = np.maximum.reduce(logits, axis=-1, keepdims=True) - logits.astype(np.float64)
+    gaps = as_float64(logits)
+    np.subtract(np.maximum.reduce(gaps, axis=-1, keepdims=True), gaps, out=gaps)
     return gaps
 
 
@@ -43,6 +45,18 @@ def apply_curve(logits: Array, curve: Array) -> Array:
     calibrated: Array = gaps * -slopes[0]
     for start, before, after in zip(starts[1:], slopes, slopes[1:], strict=False):
         calibrated += np.maximum(gaps - start, 0) * (before - after)
+    return calibrated
+
+
+def apply_curve_to_few(logits: list[float], curve: Array) -> list[float]:
+    starts, slopes = curve.tolist()
+    top = max(logits)
+    calibrated = [(each - top) * slopes[0] for each in logits]
+    for piece in range(1, len(starts)):
+        bend, start = slopes[piece - 1] - slopes[piece], starts[piece]
+        for at, each in enumerate(logits):
+            if top - each > start:
+                calibrated[at] += (top - each - start) * bend
     return calibrated
 
 

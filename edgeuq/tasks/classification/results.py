@@ -1,6 +1,7 @@
 """The `logits` output kind: class probabilities, the measures of their uncertainty, and sets."""
 
 from collections.abc import Callable
+from math import exp
 from typing import cast
 
 import numpy as np
@@ -8,10 +9,10 @@ import numpy as np
 from edgeuq.arrays import Array
 from edgeuq.backports import cached_property
 from edgeuq.tasks.classification.biases import apply_biases
-from edgeuq.tasks.classification.curves import apply_curve, gaps_below_top
+from edgeuq.tasks.classification.curves import apply_curve, apply_curve_to_few
 from edgeuq.uncertainty.conformal import UNCOVERABLE, Cover
-from edgeuq.uncertainty.distributions import entropy, quick_mean_softmax, softmax
-from edgeuq.uncertainty.summary import PREDICTED, Output, Summary
+from edgeuq.uncertainty.distributions import as_float64, entropy, quick_mean_softmax, softmax
+from edgeuq.uncertainty.summary import PREDICTED, Draws, Output, Summary
 
 _FEW_NUMBERS = 32  # on which NumPy's calls cost more than Python's loop
 
@@ -54,6 +55,11 @@ class Logits(Summary):
             *(() if output.normalised else ("energy",)),
         )
 
+    @classmethod
+    def for_one_row(cls, output: Output, sampled: bool) -> type[Summary]:
+        is_plain = cls is Logits and not sampled and output.width <= _FEW_NUMBERS
+        return _FewLogits if is_plain else cls
+
     def _calibrated(self) -> Array:
         logits, calibrator = self.draws.samples, self.calibrator
         if calibrator is None:
@@ -71,8 +77,8 @@ class Logits(Summary):
             quick = quick_mean_softmax(logits if self.calibrator is None else self._calibrated())
             if quick is not None:
                 return quick
-        mean: Array = np.add.reduce(self.sample_probabilities, axis=1) / logits.shape[1]
-        return mean
+        total = np.add.reduce(self.sample_probabilities, axis=1)
+        return np.ascontiguousarray(total / logits.shape[1])
 
     @cached_property
     def predicted_class(self) -> Array:
@@ -146,13 +152,14 @@ class Logits(Summary):
 
     @cached_property
     def pl_variance(self) -> Array:
-        negated: Array = -self.draws.noise_free.astype(np.float64).var(axis=1)
+        negated: Array = -as_float64(self.draws.noise_free).var(axis=1)
         return negated
 
     @cached_property
     def energy(self) -> Array:
-        logits = self.draws.samples
-        energies = -logits.max(axis=2) - np.log(np.exp(-gaps_below_top(logits)).sum(axis=2))
+        top = (logits := as_float64(self.draws.samples)).max(axis=2, keepdims=True)
+        logits -= top
+        energies = -top[..., 0] - np.log(np.exp(logits, out=logits).sum(axis=2))
         mean: Array = energies.mean(axis=1)
         return mean
 
@@ -175,3 +182,44 @@ class Logits(Summary):
         if cover.keep_top:
             members[np.arange(len(members)), self.predicted_class] = True
         return {"set": members}
+
+
+class _FewLogits(Logits):
+    """One row's single sample. What a device reads of it is worked out in Python's numbers, since
+    NumPy's calls would take longer than a small model does."""
+
+    def __init__(
+        self,
+        draws: Draws,
+        output: Output,
+        labels: Array,
+        calibrator: Array | None = None,
+        raw_information: bool = False,
+        keeps_prediction: bool = False,
+    ) -> None:
+        self.draws, self.output, self.labels, self.calibrator = draws, output, labels, calibrator
+        self.raw_information = raw_information
+        self.keeps_prediction = keeps_prediction and calibrator is not None
+        logits: list[float] = draws.samples.tolist()[0][0]
+        top = max(logits)
+        chosen = logits.index(top)
+        if calibrator is None:
+            powers = [exp(each - top) for each in logits]
+        elif calibrator.ndim == 2:
+            powers = [exp(each) for each in apply_curve_to_few(logits, calibrator)]
+        else:
+            slope, *biases = calibrator.tolist()
+            shifted = [b - (top - each) * slope for each, b in zip(logits, biases, strict=True)]
+            top = max(shifted)
+            powers = [exp(each - top) for each in shifted]
+        if not self.keeps_prediction:
+            chosen = powers.index(1.0)
+        self._powers, total = powers, sum(powers)
+        self.prediction = labels[chosen : chosen + 1].copy()
+        self.least_confidence = np.empty(1)
+        self.least_confidence[0] = sum(sorted(powers[:chosen] + powers[chosen + 1 :])) / total
+
+    @cached_property
+    def probabilities(self) -> Array:
+        total = sum(self._powers)
+        return np.array([[each / total for each in self._powers]])
