@@ -14,6 +14,7 @@ from edgeuq.errors import (
 from edgeuq.version import VERSION as __version__
 
 if TYPE_CHECKING:
+    from edgeuq.building import build
     from edgeuq.runtime.devices.status import devices
     from edgeuq.runtime.encoded import EncodedRows
     from edgeuq.runtime.predictor import Predictor, load
@@ -32,6 +33,7 @@ __all__ = [
     "RowError",
     "Scores",
     "__version__",
+    "build",
     "devices",
     "load",
 ]
@@ -42,6 +44,7 @@ _HOMES = {
     "Predictor": "edgeuq.runtime.predictor",
     "ReadOptions": "edgeuq.tables",
     "Scores": "edgeuq.uncertainty.scores",
+    "build": "edgeuq.building",
     "devices": "edgeuq.runtime.devices.status",
     "load": "edgeuq.runtime.predictor",
 }

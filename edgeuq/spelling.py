@@ -15,12 +15,13 @@ _ARGUMENTS = {
     "--format": "output_format",
     "--no-anchor": "anchored",
     "--no-header": "header",
+    "--no-policy": "policy",
     "--text": "texts",
 }
 _SWITCHES = {
     **dict.fromkeys(("early_exit", "force", "keep_top", "per_class", "raw", "trust_pickle"), True),
     "no_auth": True,
-    **dict.fromkeys(("anchored", "header"), False),
+    **dict.fromkeys(("anchored", "header", "policy"), False),
 }
 _OF_READING = {
     *("encoding", "header", "input_format", "keep", "on_error"),

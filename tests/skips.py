@@ -4,6 +4,7 @@ EDGEUQ_MAY_SKIP lists what a machine lacks, such as `gpu data`. Where it is set,
 a skip for any other reason fails the run.
 """
 
+import importlib.util
 import os
 import re
 from collections import defaultdict
@@ -56,3 +57,9 @@ class Skips:
             else:
                 for test in sorted(tests):
                     terminalreporter.line(f"FAILED {test} must run here: {reason}", red=True)
+
+
+def needs_openvino():
+    """Without importing it, which would let its telemetry send."""
+    if importlib.util.find_spec("openvino") is None:
+        pytest.skip("needs the openvino extra")

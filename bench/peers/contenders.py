@@ -16,10 +16,10 @@ def softmax(logits):
     return exponentials / exponentials.sum(axis=1, keepdims=True)
 
 
-def edgeuq_mc(path, threads, k=K, early_exit=False):
+def edgeuq_mc(path, threads, k=K, early_exit=False, device="cpu"):
     import edgeuq
 
-    model = edgeuq.load(path, device="cpu", threads=threads, early_exit=early_exit)
+    model = edgeuq.load(path, device=device, threads=threads, early_exit=early_exit)
 
     def predict(rows):
         scores = model.score(rows, method="mc" if k else "softmax", k=k or 1)
@@ -33,6 +33,24 @@ def edgeuq_uncertainty(path, threads):
 
     model = edgeuq.load(path, device="cpu", threads=threads)
     return lambda rows: model.score(rows, method="mc").uncertainty
+
+
+def edgeuq_decision(path, threads):
+    import edgeuq
+
+    model = edgeuq.load(path, device="cpu", threads=threads)
+
+    def predict(rows):
+        scores = model.score(rows)
+        return scores.prediction, scores.defer
+
+    return lambda rows: predict(rows)[-1]
+
+
+def onnxruntime_call(path, threads):
+    """Logits, without even a softmax."""
+    session = _session(path, threads)
+    return lambda rows: session.run(None, {"x": rows})[0]
 
 
 def edgeuq_bare_calls(path, threads):
@@ -192,6 +210,9 @@ def _sorted(path, batch_tokens, run):
 def _openvino_runner(path, threads, streams=False, precision=None):
     """With `streams`, each core works on a batch of its own. Without a `precision`, OpenVINO
     takes bf16 where the processor has it."""
+    import sys
+
+    sys.modules["openvino_telemetry"] = None
     import openvino as ov
 
     settings = {"INFERENCE_NUM_THREADS": threads}

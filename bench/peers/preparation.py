@@ -76,6 +76,20 @@ def prepare_numbers(work: Path) -> None:
     )
 
 
+def with_limit(work: Path, rows) -> Path:
+    """The untrained model, calibrated on labels that are drawn from its own logits."""
+    import numpy as np
+
+    import edgeuq
+    from edgeuq.calibration import calibrate
+
+    if not (copy := work / "mlp-deciding.edgeuq").exists():
+        logits = edgeuq.load(work / "mlp.edgeuq").score(rows).samples[:, 0]
+        labels = (40 * logits + np.random.default_rng(0).gumbel(size=logits.shape)).argmax(1)
+        calibrate((rows, labels), work / "mlp.edgeuq", output=copy, max_error=0.1)
+    return copy
+
+
 def _export(work: Path, name: str, model: str | Path, example: Path) -> None:
     export = [sys.executable, "-m", "edgeuq", "export", model, "-o"]
     full, reduced = work / f"{name}.edgeuq", work / f"{name}-int8.edgeuq"

@@ -45,11 +45,12 @@ def _ratios(result: dict) -> Iterator[tuple[str, float]]:
         if any("held to fp32" in name for name in rivals):  # so OpenVINO's own choice is bf16
             rivals = [name for name in rivals if "OpenVINO" not in name or "fp32" in name]
         if ours in found and rivals:
-            for key in ("p50", "mean"):
-                fastest = min(row[name][key] for name in rivals)
-                yield f"{ours}: speed-up at its precision, row {key}", fastest / row[ours][key]
-            fastest = min(_file(found[name]) for name in rivals)
-            yield f"{ours}: speed-up at its precision, file", fastest / _file(found[ours])
+            for own in found.keys() & {ours, ours + names.ON_OPENVINO}:
+                for key in ("p50", "p95"):
+                    fastest = min(row[name][key] for name in rivals)
+                    yield f"{own}: speed-up at its precision, row {key}", fastest / row[own][key]
+                fastest = min(_file(found[name]) for name in rivals)
+                yield f"{own}: speed-up at its precision, file", fastest / _file(found[own])
     ours = row[names.OURS]
     if names.O2_UNSORTED in found:
         seconds = _file(found[names.OURS])
@@ -60,5 +61,7 @@ def _ratios(result: dict) -> Iterator[tuple[str, float]]:
         for name, key in itertools.product((names.OURS, names.MANY), ("p50", "mean")):
             yield f"{name} over softmax, row {key}", row[name][key] / row[names.SOFTMAX][key]
     if names.BARE in found:
+        for name in ("ONNX Runtime", names.CALL):
+            yield f"{names.DECISION} over {name}", row[names.DECISION]["p50"] / row[name]["p50"]
         for name in (names.UNCERTAINTY, names.OURS):
             yield f"{name} over the two bare calls", row[name]["p50"] / row[names.BARE]["p50"]

@@ -16,6 +16,8 @@ from edgeuq.modalities.text.reader import TextReader
 OURS, OURS_INT8 = "edgeuq", "edgeuq int8"
 SOFTMAX, MANY = "edgeuq, softmax", "edgeuq, K = 1,000"
 UNCERTAINTY, BARE = "edgeuq, `uncertainty` alone", "Encoder and head as two bare calls"
+DECISION, CALL = "edgeuq, `prediction` and `defer`", "ONNX Runtime, logits alone"
+ON_OPENVINO = ", on openvino"
 O2_UNSORTED = "Optimum O2, default use"
 STREAMS = "a stream a core"
 COPIES = "PyTorch, MC with 20 copies"
@@ -50,6 +52,12 @@ def _ours(work, name, bundle, arguments=(), **flags):
     return Contender(name, sys.executable, "edgeuq_mc", settings, **flags)
 
 
+def _on_both(work, name, bundle, arguments=()):
+    yield _ours(work, name, bundle, arguments)
+    own = {**dict(arguments), "device": "openvino"}
+    yield _ours(work, name + ON_OPENVINO, bundle, own, compiles_shapes=True)
+
+
 def _peer(work, name, function, path, arguments=(), **flags):
     settings = {"path": str(work / path), **dict(arguments)}
     return Contender(name, str(peers_python(work)), function, settings, **flags)
@@ -70,8 +78,8 @@ def text_contenders(work: Path, name: str, sizes: list[int]) -> list[Contender]:
     """After `prepare_text`. A peer takes the fastest of the batch `sizes`."""
     tuned = [{"batch_tokens": size} for size in sizes]
     return [
-        _ours(work, OURS, name),
-        _ours(work, OURS_INT8, f"{name}-int8"),
+        *_on_both(work, OURS, name),
+        *_on_both(work, OURS_INT8, f"{name}-int8"),
         _peer(work, "Optimum O2", "optimum_tuned", f"{name}/o2", settings=tuned),
         _peer(work, "Optimum O2 int8", "optimum_tuned", f"{name}/o2-int8", settings=tuned),
         *_openvino(
@@ -128,8 +136,8 @@ def pictures(work: Path, data: Path) -> Workload:
     photos = [str(p) for part in ("validation", "test") for p in sorted(folder.glob(f"{part}/*/*"))]
     tuned = [{"batch_rows": rows} for rows in (1, 4)]
     contenders = [
-        _ours(work, OURS, "resnet-50", {"k": 0}),
-        _ours(work, OURS_INT8, "resnet-50-int8", {"k": 0}),
+        *_on_both(work, OURS, "resnet-50", {"k": 0}),
+        *_on_both(work, OURS_INT8, "resnet-50-int8", {"k": 0}),
         _peer(
             work,
             "ONNX Runtime, static int8",
@@ -149,10 +157,13 @@ def tabular(work: Path, data: Path) -> Workload:
     np.save(work / "rows.npy", rows)
     np.save(work / "turn.npy", rows[:300])
     bundle = {"path": str(work / "mlp.edgeuq")}
+    deciding = {"path": str(preparation.with_limit(work, rows[:3000]))}
     contenders = [
         _ours(work, OURS, "mlp"),
         _ours(work, SOFTMAX, "mlp", {"k": 0}),
         Contender(UNCERTAINTY, sys.executable, "edgeuq_uncertainty", bundle, whole_file=False),
+        Contender(DECISION, sys.executable, "edgeuq_decision", bundle | deciding, whole_file=False),
+        _peer(work, CALL, "onnxruntime_call", "mlp.onnx", whole_file=False),
         Contender(BARE, sys.executable, "edgeuq_bare_calls", bundle, whole_file=False),
         _peer(work, COPIES, "pytorch_numbers", "mlp.pt"),
         _peer(work, "ONNX Runtime", "onnxruntime_numbers", "mlp.onnx"),

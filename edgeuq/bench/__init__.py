@@ -1,4 +1,4 @@
-"""Quality and latency of every method, a recommendation, and a page that reports them."""
+"""Quality and latency of every method, advice on which to use, and a page that reports them."""
 
 from edgeuq.bench.page import report
 from edgeuq.bench.pipeline import bench

@@ -1,15 +1,17 @@
-"""What to do: the cheapest way to score that is as good as the best, its promise and its price."""
+"""What to do: the way to score that `choice` picks, its promise and its price."""
 
+import math
 import shlex
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from edgeuq.bench.formatting import limit_text, metric_title, milliseconds, percent, written
-from edgeuq.bench.intervals import Resampled, could_be_best
+from edgeuq.bench.choice import ALLOWANCE, Offer, choose
+from edgeuq.bench.formatting import milliseconds, percent, written
 from edgeuq.bench.results import (
     Choice,
     Estimate,
+    MeasureQuality,
     MethodResult,
     Quality,
     Recommendation,
@@ -21,67 +23,9 @@ from edgeuq.bench.tasks import JUDGES
 from edgeuq.bench.tasks.judge import Judge
 from edgeuq.bench.variants import BASELINE
 from edgeuq.tables.table import show_some
-from edgeuq.uncertainty.evidence import CONFIDENCE
+from edgeuq.uncertainty.evidence import CONFIDENCE, as_percent
 
-# Finding errors goes by AURC, since AUROC cannot compare models that make different errors.
-PURPOSES = {"probabilities": "nll", "errors": "aurc", "novel_input": "ood_auroc"}
-_SHORTFALLS = {"ood_auroc"}  # higher is better, so the loss is the distance from 1
-# A paired test can detect a steady gain that is far too small to matter: under this share of
-# the best loss, it counts as none.
-_NEGLIGIBLE_GAIN = 0.01
-_SAME_COST = 1.1  # times that are this close differ by no more than two runs of one bundle do
-_PURPOSES = {"errors": "Finding errors", "novel_input": "Finding novel input"}
-
-
-@dataclass(frozen=True)
-class Candidate:
-    choice: Choice
-    device: str
-    metric: str
-    resampled: Resampled
-    encoder: str  # candidates that share it do the same work before their heads
-    draws: int
-
-    @property
-    def loss(self) -> Resampled:
-        if self.metric in _SHORTFALLS:
-            return Resampled(1 - self.resampled.value, 1 - self.resampled.replicates)
-        return self.resampled
-
-
-def recommend(candidates: Sequence[Candidate]) -> Iterator[Recommendation]:
-    """For each device and purpose. Of candidates that cost the same, the earlier is preferred."""
-    for device in dict.fromkeys(candidate.device for candidate in candidates):
-        for purpose, metric in PURPOSES.items():
-            rivals = [each for each in candidates if (each.device, each.metric) == (device, metric)]
-            if not rivals or (metric == "aurc" and not any(each.loss.value for each in rivals)):
-                continue  # nothing was measured, or there were no errors to find
-            best = min(rivals, key=lambda each: each.loss.value)
-            margin = _NEGLIGIBLE_GAIN * abs(best.loss.value)  # a density's NLL may be negative
-            kept = could_be_best([each.loss for each in rivals], margin)
-            chosen = _cheapest([each for each, keep in zip(rivals, kept, strict=True) if keep])
-            yield Recommendation(
-                purpose=purpose,
-                device=device,
-                metric=metric,
-                compared=len(rivals),
-                chosen=chosen.choice,
-                best=best.choice,
-                softmax_is_enough=chosen.choice.method == BASELINE
-                and chosen.choice.measure in (None, "least_confidence", "std"),
-            )
-
-
-def _cheapest(candidates: Sequence[Candidate]) -> Candidate:
-    # More draws from the same encoder never cost less, whatever the clock happened to say.
-    leanest = [
-        candidate
-        for candidate in candidates
-        if candidate.draws == min(c.draws for c in candidates if c.encoder == candidate.encoder)
-    ]
-    limit = _SAME_COST * min(candidate.choice.mean_ms for candidate in leanest)
-    cheap = [candidate for candidate in leanest if candidate.choice.mean_ms <= limit]
-    return min(cheap, key=lambda candidate: candidate.draws)
+_SIZES = ("interval_width", "set_size")
 
 
 @dataclass(frozen=True)
@@ -100,21 +44,50 @@ class Action:
 
 @dataclass(frozen=True)
 class Deferring:
-    """How the rows fared under a limit on errors."""
+    """How the rows fared under the limits."""
 
-    measure: str
-    max_error: float
+    measure: str  # empty where no limit reads one
+    max_error: float | None
     deferred: Estimate
     accepted_error: Estimate | None  # None if every row was deferred
+
+    @property
+    def is_broken(self) -> bool:
+        return bool(self.accepted_error and self.accepted_error.low > (self.max_error or 1))
 
 
 @dataclass(frozen=True)
 class Pick:
-    """The way of scoring that the action is about."""
+    """A way of scoring, and what it costs beside time. Without a promise, it has no `cost`."""
 
     run: Run
     method: MethodResult
-    deferring: Deferring | None
+    deferring: Deferring | None = None
+    cost: tuple[str, Estimate] | None = None  # a metric, and its figure
+
+    def offer(self, settings: Settings) -> Offer:
+        if self.cost is None:
+            price = _price_in_hindsight(self.method.raw or Quality(), settings)
+        else:
+            price = self.cost[1].value if self.deferring else math.log(self.cost[1].value + 1e-30)
+        # Samples from the same encoder never cost less than none, whatever the clock said.
+        is_staged = "--early-exit" in self.method.options
+        plain = (m for m in self.run.methods if ("--early-exit" in m.options) == is_staged)
+        return Offer(price, max(self.method.latency.mean_ms, next(plain).latency.mean_ms))
+
+    @property
+    def is_policy(self) -> bool:
+        own, measure = self.method.policy_measure, self.deferring and self.deferring.measure
+        return own is not None and (not measure or measure == own)
+
+
+def _price_in_hindsight(raw: Quality, settings: Settings) -> float:
+    """Of a method that promises nothing yet. Its errors tell apart those that would defer all."""
+    if "rmse" in raw.metrics:
+        return math.log(raw.metrics["rmse"].value + 1e-30)
+    curve = next(iter(raw.measures.values()), MeasureQuality()).curves.get("risk_coverage", ())
+    accepted = max((at.x for at in curve if at.y <= (settings.max_error or 1)), default=0.0)
+    return 1 - accepted + sum(at.y for at in curve[-1:])
 
 
 class _Terms(NamedTuple):
@@ -125,119 +98,190 @@ class _Terms(NamedTuple):
     caution: str
 
 
-def picks(results: Results) -> dict[str, Pick]:
-    """By device: the choice that finds errors best for its cost. Without labels there is none."""
-    if not (results.data and results.data.labelled):
-        return {}
-    devices = dict.fromkeys(run.device for run in results.runs)
-    return {device: _pick(results, device) for device in devices}
-
-
-def actions(results: Results, paths: Mapping[str, str] | None = None) -> dict[str, Action]:
-    """By device. `paths` locates each bundle, where the caller knows it."""
-    by_device = picks(results)
-    ways = {(each.run.bundle, each.method.name) for each in by_device.values()}
-    names_device = len(ways) > 1 or "cpu" not in by_device  # else one command serves them all
-    found = {}
-    for device, pick in by_device.items():
-        flags = ["-b", (paths or {}).get(pick.run.bundle, pick.run.bundle), *pick.method.options]
-        flags += ["--device", device] if names_device else []
-        found[device] = _action(results, pick, flags)
-    return found
-
-
 def deferring_by(quality: Quality, measure: str | None) -> Deferring | None:
-    """None for the measure means the default one."""
-    name = measure or next(iter(quality.measures), "")
-    figures = quality.measures[name].metrics if name in quality.measures else {}
-    if not {"max_error", "accepted"} <= figures.keys():
+    """With a measure, under a limit on errors by it. Without one, under the other limits alone."""
+    figures = quality.metrics if measure is None else quality.measures[measure].metrics
+    if (accepted := figures.get("accepted")) is None:
         return None
-    accepted = figures["accepted"]
     deferred = Estimate(1 - accepted.value, 1 - accepted.high, 1 - accepted.low)
-    return Deferring(name, figures["max_error"].value, deferred, figures.get("accepted_error"))
+    limit = figures["max_error"].value if "max_error" in figures else None
+    return Deferring(measure or "", limit, deferred, figures.get("accepted_error"))
 
 
-def _pick(results: Results, device: str) -> Pick:
-    chosen = {r.purpose: r.chosen for r in results.recommendations if r.device == device}
-    choice = chosen.get("errors") or chosen.get("probabilities")
-    methods = [(run, m) for run in results.runs if run.device == device for m in run.methods]
-    named = (
-        p for p in methods if choice and (p[0].bundle, p[1].name) == (choice.bundle, choice.name)
+def deferrals(quality: Quality, settings: Settings) -> list[Deferring]:
+    """That by the default measure comes first."""
+    by_error = settings.max_error is not None and not settings.max_width
+    found = (deferring_by(quality, each) for each in (quality.measures if by_error else [None]))
+    return [each for each in found if each]
+
+
+def rivals(results: Results) -> list[Pick]:
+    """Those that keep the strictest promise. Where none keeps any, all."""
+    methods = [(run, method) for run in results.runs for method in run.methods]
+    calibrated = [(run, each, each.calibrated) for run, each in methods if each.calibrated]
+    deferring = [
+        (Pick(run, method, found, ("deferred", found.deferred)), found)
+        for run, method, quality in calibrated
+        for at, found in enumerate(deferrals(quality, results.settings))
+        if not at or found.max_error == results.settings.max_error
+    ]
+    ranks = [(found.max_error or 0, found.is_broken) for _, found in deferring]
+    best = [each for (each, _), rank in zip(deferring, ranks, strict=True) if rank == min(ranks)]
+    defers = results.settings.other_limits or results.settings.max_error is not None
+    covering = [
+        Pick(run, method, None, (name, quality.metrics[name]))
+        for run, method, quality in calibrated
+        for name in _SIZES[: 1 if defers else 2]
+        if name in quality.metrics and not results.settings.other_limits
+    ]
+    found = best or covering or [Pick(*each[:2]) for each in calibrated or methods]
+    return sorted(found, key=lambda each: not each.is_policy)
+
+
+def pick(results: Results) -> Pick:
+    found = rivals(results)
+    offers = [each.offer(results.settings) for each in found]
+    return found[choose(offers, min(offer.price for offer in offers))]
+
+
+def recommendations(results: Results) -> tuple[Recommendation, ...]:
+    """The pick as the results file holds it."""
+    chosen, found = pick(results), rivals(results)
+    if chosen.cost is None:
+        return ()
+
+    def choice(each: Pick) -> Choice:
+        assert each.cost is not None
+        return Choice(
+            bundle=each.run.bundle,
+            name=each.method.name,
+            method=each.method.method,
+            calibrated=True,
+            measure=(each.deferring and each.deferring.measure) or None,
+            options=(*each.method.options, *_measure_flags(each)),
+            figure=each.cost[1],
+            mean_ms=each.method.latency.mean_ms,
+        )
+
+    return (
+        Recommendation(
+            purpose="errors" if chosen.deferring else "probabilities",
+            device=chosen.run.device,
+            metric=chosen.cost[0],
+            compared=len(found),
+            chosen=choice(chosen),
+            best=choice(min(found, key=lambda each: each.offer(results.settings).price)),
+            softmax_is_enough=chosen.method.method == BASELINE and not _measure_flags(chosen),
+        ),
     )
-    run, method = next(named, methods[0])
-    if method.calibrated is None:
-        return Pick(run, method, None)
-    measures = (choice.measure if choice else None, None)
-    offers = (deferring_by(method.calibrated, each) for each in measures)
-    # The recommended measure gives way to the default one only for a stricter promise.
-    return Pick(run, method, min(filter(None, offers), key=lambda d: d.max_error, default=None))
 
 
-def _action(results: Results, pick: Pick, flags: list[str]) -> Action:
-    judge, quality, settings = JUDGES[pick.run.task], pick.method.calibrated, results.settings
-    method = _method_fact(results, pick)
-    calibrate = shlex.join(["edgeuq", "calibrate", "DATA", *flags])
-    if quality is None:
+def _measure_flags(chosen: Pick) -> list[str]:
+    measure, quality = chosen.deferring and chosen.deferring.measure, chosen.method.calibrated
+    is_default = not measure or not quality or measure == next(iter(quality.measures))
+    return [] if is_default else ["--measure", str(measure).replace("_", "-")]
+
+
+def action(results: Results, paths: Mapping[str, str] | None = None) -> Action:
+    """`paths` locates each bundle, where the caller knows it."""
+    chosen, settings = pick(results), results.settings
+    run, judge, quality = chosen.run, JUDGES[chosen.run.task], chosen.method.calibrated
+    place = ["-b", (paths or {}).get(run.bundle, run.bundle)]
+    place += [] if run.device == "cpu" else ["--device", run.device]
+    way = [*["--no-policy"] * run.has_policy, *chosen.method.options]
+    method = _method_fact(results, chosen)
+    if not (results.data and results.data.labelled):
+        return Action((method,), shlex.join(["edgeuq", "score", "INPUT", *place]))
+    if quality is None or chosen.cost is None:
         note = (
             f"Calibrate it on other labelled rows for {judge.calibration_gives}. Then bench again."
         )
-        return Action((method, Fact("Promise", "None until it is calibrated", note)), calibrate)
-    if pick.deferring:
-        terms = _deferring(pick.deferring, quality, judge, settings)
-    elif {"interval_coverage", "interval_width"} <= quality.metrics.keys():
-        terms = _covering(quality, settings)
+        promise = Fact("Promise", "None until it is calibrated", note)
+        if quality is not None:
+            asked = shlex.join(_limit_flags(settings, judge)) or f"--coverage {settings.coverage:g}"
+            note = f"The calibration cannot support `{asked}`. Try more rows, or a looser level."
+            promise = Fact("Promise", "None at this level", note)
+        calibrate = ["edgeuq", "calibrate", "DATA", *place, *chosen.method.options]
+        return Action((method, promise), shlex.join(calibrate))
+    if chosen.deferring:
+        terms = _deferring(chosen.deferring, quality, judge, settings)
     else:
-        asked = f"--max-error {settings.max_error:g}"
-        asked = f"--coverage {settings.coverage:g}" if judge.intervals else asked
-        note = f"The calibration cannot support `{asked}`. Try more rows, or a looser level."
-        return Action((method, Fact("Promise", "None at this level", note)), calibrate)
-    command = shlex.join(["edgeuq", "score", "INPUT", *flags, *terms.flags])
+        terms = (_covering if judge.intervals else _with_sets)(quality, settings)
+    is_stored = chosen.is_policy and not (
+        chosen.deferring and chosen.deferring.max_error != settings.max_error
+    )
+    flags = [] if is_stored else [*way, *_measure_flags(chosen), *terms.flags]
+    command = shlex.join(["edgeuq", "score", "INPUT", *place, *flags])
     return Action((method, *terms.facts), command, terms.caution)
 
 
-def _method_fact(results: Results, pick: Pick) -> Fact:
-    name = f"Calibrated {pick.method.name}" if pick.method.calibrated else pick.method.name
+def _method_fact(results: Results, chosen: Pick) -> Fact:
+    name = f"Calibrated {chosen.method.name}" if chosen.method.calibrated else chosen.method.name
     if len({run.bundle for run in results.runs}) > 1:
-        name += f" from {pick.run.bundle}"
-    rivals = sum(len(run.methods) for run in results.runs if run.device == pick.run.device)
-    purposes = {each.purpose for each in results.recommendations}
-    if rivals == 1 or purposes.isdisjoint(("errors", "probabilities")):
-        note = "There was no other method to compare it with."
-    else:
-        does = "finds errors" if "errors" in purposes else "predicts"
-        note = f"Of {rivals} methods, it is the cheapest that {does} about as well as the best."
-    if pick.deferring:
-        note += f" It ranks rows by {pick.deferring.measure.replace('_', '-')}."
+        name += f" from {chosen.run.bundle}"
+    if len({run.device for run in results.runs}) > 1:
+        name += f" on {chosen.run.device}"
+    note = f"A row takes {milliseconds(chosen.method.latency.mean_ms)} ms."
+    if (count := len(rivals(results))) > 1:
+        within = f" that defers at most {100 * ALLOWANCE:g} points more than the least"
+        if not chosen.deferring:
+            within = f" whose answers are at most {ALLOWANCE:.0%} wider than the narrowest"
+        note += f" Of {count} ways to score, it is the fastest{within * bool(chosen.cost)}."
+    if chosen.deferring and chosen.deferring.measure:
+        note += f" It ranks rows by {chosen.deferring.measure.replace('_', '-')}."
     return Fact("Method", name, note)
+
+
+def _limit_flags(settings: Settings, judge: Judge) -> list[str]:
+    flags = ["--coverage", str(settings.coverage)] if judge.intervals else []
+    by_error = {} if judge.intervals else {"max_error": settings.max_error}
+    for name, limit in (by_error | settings.other_limits).items():
+        each = [f"{k}={v}" for k, v in limit.items()] if isinstance(limit, dict) else [limit]
+        flags += [word for one in each if one for word in (f"--{name.replace('_', '-')}", str(one))]
+    return flags
 
 
 def _deferring(found: Deferring, quality: Quality, judge: Judge, settings: Settings) -> _Terms:
     error, deferred = found.accepted_error, written("deferred", found.deferred)
-    promise = [f"It holds among the accepted rows, with {CONFIDENCE:.0%} confidence."]
+    promises, notes, caution = [], [], ""
+    if found.max_error is not None:
+        promises.append(f"at most {as_percent(found.max_error)} wrong")
+        notes.append(f"It holds among the accepted rows, with {CONFIDENCE:.0%} confidence.")
     if error and (right := quality.metrics.get(judge.right_share)):
         # From the figure as it is written, so that the two add up.
         wrong = percent(1 - float(written(judge.right_share, right).value))
         among_accepted = written("accepted_error", error).value
-        promise.append(f"Here {among_accepted} of them were wrong, against {wrong} of all rows.")
-    promise += [judge.wrong_means] if judge.wrong_means else []
+        notes.append(
+            f"Here {among_accepted} of the accepted were wrong, against {wrong} of all rows."
+        )
+        notes += [judge.wrong_means] if judge.wrong_means else []
+    is_broken = found.is_broken
+    for label, limit in (settings.max_miss or {}).items():
+        promises.append(f"at most {as_percent(limit)} of {label} missed")
+        if missed := quality.metrics.get(f"missed:{label}"):
+            notes.append(f"At most {percent(missed.value)} of {label} was missed here.")
+            is_broken |= missed.low > limit
+    if settings.max_width or (judge.intervals and not promises):
+        promises.append(f"{as_percent(settings.coverage)} of accepted intervals hold the target")
+        if covered := quality.metrics.get("accepted_coverage"):
+            notes.append(f"It holds on average. Here {percent(covered.value)} held it.")
+            is_broken |= covered.high < settings.coverage
     price = [f"Expect {deferred.low} to {deferred.high} on other rows like these."]
     price += ["A person or a larger model must answer them."] if found.deferred.value else []
-    if found.max_error != settings.max_error:
-        promise.append(f"The calibration rows cannot support {limit_text(settings.max_error)}.")
+    if found.max_error is not None and found.max_error != settings.max_error:
+        notes.append(f"The calibration rows cannot support {as_percent(settings.max_error or 0)}.")
         price += ["A looser limit would defer fewer."] if found.deferred.value else []
+    promise = ", and ".join(promises) or "unfamiliar rows are deferred"
     facts = (
-        Fact("Promise", f"At most {limit_text(found.max_error)} wrong", " ".join(promise)),
+        Fact("Promise", promise[0].upper() + promise[1:], " ".join(notes)),
         Fact("Deferred", f"{deferred.value} of the rows", " ".join(price)),
     )
-    caution = ""
-    if error and error.low > found.max_error:
+    if is_broken:
         caution = (
             "These rows break the promise by more than chance explains, so the calibration rows "
             "are probably unlike them. Calibrate on rows like these."
         )
-    is_default = found.measure == next(iter(quality.measures), "")
-    measure = [] if is_default else ["--measure", found.measure.replace("_", "-")]
-    return _Terms(facts, [*measure, "--max-error", str(found.max_error)], caution)
+    return _Terms(facts, _limit_flags(replace(settings, max_error=found.max_error), judge), caution)
 
 
 def _covering(quality: Quality, settings: Settings) -> _Terms:
@@ -251,7 +295,7 @@ def _covering(quality: Quality, settings: Settings) -> _Terms:
     facts = (
         Fact(
             "Promise",
-            limit_text(settings.coverage)
+            as_percent(settings.coverage)
             + (" of rows have all targets covered" if own else " of intervals hold the target"),
             "It holds on average over rows and calibrations. Here "
             f"{written('interval_coverage', covered).value} held it.",
@@ -271,52 +315,17 @@ def _covering(quality: Quality, settings: Settings) -> _Terms:
     return _Terms(facts, ["--coverage", str(settings.coverage)], caution)
 
 
-@dataclass(frozen=True)
-class Advice:
-    purpose: str
-    verdict: str
-    reason: str
-    command: str
-
-
-def advise(results: Results, recommendation: Recommendation, path: str | None = None) -> Advice:
-    """A recommendation in words. `path` locates the chosen bundle, where the caller knows it."""
-    chosen, best = recommendation.chosen, recommendation.best
-    metric = metric_title(recommendation.metric)
-    figure, best_figure = (written(recommendation.metric, c.figure).value for c in (chosen, best))
-    reason = f"{metric} {figure} at {milliseconds(chosen.mean_ms)} ms a row"
-    verdict = f"Use {_choice_name(results, chosen)}."
-    if recommendation.softmax_is_enough and recommendation.compared > 1:
-        name = _choice_name(results, replace(chosen, measure=None))
-        verdict = f"{name[0].upper()}{name[1:]} is enough."
-    if recommendation.compared == 1:
-        reason += ". There was no other choice to compare it with."
-    elif figure == best_figure:
-        reason += f". None of the {recommendation.compared} choices does better."
-    else:
-        reason += (
-            f". A paired test cannot tell it from the best of {recommendation.compared} choices, "
-            f"{best_figure} for {_choice_name(results, best)}."
-        )
-    words = ["-b", path or chosen.bundle, *chosen.options, "--device", recommendation.device]
-    purpose = _PURPOSES.get(recommendation.purpose, recommendation.purpose)
-    if recommendation.purpose == "probabilities":
-        purpose = JUDGES[results.runs[0].task].nll_judges
-    return Advice(
-        purpose,
-        verdict,
-        reason,
-        f"edgeuq score INPUT {shlex.join(words)}",
+def _with_sets(quality: Quality, settings: Settings) -> _Terms:
+    covered, size = (
+        written(name, quality.metrics[name]).value for name in ("coverage", "set_size")
     )
-
-
-def _choice_name(results: Results, choice: Choice) -> str:
-    name = f"calibrated {choice.name}" if choice.calibrated else choice.name
-    name = f"raw {name}" if "--raw" in choice.options else name
-    if choice.measure:
-        name += f" with {choice.measure.replace('_', '-')}"
-    several = len({run.bundle for run in results.runs}) > 1
-    return f"{name} from {choice.bundle}" if several else name
+    facts = (
+        Fact(
+            "Promise", f"A coverage of {as_percent(settings.coverage)}", f"Here it was {covered}."
+        ),
+        Fact("Mean set size", size, "Every row gets a set, and none is deferred."),
+    )
+    return _Terms(facts, ["--coverage", str(settings.coverage)], "")
 
 
 def next_steps(results: Results) -> Iterator[str]:
@@ -324,10 +333,34 @@ def next_steps(results: Results) -> Iterator[str]:
     methods = [method for run in results.runs for method in run.methods]
     if not (results.data and results.data.labelled):
         yield "To measure the quality of the predictions, give a data file with labels."
-    picked = [each.method.raw for each in picks(results).values() if each.method.calibrated]
-    if picked and all(raw and "novelty" in raw.measures for raw in picked):
+    if len({bool(each.calibrated) for each in methods if each.raw}) > 1:
+        yield "Only the calibrated methods could be advised. Calibrate the others to compare them."
+    chosen = pick(results).method
+    has_novelty = chosen.calibrated and "novelty" in chosen.calibrated.measures
+    if has_novelty and not results.settings.max_novelty:
         yield "To defer unfamiliar rows too, add `--max-novelty 0.99` to `edgeuq score`."
     if results.ood and not any(m.raw and "novelty" in m.raw.measures for m in methods):
         yield "`edgeuq fit novelty` adds a measure that is made for finding novel input."
-    elif results.recommendations and not results.ood:
+    elif results.data and results.data.labelled and not results.ood:
         yield "To compare ways of finding novel input, add `--ood FILE` to `edgeuq bench`."
+
+
+def only_the_policy(results: Results) -> Results:
+    """Without the other methods, and with no other measure that could be advised."""
+
+    def narrowed(method: MethodResult) -> MethodResult:
+        quality = method.calibrated or Quality()
+        measures = {
+            name: replace(each, metrics={n: f for n, f in each.metrics.items() if n != "accepted"})
+            for name, each in quality.measures.items()
+            if name != method.policy_measure
+        }
+        return replace(method, calibrated=replace(quality, measures=quality.measures | measures))
+
+    runs = (
+        replace(
+            run, methods=tuple(narrowed(m) for m in run.methods if m.policy_measure is not None)
+        )
+        for run in results.runs
+    )
+    return replace(results, runs=tuple(runs))

@@ -10,9 +10,11 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
-from edgeuq.bench.formatting import EQUALS, distinct_measures, metric_title, written
+from edgeuq.bench.advice import Pick
+from edgeuq.bench.formatting import EQUALS, distinct_measures, metric_title, percent, written
 from edgeuq.bench.results import Estimate, MethodResult, Point, Quality
 from edgeuq.bench.tables import Runs, default_quality, named_qualities, qualities
+from edgeuq.uncertainty.evidence import as_percent
 
 # Okabe and Ito's colours, which stay apart for colour-blind readers, and then three more.
 _COLOURS = (
@@ -28,7 +30,8 @@ _MARKERS = {
 }
 _LINE = "\N{BOX DRAWINGS HEAVY HORIZONTAL}"
 DOT = "\N{BLACK CIRCLE}"
-INK, _FAINT = "#57606a", "#e6e9ec"
+_DASHES = "\N{BOX DRAWINGS HEAVY DOUBLE DASH HORIZONTAL}"
+INK, _FAINT, _CHOSEN = "#57606a", "#e6e9ec", "#222222"
 _HEIGHT = 2.8  # inches
 FEWEST_IN_A_BIN = 20  # the accuracy of fewer rows is mostly noise
 _TRADE_OFFS = ("accuracy", "nll", "ece", "rmse")
@@ -110,6 +113,37 @@ def risk_coverage_charts(runs: Runs) -> Iterator[Chart]:
     for title, quality in judged:
         if any("risk_coverage" in measure.curves for measure in quality.measures.values()):
             yield _risk_coverage(title, quality, measures, top)
+
+
+def promise_charts(picked: Sequence[Pick]) -> Iterator[Chart]:
+    """Error against the share accepted, with the limit and the point that keeps it."""
+    for each in picked:
+        found, quality = each.deferring, each.method.calibrated
+        if not (found and found.max_error and found.accepted_error and quality):
+            continue
+        curve = quality.measures[found.measure].curves.get("risk_coverage", ())
+        points = [point for point in curve if point.rows >= FEWEST_IN_A_BIN] or curve
+        x, y = [point.x for point in points], [point.y for point in points]
+        accepted, error = 1 - found.deferred.value, found.accepted_error
+        axes, (line, limit) = new_axes("rows accepted", "errors among them"), _COLOURS[:2]
+        axes.plot(x, y, color=line, linewidth=2)
+        axes.axhline(found.max_error, color=limit, linewidth=1.4, linestyle="--")
+        axes.plot(
+            [accepted] * 2, [error.low, error.high], color=_CHOSEN, linewidth=1.2, clip_on=False
+        )
+        axes.plot(accepted, error.value, "o", color=_CHOSEN, markersize=8, clip_on=False)
+        top = 1.2 * max(found.max_error, error.high, *y[-1:])
+        axes.set(xlim=(0, 1), ylim=(-0.04 * top, top))
+        for axis in (axes.xaxis, axes.yaxis):
+            axis.set_major_formatter(PercentFormatter(1))
+        legend = [
+            Key(line, _LINE, "the most certain rows first"),
+            Key(limit, _DASHES, f"the limit, {as_percent(found.max_error)}"),
+            Key(
+                _CHOSEN, DOT, f"chosen: {percent(accepted)} accepted, {percent(error.value)} wrong"
+            ),
+        ]
+        yield Chart("What the promise costs", as_svg(axes), legend)
 
 
 def latency_chart(runs: Runs) -> Chart:

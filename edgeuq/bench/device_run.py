@@ -1,27 +1,27 @@
 """Everything that is measured for one bundle on one device."""
 
 import gc
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from edgeuq.bench.advice import Candidate
 from edgeuq.bench.footprint import Workload, folder_of, measure_footprint
 from edgeuq.bench.formatting import metric_title
 from edgeuq.bench.latency import measure_latency, timing_sample
 from edgeuq.bench.placement import heavy_nodes_on_cpu
 from edgeuq.bench.quality import measure_quality
-from edgeuq.bench.results import Choice, ExitCount, Latency, MethodResult, Run, Settings
+from edgeuq.bench.results import ExitCount, Latency, MethodResult, Run, Settings
 from edgeuq.bench.tasks import JUDGES
 from edgeuq.bench.tasks.judge import Judgement
 from edgeuq.bench.variants import deciding, make_variants
 from edgeuq.bundle import Bundle
-from edgeuq.runtime.devices.discovery import Device
+from edgeuq.errors import holding_warnings
 from edgeuq.runtime.engine import Engine
-from edgeuq.runtime.fitted_parts import rows_seen_in_fitting
+from edgeuq.runtime.fitted_parts import calibration_key, rows_seen_in_fitting
 from edgeuq.runtime.inputs import ShowStep
 from edgeuq.runtime.loader import LoadOptions, open_engine
+from edgeuq.runtime.policy import LIMITS, rules_for
 from edgeuq.tables import Rows
 from edgeuq.tasks.task import warn_if_near_chance
 from edgeuq.uncertainty.exits import EXIT
@@ -56,7 +56,7 @@ class _Measured:
 
 def run_on_device(
     entrant: Entrant, device_name: str, settings: Settings, on_progress: ShowStep
-) -> tuple[Run, list[Candidate]]:
+) -> Run:
     bundle, sample = entrant.bundle, timing_sample(entrant.data)
     on_progress("loading", None)
     loading = LoadOptions(device_name, settings.threads, settings.max_batch_tokens)
@@ -87,6 +87,7 @@ def run_on_device(
                 footprint=footprint,
                 raw=each.raw.quality if each.raw else None,
                 calibrated=each.calibrated.quality if each.calibrated else None,
+                policy_measure=_policy_measure(bundle, each.sampling, settings),
             )
         )
     is_judged = measured[0].raw is not None
@@ -94,13 +95,14 @@ def run_on_device(
     if measured[0].raw and (figure := measured[0].raw.quality.metrics.get(metric)):
         title = f"{metric_title(metric)} of {entrant.name}"
         warn_if_near_chance(title, figure.value, bundle.manifest.labels)
-    run = Run(
+    return Run(
         bundle=entrant.name,
         weights_id=bundle.weights_id,
         precision=bundle.manifest.precision,
         task=bundle.manifest.task.name,
         device=str(device),
         provider=device.provider.name,  # a session that does not get it refuses to open
+        has_policy=bundle.manifest.policy is not None,
         truncated=truncated[0],
         ood_truncated=truncated[1],
         rows_seen_in_fitting=rows_seen_in_fitting(bundle, entrant.data.inputs) if is_judged else 0,
@@ -108,7 +110,18 @@ def run_on_device(
         methods=tuple(methods),
         exits=exits,
     )
-    return run, [found for each in measured for found in _candidates(entrant.name, device, each)]
+
+
+def _policy_measure(bundle: Bundle, sampling: Sampling, settings: Settings) -> str | None:
+    if (policy := bundle.manifest.policy) is None:
+        return None
+    with holding_warnings():
+        rules = rules_for(bundle, {})
+    is_same = calibration_key(bundle, sampling) == calibration_key(bundle, rules.sampling)
+    is_same &= all(getattr(policy, n) == getattr(settings, n) for n in LIMITS if n != "coverage")
+    return (
+        (rules.measure or "") if is_same and policy.coverage in (None, settings.coverage) else None
+    )
 
 
 def _count_truncated(engine: Engine, dataset: Rows | None) -> int:
@@ -133,7 +146,7 @@ def _measure(
         plans = {(variant.name, False): variant.raw for variant in variants}
         plans |= {(v.name, True): deciding(v, settings) for v in variants if v.default.calibrated}
         found = measure_quality(
-            list(plans.values()), entrant.data, entrant.ood, settings.max_error, on_progress
+            list(plans.values()), entrant.data, entrant.ood, settings, on_progress
         )
         judged = dict(zip(plans, found, strict=True))
     on_progress("timing", None)
@@ -165,24 +178,3 @@ def _count_exits(staged: Engine, sample: Rows, on_progress: ShowStep) -> tuple[E
         taken += draws.views[EXIT].tolist()
     depths = (*(each.block for each in manifest.early_exit.exits), manifest.full_depth)
     return tuple(ExitCount(exit=depth, rows=taken.count(depth)) for depth in depths)
-
-
-def _candidates(bundle: str, device: Device, measured: _Measured) -> Iterator[Candidate]:
-    """What needs the fewest flags comes first: calibrated, and with the default measure."""
-    encoder = f"{bundle} in stages" if measured.sampling.early_exit else bundle
-    for judgement in filter(None, (measured.calibrated, measured.raw)):
-        calibrated = judgement is measured.calibrated
-        raw = ("--raw",) if measured.calibrated and not calibrated else ()
-        for (metric, measure), resampled in judgement.resampled.items():
-            chooses = ("--measure", measure.replace("_", "-")) if measure else ()
-            choice = Choice(
-                bundle=bundle,
-                name=measured.name,
-                method=measured.sampling.method,
-                calibrated=calibrated,
-                measure=measure,
-                options=(*measured.options, *chooses, *raw),
-                figure=resampled.estimate(),
-                mean_ms=measured.latency.mean_ms,
-            )
-            yield Candidate(choice, str(device), metric, resampled, encoder, measured.draws)

@@ -51,11 +51,6 @@ def percent(share: float) -> str:
     return "<0.1%" if 0 < share < 0.0005 else f"{share:.1%}"
 
 
-def limit_text(level: float) -> str:
-    """A level that a user types, which must not be rounded."""
-    return f"{100 * level:g}%"
-
-
 def milliseconds(value: float) -> str:
     """About three significant digits, and never an exponent."""
     return f"{value:,.{0 if value >= 100 else 1 if value >= 10 else 2 if value >= 1 else 3}f}"

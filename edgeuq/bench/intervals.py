@@ -1,7 +1,7 @@
-"""95% intervals, and the paired test that tells choices apart."""
+"""95% intervals."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import pairwise
 from statistics import NormalDist
@@ -98,21 +98,3 @@ def within_noise(
     """A share, give or take the `error` that a resample of the rows seldom exceeds."""
     radius = float(np.quantile(bootstrap(error, rows, groups=groups)["error"].replicates, LEVEL))
     return Estimate(value, max(value - radius, 0.0), min(value + radius, 1.0))
-
-
-def could_be_best(losses: Sequence[Resampled], margin: float) -> list[bool]:
-    """For each loss, whether no other is shown to be lower by more than `margin`.
-
-    This is multiple comparison with the best (Hsu 1984), by the paired bootstrap. Each loss is
-    tested against its most convincing rival, with the critical value of that maximum, so the
-    true best is kept 95% of the time however many rivals there are.
-    """
-    values = np.array([loss.value for loss in losses])
-    noise = np.array([loss.replicates - loss.replicates.mean() for loss in losses])
-    kept = []
-    for value, own_noise in zip(values, noise, strict=True):
-        differences = own_noise - noise
-        spread = np.maximum(differences.std(axis=1), 1e-12)
-        critical = np.quantile((differences / spread[:, None]).max(axis=0), LEVEL)
-        kept.append(bool(((value - values - margin) / spread).max() <= critical))
-    return kept

@@ -2,14 +2,14 @@
 
 import os
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib import resources
 from pathlib import Path
 from typing import Any
 
 from edgeuq.atomic import atomic_file, refuse_to_overwrite
 from edgeuq.bench import formatting, tables
-from edgeuq.bench.advice import Action, Advice, actions, advise, next_steps, picks
+from edgeuq.bench.advice import Action, action, next_steps, pick
 from edgeuq.bench.results import FilePath, Results, Run, Settings, read_results
 from edgeuq.errors import EdgeuqError, needs_extra, warn
 from edgeuq.version import VERSION
@@ -69,20 +69,17 @@ def _section(sources: Sequence[_MarkedResults]) -> dict[str, Any]:
     benches = [source.results for source in sources]
     runs = {title: run for source in sources for title, run in source.runs().items()}
     judged = tables.distinct_in_quality(runs)
-    by_levels: dict[Settings, dict[str, Run]] = {}
-    advice: dict[str, list[Advice]] = {}
+    by_levels: list[tuple[Settings, dict[str, Run]]] = []
     places: dict[Action, list[str]] = {}
     for source in sources:
-        for device, found in actions(source.results).items():
-            places.setdefault(found, []).append(f"{device}{source.mark}")
-        settings = source.results.settings
-        levels = Settings(coverage=settings.coverage, max_error=settings.max_error)
-        by_levels.setdefault(levels, {}).update(source.runs())
-        for each in source.results.recommendations:
-            place = f"{each.device}{source.mark}: {source.results.machine.processor}"
-            advice.setdefault(place, []).append(advise(source.results, each))
-    picked = [pick for each in benches for pick in picks(each).values()]
-    at_levels = {levels: tables.distinct_in_quality(alike) for levels, alike in by_levels.items()}
+        place = f"{source.results.machine.processor}{source.mark}"
+        places.setdefault(action(source.results), []).append(place)
+        levels = replace(source.results.settings, threads=None, max_batch_tokens=None)
+        if levels not in (known := [each for each, _ in by_levels]):
+            by_levels.append((levels, {}))
+        by_levels[[*known, levels].index(levels)][1].update(source.runs())
+    picked = list(map(pick, benches))
+    at_levels = [(levels, tables.distinct_in_quality(alike)) for levels, alike in by_levels]
     steps = [list(next_steps(each)) for each in benches]
     return {
         "bundles": list(dict.fromkeys(run.bundle for run in runs.values())),
@@ -91,7 +88,7 @@ def _section(sources: Sequence[_MarkedResults]) -> dict[str, Any]:
         "cautions": list(dict.fromkeys(text for b in benches for text in formatting.cautions(b))),
         "remarks": list(dict.fromkeys(text for b in benches for text in formatting.remarks(b))),
         "actions": places,
-        "advice": advice,
+        "promise_charts": list(charts.promise_charts(picked[:1])),
         "steps": [step for step in steps[0] if all(step in others for others in steps)],
         "quality": tables.task_table(judged, "predictions", benches[0].settings, wide=True),
         "prediction_charts": [
@@ -102,10 +99,10 @@ def _section(sources: Sequence[_MarkedResults]) -> dict[str, Any]:
         "measures": tables.measure_table(judged),
         "holdout": tables.holdout_table(judged),
         **{
-            section: [tables.task_table(each, section, at) for at, each in at_levels.items()]
+            section: [tables.task_table(each, section, at) for at, each in at_levels]
             for section in ("sets", "intervals")
         },
-        "deferral": [tables.deferral_table(each, at, picked) for at, each in at_levels.items()],
+        "deferral": [tables.deferral_table(each, at, picked) for at, each in at_levels],
         "labels": tables.label_table(judged),
         "latency": tables.latency_table(runs),
         "exits": tables.exit_table(runs),

@@ -1,4 +1,4 @@
-"""The bench: every bundle on every device, and then the recommendation."""
+"""The bench: every bundle on every device, and then the advice."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -8,14 +8,14 @@ from pathlib import Path
 from typing import Any
 
 from edgeuq.atomic import refuse_to_overwrite
-from edgeuq.bench.advice import Candidate, recommend
+from edgeuq.bench.advice import recommendations
 from edgeuq.bench.datasets import describe_dataset, generate_dataset, read_dataset
 from edgeuq.bench.device_run import Entrant, run_on_device
 from edgeuq.bench.formatting import cautions
 from edgeuq.bench.machine import describe_machine
 from edgeuq.bench.results import FilePath, Results, Run, Settings, write_results
 from edgeuq.bench.variants import BASELINE
-from edgeuq.bundle import Bundle, open_bundle
+from edgeuq.bundle import Bundle, Policy, open_bundle
 from edgeuq.errors import OptionError, RowError, warn
 from edgeuq.runtime.devices.discovery import find_device
 from edgeuq.runtime.early_exit import STAGED_METHODS
@@ -27,10 +27,15 @@ from edgeuq.runtime.inputs import (
     name_of_rows,
     with_groups,
 )
+from edgeuq.runtime.loader import working_devices
+from edgeuq.runtime.policy import LIMITS, Asked, as_policy, asked_among, policy_for
 from edgeuq.spelling import option
 from edgeuq.tables import ReadOptions
-from edgeuq.uncertainty.options import check_share
+from edgeuq.uncertainty.calibration import CalibrationOptions
+from edgeuq.uncertainty.options import MissLimits, ScoreOptions, WidthLimits
 from edgeuq.uncertainty.samplers import Sampling
+
+_USUAL_COVERAGE, _USUAL_ERROR = 0.95, 0.05
 
 
 def bench(
@@ -40,14 +45,18 @@ def bench(
     ood: GivenRows | None = None,
     groups: GivenGroups = None,
     output: FilePath | None = None,
-    device: str | Sequence[str] = "auto",
+    device: str | Sequence[str] = (),
     method: str | Sequence[str] = (),
-    k: int | Sequence[int] = 20,
-    seed: int = 0,
+    k: int | Sequence[int] | None = None,
+    seed: int | None = None,
     dropout_rate: float | None = None,
     early_exit: bool | None = None,
-    coverage: float = 0.95,
-    max_error: float = 0.05,
+    coverage: float | None = None,
+    max_error: float | None = None,
+    max_miss: MissLimits | None = None,
+    max_novelty: float | None = None,
+    max_width: WidthLimits | None = None,
+    policy: bool = True,
     threads: int | None = None,
     max_batch_tokens: int | None = None,
     reading: ReadOptions | None = None,
@@ -57,13 +66,14 @@ def bench(
 
     Without labels in `data`, or without `data`, only latency is measured. Without `method`,
     all of each bundle's are; softmax always is, as the baseline. Early exit is measured wherever
-    it is fitted; `early_exit` can insist on it, or leave it out.
+    it is fitted; `early_exit` can insist on it, or leave it out. Without `device`, every one that
+    works is tried. Other options that are left out come from the first policy among the bundles.
+    Without one, `coverage` is 0.95, and without any limit, `max_error` is 0.05.
     """
+    asked = asked_among(locals() | {"method": None, "k": None})
     target = None if output is None else Path(output)
     if ood is not None and data is None:
         raise OptionError(f"{option('--ood')} needs ordinary rows to compare with. Give DATA too.")
-    check_share("--coverage", coverage)
-    check_share("--max-error", max_error)
     opened = open_bundles(_several(bundle))
     for each in opened.values():
         each.hold()  # now, since the last one's turn may be hours away
@@ -71,22 +81,27 @@ def bench(
     if target and (target.is_dir() or not target.absolute().parent.is_dir()):
         raise OptionError(f"Cannot write {target}. Name a file in a folder that exists.")
     device_names = _distinct_devices(_several(device))
-    samplings = _samplings(opened, _several(method), _several(k), seed, dropout_rate)
+    stored = next(
+        (own for each in opened.values() if (own := policy_for(each.manifest, asked))), None
+    )
+    settings = _settings(stored, asked, threads, max_batch_tokens)
+    for each in opened.values():
+        limits = {"coverage": settings.coverage, **settings.other_limits}
+        each.manifest.task.check_scoring(ScoreOptions(**limits))
+    usual = replace(
+        stored or Policy(), **{n: asked[n] for n in ("seed", "dropout_rate") if n in asked}
+    )
+    ks = _several(() if k is None else k) or [usual.k]
+    samplings = _samplings(opened, _several(method), ks, usual.seed, usual.dropout_rate)
     if early_exit is not False:
         _add_early_exit(samplings, opened, required=bool(early_exit))
     entrants = _entrants(opened, samplings, data, ood, *with_groups(reading, groups))
-    settings = Settings(
-        threads=threads, max_batch_tokens=max_batch_tokens, coverage=coverage, max_error=max_error
-    )
 
     runs: list[Run] = []
-    candidates: list[Candidate] = []
     for entrant in entrants:
-        for name in device_names:
-            show = partial(_show_step, on_progress, entrant.name)
-            run, found = run_on_device(entrant, name, settings, show)
-            runs.append(run)
-            candidates += found
+        show = partial(_show_step, on_progress, entrant.name)
+        for name in device_names or working_devices(entrant.bundle):
+            runs.append(run_on_device(entrant, name, settings, show))
     on_progress("", None)
     results = Results(
         created=datetime.now(timezone.utc).isoformat(timespec="seconds"),
@@ -95,13 +110,28 @@ def bench(
         data=describe_dataset(entrants[0].data) if data is not None else None,
         ood=describe_dataset(entrants[0].ood) if entrants[0].ood else None,
         runs=tuple(runs),
-        recommendations=tuple(recommend(candidates)),
     )
+    results = replace(results, recommendations=recommendations(results))
     if target:
         write_results(results, target)
     for caution in cautions(results):
         warn(caution)
     return results
+
+
+def _settings(
+    stored: Policy | None, asked: Asked, threads: int | None, max_batch_tokens: int | None
+) -> Settings:
+    limits = {name: asked.get(name, getattr(stored or Policy(), name)) for name in LIMITS}
+    if stored is None and not any(limits[name] for name in LIMITS if name != "coverage"):
+        limits["max_error"] = asked.get("max_error", _USUAL_ERROR)
+    limits["coverage"] = _USUAL_COVERAGE if limits["coverage"] is None else limits["coverage"]
+    checked = as_policy(ScoreOptions(**limits), CalibrationOptions())
+    return Settings(
+        threads=threads,
+        max_batch_tokens=max_batch_tokens,
+        **{name: getattr(checked, name) for name in LIMITS},
+    )
 
 
 def open_bundles(paths: Sequence[FilePath]) -> dict[str, Bundle]:
@@ -129,7 +159,7 @@ def _distinct_devices(names: Sequence[str]) -> list[str]:
         raise OptionError(
             f"{option('--device', 'auto')} may be one of the other devices. Name each, such as cpu."
         )
-    return distinct or ["auto"]
+    return distinct
 
 
 def _samplings(

@@ -10,8 +10,8 @@ import numpy as np
 
 from edgeuq.arrays import Array
 from edgeuq.bench.datasets import piece_size
-from edgeuq.bench.intervals import Resampled, bootstrap
-from edgeuq.bench.results import Estimate, MeasureQuality, Quality
+from edgeuq.bench.intervals import Resampled, bootstrap, share
+from edgeuq.bench.results import Estimate, MeasureQuality, Quality, Settings
 from edgeuq.bench.tasks import JUDGES
 from edgeuq.bench.tasks.judge import Judgement, Outcomes, PerRow, Reduce, deferral_figures
 from edgeuq.errors import OptionError
@@ -23,8 +23,9 @@ from edgeuq.tables.rows import row_hashes
 from edgeuq.tasks import TASK_OF_KIND
 from edgeuq.tasks.task import Task, kinds_of, read_open_truth
 from edgeuq.uncertainty import metrics
-from edgeuq.uncertainty.evidence import Groups
+from edgeuq.uncertainty.evidence import Groups, among
 from edgeuq.uncertainty.groups import copies_among, find_groups
+from edgeuq.uncertainty.limits import UNCERTAIN
 from edgeuq.uncertainty.scores import Scores
 
 
@@ -32,7 +33,7 @@ def measure_quality(
     plans: Sequence[ScorePlan],
     data: Rows,
     ood: Rows | None,
-    max_error: float,
+    settings: Settings,
     on_progress: ShowStep,
 ) -> list[Judgement]:
     manifest = plans[0].engine.bundle.manifest
@@ -54,7 +55,7 @@ def measure_quality(
         judgement = Judgement(Quality())
         if data.truth is not None:
             judgement = task.judge(outcomes, data.truth, manifest.labels, False)
-            judgement = _with_limits(judgement, outcomes, plans[at], max_error)
+            judgement = _with_limits(judgement, outcomes, plans[at], data.truth, settings)
         judgements.append(_with_ood(judgement, outcomes, novel[at]) if novel else judgement)
     return judgements
 
@@ -69,16 +70,29 @@ def _with_groups(first: Outcomes, data: Rows, task: Task) -> Outcomes:
 
 
 def _with_limits(
-    judgement: Judgement, outcomes: Outcomes, plan: ScorePlan, max_error: float
+    judgement: Judgement, outcomes: Outcomes, plan: ScorePlan, truth: Array, settings: Settings
 ) -> Judgement:
-    if judgement.wrong is None:
+    has_all = all(getattr(plan.options, name) for name in settings.other_limits)
+    if judgement.wrong is None or not has_all:
         return judgement
-    measures = dict(judgement.quality.measures)
-    for name, limit in error_limits(plan, max_error).items():
-        figures = measures[name].metrics | limit.figures(outcomes, name, judgement.wrong)
-        measures[name] = dataclasses.replace(measures[name], metrics=figures)
-    quality = dataclasses.replace(judgement.quality, measures=measures)
-    return dataclasses.replace(judgement, quality=quality)
+    measures, figures = dict(judgement.quality.measures), dict(judgement.quality.metrics)
+    limits = {} if settings.max_error is None else error_limits(plan, settings.max_error)
+    for name, limit in limits.items():
+        own = measures[name].metrics | limit.figures(outcomes, name, judgement.wrong)
+        measures[name] = replace(measures[name], metrics=own)
+    # Before any limit on errors defers more, so that it bounds the misses of every measure.
+    is_kept, predicted = outcomes.answers["kept_by_others"], outcomes.answers["predicted"]
+    for name, label in zip(
+        settings.max_miss or (), plan.deferral.miss_limits if plan.deferral else (), strict=True
+    ):
+        has, is_given = (e[:, label] if e.ndim > 1 else e == label for e in (truth, predicted))
+        if has.any():
+            figures[f"missed:{name}"] = share(
+                (is_kept & ~is_given)[has], among(outcomes.groups, has)
+            )
+    return replace(
+        judgement, quality=replace(judgement.quality, metrics=figures, measures=measures)
+    )
 
 
 def _with_ood(judgement: Judgement, known: Outcomes, novel: Outcomes) -> Judgement:
@@ -149,8 +163,16 @@ def _in_one_pass(
                 answers[at][-1] = reduce(scores, piece.truth) | {
                     "misfit": task.misfit(raw, piece.truth),
                     "cut": np.isin(np.arange(len(piece)), prepared.truncated_rows),
+                    "kept_by_others": _kept_by_other_limits(scores),
                 }
     return [Outcomes(_joined(m), _joined(a)) for m, a in zip(measures, answers, strict=True)]
+
+
+def _kept_by_other_limits(scores: Scores) -> Array:
+    """Than that on errors, whose reason a row has only if no other applies."""
+    if not hasattr(scores, "defer"):
+        return np.ones(len(scores), bool)
+    return np.asarray(~scores.defer | (scores.defer_reason == UNCERTAIN))
 
 
 def _rankings(scores: Scores, measures: Sequence[str]) -> PerRow:
@@ -171,7 +193,9 @@ class ErrorLimit:
     def figures(self, outcomes: Outcomes, measure: str, wrong: Array) -> dict[str, Estimate]:
         limit = Estimate(self.max_error, self.max_error, self.max_error)
         accepted = outcomes.measures[measure] <= self.uncertain_above
-        accepted &= ~(outcomes.answers["cut"] & self.defers_cut)
+        accepted &= (
+            ~(outcomes.answers["cut"] & self.defers_cut) & outcomes.answers["kept_by_others"]
+        )
         return {"max_error": limit} | deferral_figures(accepted, wrong, outcomes.groups)
 
 

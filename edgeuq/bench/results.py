@@ -6,6 +6,7 @@ Metrics, measures and curves are keyed by name, so a new method or task needs no
 import os
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from edgeuq.atomic import atomic_file
 from edgeuq.bundle.documents import NewerFormatError, decode_document, encode_document
@@ -93,6 +94,7 @@ class MethodResult:
     footprint: Footprint | None
     raw: Quality | None = None
     calibrated: Quality | None = None
+    policy_measure: str | None = None  # where this and the limits are the bundle's policy
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -111,6 +113,7 @@ class Run:
     task: str
     device: str
     provider: str
+    has_policy: bool = False
     truncated: int = 0
     ood_truncated: int = 0
     rows_seen_in_fitting: int = 0
@@ -121,7 +124,7 @@ class Run:
 
 @dataclass(frozen=True, kw_only=True)
 class Choice:
-    """One way to score, and its figure for one purpose."""
+    """One way to score, and what it costs beside time."""
 
     bundle: str
     name: str
@@ -167,7 +170,16 @@ class Settings:
     threads: int | None = None
     max_batch_tokens: int | None = None
     coverage: float
-    max_error: float
+    max_error: float | None
+    max_miss: dict[str, float] | None = None
+    max_novelty: float | None = None
+    max_width: float | dict[str, float] | None = None
+
+    @property
+    def other_limits(self) -> dict[str, Any]:
+        """Those that are set, but for `max_error`."""
+        names = ("max_miss", "max_novelty", "max_width")
+        return {name: limit for name in names if (limit := getattr(self, name)) is not None}
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -4,13 +4,12 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from edgeuq.bench.advice import Deferring, Pick, deferring_by
+from edgeuq.bench.advice import Pick, deferrals
 from edgeuq.bench.formatting import (
     EQUALS,
     Written,
     distinct_measures,
     exit_title,
-    limit_text,
     metric_title,
     milliseconds,
     percent,
@@ -20,6 +19,7 @@ from edgeuq.bench.formatting import (
 from edgeuq.bench.results import Estimate, MethodResult, Quality, Run, Settings
 from edgeuq.bench.tasks import JUDGES
 from edgeuq.bench.tasks.judge import MetricTable
+from edgeuq.uncertainty.evidence import as_percent
 
 Cell = str | Written
 Row = Sequence[Cell]
@@ -89,25 +89,27 @@ def deferral_table(runs: Runs, settings: Settings, picked: Iterable[Pick]) -> Fi
     """Each calibrated method by its default measure, and by the one that an action names."""
     named = [(p.run.bundle, p.method.name, p.deferring.measure) for p in picked if p.deferring]
 
-    def row(name: str, found: Deferring) -> Row:
-        deferred, error = written("deferred", found.deferred), found.accepted_error
-        return [name, limit_text(found.max_error), deferred, _cell("accepted_error", error)]
-
     def rows(run: Run) -> Iterator[Row]:
         for method in run.methods:
-            if (quality := method.calibrated) is None:
-                continue
-            for at, measure in enumerate(quality.measures):
-                is_wanted = not at or (run.bundle, method.name, measure) in named
-                if is_wanted and (found := deferring_by(quality, measure)):
-                    by = f" by {measure.replace('_', '-')}" if at else ""
-                    yield row(method.name + by, found)
+            quality = method.calibrated or Quality()
+            for found in deferrals(quality, settings):
+                is_default = found.measure in ("", next(iter(quality.measures), ""))
+                if is_default or (run.bundle, method.name, found.measure) in named:
+                    yield [
+                        method.name + f" by {found.measure.replace('_', '-')}" * (not is_default),
+                        as_percent(found.max_error) if found.max_error else _MISSING,
+                        written("deferred", found.deferred),
+                        _cell("accepted_error", found.accepted_error),
+                    ]
 
     groups = {title: found for title, run in runs.items() if (found := list(rows(run)))}
-    note = (
-        f"With `--max-error {settings.max_error:g}`, or the nearest limit that a method's "
-        "calibration supports. Rows are ranked by the default measure, unless one is named."
-    )
+    note = "With the limits that were given."
+    if settings.max_error is not None:
+        note = (
+            f"With `--max-error {settings.max_error:g}`, or the nearest limit that a method's "
+            f"calibration supports{', and the other limits' * bool(settings.other_limits)}. Rows "
+            "are ranked by the default measure, unless one is named."
+        )
     header = ["", "limit", "deferred", "error of the rest"]
     return FigureTable("Deferral", note, header, groups) if groups else None
 

@@ -1,7 +1,8 @@
 """The ways of scoring that a bench compares on one bundle and device."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 from edgeuq.bench.results import Settings
 from edgeuq.bench.tasks import JUDGES
@@ -55,21 +56,21 @@ def make_variants(
 
 def deciding(variant: Variant, settings: Settings) -> ScorePlan:
     """The calibrated plan, with each decision that its calibration rows can support."""
+    plan = variant.default
 
-    def plan(coverage: float | None, max_error: float | None) -> ScorePlan:
-        options = ScoreOptions(variant.sampling, coverage=coverage, max_error=max_error)
-        return make_plan(variant.default.engine, options)
-
-    def refusal(coverage: float | None, max_error: float | None) -> EdgeuqError | None:
+    def refusal(**more: Any) -> EdgeuqError | None:
+        nonlocal plan
         try:
-            plan(coverage, max_error)
+            plan = make_plan(plan.engine, replace(plan.options, **more))
         except EdgeuqError as error:
             return error
         return None
 
-    if why_not_cover := refusal(settings.coverage, None):
-        what = JUDGES[variant.default.bundle.manifest.task.name].covers_with
-        warn(f"Leaving out {what} for {variant.name}. {why_not_cover}")
-    # A limit on errors that is refused needs no warning: the results give the nearest one.
-    max_error = None if refusal(None, settings.max_error) else settings.max_error
-    return plan(None if why_not_cover else settings.coverage, max_error)
+    if why_not := refusal(coverage=settings.coverage):
+        what = JUDGES[plan.bundle.manifest.task.name].covers_with
+        warn(f"Leaving out {what} for {variant.name}. {why_not}")
+    if why_not := refusal(**settings.other_limits):
+        warn(f"Leaving out the limits for {variant.name}. {why_not}")
+    else:  # a limit on errors that is refused needs no warning: the results give the nearest one
+        refusal(max_error=settings.max_error)
+    return plan

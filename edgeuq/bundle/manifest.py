@@ -124,6 +124,30 @@ class Part:
     file: str
     fitted_to: dict[str, Any]
     format_version: int = FORMAT_VERSION  # of its file
+    made: str = ""  # the day of a calibration, in UTC
+
+
+@dataclass(frozen=True, kw_only=True)
+class Policy:
+    """The options that a user settled on. Each field is the flag with the same name."""
+
+    method: str = "softmax"
+    k: int = 20
+    seed: int = 0
+    dropout_rate: float | None = None
+    early_exit: bool = False
+    measure: str | None = None
+    coverage: float | None = None
+    keep_top: bool = False
+    max_error: float | None = None
+    max_miss: dict[str, float] | None = None
+    max_novelty: float | None = None
+    max_width: float | dict[str, float] | None = None
+    top_classes: int | None = None
+    # These shape the promise too, so the next calibration starts from them.
+    calibrator: str = "auto"
+    sets: str = "lac"
+    per_class: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -145,6 +169,8 @@ class Manifest:
     heads: dict[str, Head]  # by method name
     early_exit: EarlyExit | None = None
     parts: tuple[Part, ...] = ()
+    policy: Policy | None = None
+    fastest_on: str = ""  # the device that `build` found fastest, which `auto` tries first
     self_check: str | None = None  # an .npz of inputs, with the outputs they gave at export
     source: dict[str, str] = field(default_factory=dict)
     tools: dict[str, str] = field(default_factory=dict)
@@ -234,6 +260,8 @@ def _faults(manifest: Manifest) -> Iterator[str]:
     for name, head in manifest.heads.items():
         yield from (f"the head {name!r} {fault}" for fault in _head_faults(head, manifest))
     yield from _view_faults(manifest)
+    if manifest.policy and manifest.policy.method not in manifest.heads:
+        yield "its policy names a method that it does not have"
     if manifest.early_exit:
         yield from _exit_faults(manifest.early_exit, manifest)
 

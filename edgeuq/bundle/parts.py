@@ -15,7 +15,7 @@ from edgeuq.bundle import migrate
 from edgeuq.bundle.documents import decode
 from edgeuq.bundle.manifest import Manifest, Part
 from edgeuq.bundle.reader import Bundle, BundlePath
-from edgeuq.bundle.writer import Change, check_replaceable, content_name, update_bundle
+from edgeuq.bundle.writer import Change, Check, check_replaceable, content_name, update_bundle
 from edgeuq.errors import BundleError, EdgeuqError, first_line
 
 T = TypeVar("T")
@@ -44,6 +44,7 @@ def store_parts(
     packed: Sequence[tuple[Part, bytes]],
     output: Path | None,
     force: bool,
+    check: Check,
     *,
     columns: tuple[str, ...] = (),
     files: Mapping[str, bytes] | None = None,
@@ -62,7 +63,7 @@ def store_parts(
         return dataclasses.replace(manifest, parts=(*kept, *new))
 
     contents = {part.file: content for part, content in packed} | dict(files or {})
-    return update_bundle(bundle, contents, change, output=output, force=force)
+    return update_bundle(bundle, contents, change, output=output, force=force, check=check)
 
 
 def read_part(bundle: Bundle, part: Part, fit_class: type[T]) -> T:

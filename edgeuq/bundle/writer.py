@@ -26,6 +26,7 @@ from edgeuq.spelling import option
 _HASH_DIGITS = 12
 
 Change = Callable[[Manifest], Manifest]
+Check = Callable[[Bundle], None]
 
 
 def content_name(stem: str, content: bytes, suffix: str) -> str:
@@ -75,12 +76,20 @@ def update_bundle(
     *,
     output: Path | None = None,
     force: bool = False,
+    check: Check | None = None,
 ) -> Bundle:
     """Add files named by their content, then swap the manifest; or do so in a copy at `output`.
 
     `change` is given the manifest as it stands under the lock, so two writers both take effect.
+    If the result would have a policy, `check` sees it first, and may refuse it.
     """
+
+    def look_ahead(current: Bundle) -> None:
+        if check and change(current.manifest).policy:
+            check(draft(current, files, change))
+
     if output is not None and output.resolve() != bundle.folder.resolve():
+        look_ahead(bundle)
         with staged_bundle(output, force=force) as staging:
             for name in bundle.manifest.files:
                 with (staging / name).open("wb") as stream:
@@ -94,6 +103,7 @@ def update_bundle(
         current = open_bundle(folder)
         if _exported(current) != _exported(bundle):
             raise BundleError(f"{bundle.folder} was replaced meanwhile. Run the command again.")
+        look_ahead(current)
         _remove_unlisted(folder)  # first, since the disk may need the room
         _apply(folder, current.manifest, files, change)
         return open_bundle(bundle.folder)

@@ -2,17 +2,18 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import partial
+from datetime import datetime, timezone
 from typing import Any
 
 import numpy as np
 
 from edgeuq.arrays import Array
-from edgeuq.bundle import Bundle, BundlePath, Part, open_snapshot
+from edgeuq.bundle import Bundle, BundlePath, Manifest, Part, open_snapshot
 from edgeuq.bundle.parts import check_output, pack_part, store_parts
 from edgeuq.calibration.method import MIN_ROWS_TO_TUNE, CalibratedMethod, MethodFit
 from edgeuq.calibration.passes import RepeatedDraws
 from edgeuq.calibration.replacement import refuse_slip, replaced_by, warn_of_lost_promises
+from edgeuq.calibration.request import Request, make_request
 from edgeuq.errors import RowError, warn
 from edgeuq.runtime import fitted_parts
 from edgeuq.runtime.encoded import hashes_of
@@ -32,10 +33,12 @@ from edgeuq.runtime.loader import LoadOptions, open_engine
 from edgeuq.spelling import option
 from edgeuq.tables import ReadOptions, Rows
 from edgeuq.tasks.task import warn_if_near_chance
-from edgeuq.uncertainty.calibration import Calibration, CalibrationOptions
+from edgeuq.uncertainty.calibration import Calibration
+from edgeuq.uncertainty.evidence import RISK
 from edgeuq.uncertainty.exits import DISSENT, EXIT
 from edgeuq.uncertainty.groups import are_common_inputs, copies_among, numbered
 from edgeuq.uncertainty.novelty import MIN_ROWS, Novelty
+from edgeuq.uncertainty.options import MissLimits, WidthLimits
 from edgeuq.uncertainty.samplers import Sampling
 
 
@@ -45,13 +48,22 @@ def calibrate(
     *,
     groups: GivenGroups = None,
     method: str | Sequence[str] = (),
-    k: int | Sequence[int] = 20,
-    seed: int = 0,
+    k: int | Sequence[int] | None = None,
+    seed: int | None = None,
     dropout_rate: float | None = None,
-    early_exit: bool = False,
-    calibrator: str = "auto",
-    sets: str = "lac",
-    per_class: bool = False,
+    early_exit: bool | None = None,
+    calibrator: str | None = None,
+    sets: str | None = None,
+    per_class: bool | None = None,
+    measure: str | None = None,
+    coverage: float | None = None,
+    keep_top: bool | None = None,
+    max_error: float | None = None,
+    max_miss: MissLimits | None = None,
+    max_novelty: float | None = None,
+    max_width: WidthLimits | None = None,
+    top_classes: int | None = None,
+    policy: bool = True,
     output: BundlePath = None,
     force: bool = False,
     reading: ReadOptions | None = None,
@@ -65,13 +77,33 @@ def calibrate(
     `groups` says which rows come from one recording, patient or machine. The fits go into the
     bundle, or into a copy at `output`. Each replaces an earlier one for the same sampling options,
     of which `early_exit` is one.
+
+    With a limit or a `coverage`, the options of `Predictor.score` become the bundle's policy, for
+    one method. Any that is left out comes from an earlier policy, which `policy=False` drops.
+    Nothing is stored if the rows do not support the policy.
     """
-    opened, options = open_snapshot(bundle), CalibrationOptions(calibrator, sets, per_class)
-    opened.manifest.task.check_calibration(options)
+    opened = open_snapshot(bundle)
+    request = make_request(opened.manifest, locals())
+    loading = LoadOptions(device, threads, max_batch_tokens)
+    return carry_out(request, data, opened, groups, output, force, reading, loading, on_progress)
+
+
+def carry_out(
+    request: Request,
+    data: GivenRows,
+    opened: Bundle,
+    groups: GivenGroups,
+    output: BundlePath,
+    force: bool,
+    reading: ReadOptions | None,
+    loading: LoadOptions,
+    on_progress: ShowStep,
+    risk: float = RISK,
+) -> list[CalibratedMethod]:
+    options, early_exit = request.options, request.sampling.early_exit
     target = check_output(opened, output, force)
-    engine = open_engine(opened, LoadOptions(device, threads, max_batch_tokens, early_exit))
-    names = [method] if isinstance(method, str) else method or engine.methods
-    methods = _methods(engine, names, k if isinstance(k, Sequence) else [k], seed, dropout_rate)
+    engine = open_engine(opened, loading._replace(early_exit=early_exit))
+    methods = _methods(engine, request)
     rows, hashes, is_common = _read(data, groups, opened, reading)
     assert rows.truth is not None and rows.unknown is not None
     novelty = read_exit_novelty(opened) if early_exit else fitted_parts.read_novelty(opened)
@@ -113,7 +145,7 @@ def calibrate(
     new, reports = {}, []
     for sampling, fit in fits.items():
         calibration, report = fit.finish(novelty_file)
-        new[sampling] = replace(calibration, common_inputs=is_common)
+        new[sampling] = replace(calibration, common_inputs=is_common, risk=risk)
         key = fitted_parts.calibration_key(opened, sampling)
         key |= {fitted_parts.NOVELTY: novelty_file} if novelty_file and early_exit else {}
         parts += _packed(key, new[sampling], fit, hashes)
@@ -128,8 +160,12 @@ def calibrate(
         )
     if not opened.manifest.targets:
         warn_if_near_chance(*next(iter(reports[0].before.items())), labels)
-    lapse = partial(fitted_parts.without_lapsed_gates, new=[part for part, _ in parts])
-    store_parts(opened, parts, target, force, columns=rows.columns, first=lapse)
+
+    def change(manifest: Manifest) -> Manifest:
+        manifest = fitted_parts.without_lapsed_gates(manifest, [part for part, _ in parts])
+        return replace(manifest, policy=request.policy) if request.sets_policy else manifest
+
+    store_parts(opened, parts, target, force, request.check, columns=rows.columns, first=change)
     warn_of_lost_promises(opened, earlier, new)
     return reports
 
@@ -170,25 +206,27 @@ def _read(
 def _packed(
     key: dict[str, Any], calibration: Calibration, fit: MethodFit, hashes: Array
 ) -> Iterator[tuple[Part, bytes]]:
-    yield (own := pack_part(fitted_parts.CALIBRATION, key, calibration, hashes))
-    reference = fit.reference_rows.reference(own[0].file)
+    own, content = pack_part(fitted_parts.CALIBRATION, key, calibration, hashes)
+    yield replace(own, made=datetime.now(timezone.utc).date().isoformat()), content
+    reference = fit.reference_rows.reference(own.file)
     yield pack_part(fitted_parts.REFERENCE, key, reference, hashes[:0])
-    if chances := fit.chances(own[0].file):
+    if chances := fit.chances(own.file):
         yield pack_part(fitted_parts.CHANCES, key, chances, hashes[:0])
 
 
-def _methods(
-    engine: Engine, names: Sequence[str], ks: Sequence[int], seed: int, dropout_rate: float | None
-) -> tuple[Method, ...]:
+def _methods(engine: Engine, request: Request) -> tuple[Method, ...]:
     """One for each distinct way of sampling. A dropout rate goes to the methods that take one."""
-    heads = engine.bundle.manifest.heads
+    heads, sampling = engine.bundle.manifest.heads, request.sampling
+    names = request.methods or engine.methods
     with_dropout = [name for name in names if name in heads and heads[name].sampler == "dropout"]
     distinct = {}
     for name in names:
-        rate = dropout_rate if name in with_dropout or not with_dropout else None
-        for k in ks:
-            method = engine.method(Sampling(name, k, seed, rate))
+        rate = sampling.dropout_rate if name in with_dropout or not with_dropout else None
+        for k in request.ks:
+            method = engine.method(Sampling(name, k, sampling.seed, rate))
             distinct[repr(fitted_parts.calibration_key(engine.bundle, method.sampling))] = method
+    if request.policy and request.sets_policy:
+        engine.method(sampling)  # which refuses what the policy's method cannot take
     return tuple(distinct.values())
 
 

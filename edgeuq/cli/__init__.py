@@ -3,6 +3,7 @@
 import click
 
 from edgeuq.cli.bench import bench
+from edgeuq.cli.build import build
 from edgeuq.cli.calibrate import calibrate
 from edgeuq.cli.devices import devices
 from edgeuq.cli.export import export
@@ -22,9 +23,22 @@ from edgeuq.version import VERSION
 def main(debug: bool) -> None:
     """Uncertainty from a trained model, on ONNX Runtime.
 
-    Export a model once, where PyTorch is installed. Then score and bench it on any device.
+    Build a bundle once, where PyTorch is installed. Then score with it on any device.
     """
 
 
-for each in (export, score, bench, report, calibrate, fit, pack, monitor, serve, info, devices):
+for each in (
+    build,
+    export,
+    score,
+    bench,
+    report,
+    calibrate,
+    fit,
+    pack,
+    monitor,
+    serve,
+    info,
+    devices,
+):
     main.add_command(each)

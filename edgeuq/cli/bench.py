@@ -19,20 +19,8 @@ from edgeuq.cli.terminal import printable, progress
     default=None,
     help="Also measure softmax and mc with early exit. Default: where exits are fitted.",
 )
-@click.option(
-    "--coverage",
-    type=options.SHARE,
-    default=0.95,
-    show_default=True,
-    help="Judge sets or intervals at this level.",
-)
-@click.option(
-    "--max-error",
-    type=options.SHARE,
-    default=0.05,
-    show_default=True,
-    help="Judge deferral at this one.",
-)
+@options.limits
+@options.no_policy
 @options.groups
 @options.reading
 @options.device(many=True)
@@ -41,6 +29,7 @@ def bench(bundle: tuple[Path, ...], output: Path | None, **arguments: Any) -> No
 
     DATA holds labelled rows that the model was neither trained nor calibrated on. Without
     labels, or without DATA, only latency is measured. softmax always runs, as the baseline.
+    The limits are those of a policy; without any, --max-error is 0.05 and --coverage 0.95.
     """
     from edgeuq.bench import pipeline
     from edgeuq.cli.bench_tables import print_results

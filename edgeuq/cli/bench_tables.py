@@ -1,18 +1,17 @@
 """What `bench` prints."""
 
-import shutil
 import textwrap
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from edgeuq.bench import tables
-from edgeuq.bench.advice import Action, actions, advise, next_steps, picks
+from edgeuq.bench.advice import Action, action, next_steps, pick
 from edgeuq.bench.formatting import EQUALS, data_text, machine_text, remarks
 from edgeuq.bench.results import Results
 from edgeuq.bench.tables import Cell, FigureTable, Row
-from edgeuq.cli.terminal import console, printable
+from edgeuq.cli.terminal import print_text, printable
 
-_WIDEST_TEXT, _WIDEST_NAMES = 100, 76
+_WIDEST_NAMES = 76
 # Their intervals are left to the results file and the report, so that a table fits 80 columns.
 _BARE_COLUMNS = ("macro-F1", "Brier", "FPR95")
 
@@ -23,21 +22,17 @@ def print_results(results: Results, folders: Mapping[str, Path]) -> None:
     judged, settings = tables.distinct_in_quality(runs), results.settings
     providers = ", ".join(dict.fromkeys(run.provider for run in results.runs))
     paths = {name: str(_as_typed(folder)) for name, folder in folders.items()}
-    to_do = actions(results, paths)
-    for action in dict.fromkeys(to_do.values()):
-        devices = [device for device, each in to_do.items() if each == action]
-        place = "" if len(devices) == len(to_do) else f" on {', '.join(devices)}"
-        _print_action(f"What to do{place}", action)
-    _print_text(f"Data: {data_text(results)}")
-    _print_text(f"Machine: {machine_text(results.machine)}; {providers}")
+    _print_action(action(results, paths))
+    print_text(f"Data: {data_text(results)}")
+    print_text(f"Machine: {machine_text(results.machine)}; {providers}")
     for remark in remarks(results):
-        _print_text(remark)
-    _print_text("A figure's 95% interval lies within its ± range.")
+        print_text(remark)
+    print_text("A figure's 95% interval lies within its ± range.")
     for table in (
         tables.task_table(judged, "predictions", settings),
         tables.measure_table(judged),
         tables.holdout_table(judged),
-        tables.deferral_table(judged, settings, picks(results).values()),
+        tables.deferral_table(judged, settings, [pick(results)]),
         tables.task_table(judged, "sets", settings),
         tables.task_table(judged, "intervals", settings),
         tables.latency_table(runs),
@@ -47,32 +42,23 @@ def print_results(results: Results, folders: Mapping[str, Path]) -> None:
         if table:
             _print_figures(table)
 
-    device = None
-    for recommendation in results.recommendations:
-        if recommendation.device != device:
-            device = recommendation.device
-            _print_title(f"Recommendation on {device}")
-        advice = advise(results, recommendation, paths[recommendation.chosen.bundle])
-        _print_text(f"{advice.purpose}. {advice.verdict}")
-        _print_text(advice.reason, "  ")
-        _print_command(advice.command)
     for position, step in enumerate(next_steps(results)):
         if not position:
             print()
-        _print_text(step)
+        print_text(step)
 
 
 def _as_typed(folder: Path) -> Path:
     return folder.relative_to(Path.cwd()) if Path.cwd() in folder.parents else folder
 
 
-def _print_action(title: str, action: Action) -> None:
-    _print_text(title, style="bold")
-    for fact in action.facts:
-        _print_text(f"{fact.title}: {fact.verdict}")
-        _print_text(fact.note, "  ", style="dim")
-    _print_text(action.caution, style="yellow")
-    _print_command(action.command)
+def _print_action(to_do: Action) -> None:
+    print_text("What to do", style="bold")
+    for fact in to_do.facts:
+        print_text(f"{fact.title}: {fact.verdict}")
+        print_text(fact.note, "  ", style="dim")
+    print_text(to_do.caution, style="yellow")
+    _print_command(to_do.command)
     print()
 
 
@@ -94,7 +80,7 @@ def _print_figures(table: FigureTable) -> None:
         return printable("  ".join([cells[0].ljust(widths[0]), *figures])).rstrip()
 
     _print_title(table.title)
-    _print_text(table.note, style="dim")
+    print_text(table.note, style="dim")
     print(laid_out(list(table.header)))
     for heading, each in groups.items():
         print(printable(heading), *map(laid_out, each), sep="\n")
@@ -116,10 +102,4 @@ def _text(cell: Cell, column: str) -> str:
 
 def _print_title(title: str) -> None:
     print()
-    _print_text(title, style="bold")
-
-
-def _print_text(text: str, indent: str = "", style: str | None = None) -> None:
-    width = min(shutil.get_terminal_size().columns, _WIDEST_TEXT)
-    for line in textwrap.wrap(printable(text), width - len(indent), break_on_hyphens=False):
-        console().print(indent + line, style=style)
+    print_text(title, style="bold")

@@ -14,31 +14,22 @@ if TYPE_CHECKING:
 
 @click.command(cls=Command)
 @click.argument("data", type=options.PATH)
-@click.option(
-    "--calibrator",
-    type=click.Choice(["auto", "temperature", "bias"]),
-    default="auto",
-    show_default=True,
-    help="auto takes the simplest that cross-validates well: none, a temperature, a curve or "
-    "biases. It never changes a prediction. bias always moves each label, and predictions too.",
-)
-@click.option(
-    "--sets",
-    type=click.Choice(["lac", "aps"]),
-    default="lac",
-    show_default=True,
-    help="lac gives the smallest sets. aps gives sets that are never empty.",
-)
-@click.option("--per-class", is_flag=True, help="Make --coverage hold for each class.")
+@options.deciding
+@options.top_classes
+@options.no_policy
+@options.calibrating
 @options.sampling(many=True)
 @options.early_exit
 @stores_a_fit
 def calibrate(data: Path, **arguments: Any) -> None:
-    """Calibrate probabilities or std, and enable --coverage, --max-error and --max-miss.
+    """Calibrate probabilities or std, and store the limits that the rows support.
 
     DATA holds labelled rows that the model was not trained on, like those that it will score.
+    With a limit or --coverage, the options become the bundle's policy, which applies unasked.
     """
     from edgeuq import calibration
+    from edgeuq.bundle import open_bundle
+    from edgeuq.cli.description import promise_facts
 
     with progress() as show:
         fits = calibration.calibrate(data, on_progress=show, **arguments)
@@ -60,6 +51,9 @@ def calibrate(data: Path, **arguments: Any) -> None:
     if shares:
         chosen = ", ".join(f"{share:g} for {method}" for method, share in shares.items())
         click.echo(f"Novelty's share of hybrid is {chosen}.")
+    if (stored := open_bundle(arguments["output"] or arguments["bundle"])).manifest.policy:
+        print()
+        print_table(list(promise_facts(stored)))
 
 
 def _worth(fit: "CalibratedMethod") -> str:

@@ -5,23 +5,65 @@ import re
 from collections.abc import Iterator, Sequence
 
 from edgeuq.bundle import Bundle, Manifest, Site
+from edgeuq.bundle.parts import read_part
 from edgeuq.cli.terminal import print_table, size_text
-from edgeuq.runtime.fitted_parts import CALIBRATION, EXIT_NOVELTY, NOVELTY, sampling_flags
+from edgeuq.errors import holding_warnings
+from edgeuq.runtime.fitted_parts import (
+    CALIBRATION,
+    EXIT_NOVELTY,
+    NOVELTY,
+    calibration_key,
+    parts_of,
+    sampling_flags,
+)
+from edgeuq.runtime.policy import flags_of, rules_for, settled_options
+from edgeuq.runtime.promise import expected_deferral, promise_of
 from edgeuq.tasks import per_task
+from edgeuq.uncertainty.calibration import Calibration
 
 _FIRST_FIGURES = per_task(classification="accuracy", multi_label="micro-F1", regression="RMSE")
 
 
 def describe(bundle: Bundle) -> None:
-    print_table(list(_facts(bundle.manifest)), title=bundle.name)
+    source = bundle.manifest.source.get("name", "unknown")
+    first = [("version", bundle.version), ("source", source), *_calibration(bundle)]
+    print_table([*first, *promise_facts(bundle), *_facts(bundle.manifest)], title=bundle.name)
     for encoder in bundle.manifest.encoders[:1]:
         if encoder.sites:
             print()
             print_table(_site_rows(encoder.sites), ("dropout site", "rate", "state"))
 
 
+def promise_facts(bundle: Bundle) -> Iterator[tuple[str, str]]:
+    if bundle.manifest.policy is None:
+        yield "promise", "none is stored; `edgeuq calibrate DATA` with a limit stores one"
+        return
+    with holding_warnings():
+        rules = rules_for(bundle, {})
+    yield "promise", str(promise_of(rules))
+    if rules.deferral:
+        yield "expect to defer", f"{expected_deferral(rules):.1%} of such rows"
+    yield "policy", flags_of(rules)
+
+
+def _calibration(bundle: Bundle) -> Iterator[tuple[str, str]]:
+    """That of the policy, or else the latest."""
+    parts = parts_of(bundle, CALIBRATION)
+    if bundle.manifest.policy:
+        key = calibration_key(bundle, settled_options(bundle.manifest, {}).sampling)
+        parts = [part for part in parts if part.fitted_to == key]
+    for part in parts[-1:]:
+        fit = read_part(bundle, part, Calibration)
+        rows = f"{len(fit.mistakes):,} rows"
+        rows += (
+            " that stand alone"
+            if fit.groups is None
+            else f" in {len({*fit.groups.tolist()}):,} groups"
+        )
+        yield "calibrated", f"on {part.made}, with {rows}" if part.made else f"with {rows}"
+
+
 def _facts(manifest: Manifest) -> Iterator[tuple[str, str]]:
-    yield "source", manifest.source.get("name", "unknown")
     if "shrink" in manifest.checks:
         yield from _shrinking(manifest)
     yield "input", manifest.modality.describe()

@@ -82,7 +82,7 @@ def export(sources: tuple[str, ...], output: Path | None, sample: str, **argumen
     """Turn a trained model into a bundle: an ONNX encoder and a dropout head.
 
     SOURCE is a hub id or folder (Transformers, timm, PEFT or SetFit), a PyTorch checkpoint, an
-    ONNX file, or torchvision:NAME. Several make an ensemble.
+    ONNX file, torchvision:NAME, or a fitted estimator that joblib saved. Several make an ensemble.
     """
     try:
         with progress() as show:

@@ -11,7 +11,7 @@ from edgeuq.cli.command import Command
 @options.bundle()
 @click.option("--verify", is_flag=True, help="Also check every file against its checksum.")
 def info(named: Path | None, bundle: Path | None, verify: bool) -> None:
-    """Describe a bundle: its inputs, labels, methods, dropout sites and files."""
+    """Describe a bundle: what it is and promises, and its inputs, methods and files."""
     from edgeuq.bundle import open_bundle
     from edgeuq.cli.description import describe
 

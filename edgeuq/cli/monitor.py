@@ -29,7 +29,7 @@ def monitor(results: Path | None, encoding: str, **arguments: Any) -> None:
     """Raise an alarm when results stop resembling those of the calibration rows.
 
     RESULTS is the JSON Lines or CSV that `score` wrote; without it, they come from standard
-    input. Give the options that `score` was given. The exit status is 3 after an alarm.
+    input. Give any options that `score` was given. The exit status is 3 after an alarm.
     """
     from edgeuq.monitor import Monitor
 

@@ -35,8 +35,9 @@ def bundle(many: bool = False) -> Decorator:
 
 def device(many: bool = False) -> Decorator:
     text = "auto, cpu, cuda, cuda:N, or another that `edgeuq devices` lists."
+    text += " Default: every one that works." if many else " Default: auto."
     return _all(
-        _repeatable(["--device"], many, text, default="auto", show_default=True),
+        _repeatable(["--device"], many, text, default=None if many else "auto"),
         click.option(
             "--threads",
             type=click.IntRange(1, 4096),
@@ -50,28 +51,21 @@ def device(many: bool = False) -> Decorator:
     )
 
 
-def sampling(many: bool = False) -> Decorator:
+def sampling(many: bool = False, default: str = "softmax") -> Decorator:
     methods = "softmax (also spelled plain), mc, or another that `edgeuq info` lists."
     return _all(
         _repeatable(
-            ["--method"],
-            many,
-            f"{methods} Default: {'all of them' if many else 'softmax'}.",
-            default=None if many else "softmax",
+            ["--method"], many, f"{methods} Default: {'all of them' if many else default}."
         ),
         _repeatable(
             ["--k"],
             many,
-            "The number of samples.",
+            "The number of samples. Default: 20.",
             type=click.IntRange(1, MAX_SAMPLES),
-            default=20,
-            show_default=True,
         ),
-        click.option("--seed", default=0, show_default=True, help="Chooses the K samples."),
+        click.option("--seed", type=int, help="Chooses the K samples. Default: 0."),
         click.option(
-            "--dropout-rate",
-            type=SHARE,
-            help="Sample at this rate, not at the trained one.",
+            "--dropout-rate", type=SHARE, help="Sample at this rate, not at the trained one."
         ),
     )
 
@@ -102,20 +96,12 @@ def _width_limits(
     return named.get("", named or None)
 
 
-deciding = _all(
-    click.option(
-        "--measure",
-        metavar="NAME",
-        help="What fills `uncertainty`: least-confidence (the default), entropy, or another that "
-        "`edgeuq info` lists.",
-    ),
-    click.option("--raw", is_flag=True, help="Do not apply the stored calibration."),
+limits = _all(
     click.option(
         "--coverage",
         type=SHARE,
         help="Add `set`, or `lower` and `upper`, to hold the truth for this share of rows.",
     ),
-    click.option("--keep-top", is_flag=True, help="Put the predicted class in every `set`."),
     click.option(
         "--max-error",
         type=SHARE,
@@ -144,6 +130,49 @@ deciding = _all(
     ),
 )
 
+deciding = _all(
+    limits,
+    click.option(
+        "--keep-top", is_flag=True, default=None, help="Put the predicted class in every `set`."
+    ),
+    click.option(
+        "--measure",
+        metavar="NAME",
+        help="What fills `uncertainty`: least-confidence (the default), entropy, or another that "
+        "`edgeuq info` lists.",
+    ),
+)
+
+raw = click.option(
+    "--raw", is_flag=True, help="Do not apply the stored calibration, nor the limits that need it."
+)
+
+no_policy = click.option(
+    "--no-policy",
+    "policy",
+    flag_value=False,
+    default=True,
+    help="Drop the options that the bundle stores, which otherwise replace the defaults.",
+)
+
+calibrating = _all(
+    click.option(
+        "--calibrator",
+        type=click.Choice(["auto", "temperature", "bias"]),
+        help="auto, the default, takes the simplest that cross-validates well: none, a "
+        "temperature, a curve or biases. It never changes a prediction. bias always moves each "
+        "label, and predictions too.",
+    ),
+    click.option(
+        "--sets",
+        type=click.Choice(["lac", "aps"]),
+        help="lac, the default, gives the smallest sets. aps gives sets that are never empty.",
+    ),
+    click.option(
+        "--per-class", is_flag=True, default=None, help="Make --coverage hold for each class."
+    ),
+)
+
 top_classes = click.option(
     "--top-classes",
     type=click.IntRange(1),
@@ -154,7 +183,7 @@ top_classes = click.option(
 
 def early_exit(callback: Callback) -> Callback:
     text = "Let easy rows skip the encoder, or its later blocks. This needs `edgeuq fit exits`."
-    return click.option("--early-exit", is_flag=True, help=text)(callback)
+    return click.option("--early-exit/--no-early-exit", default=None, help=text)(callback)
 
 
 def reading(callback: Callback) -> Callback:

@@ -11,6 +11,8 @@ from edgeuq.cli.terminal import print_table, progress, size_text
 @click.command(cls=Command)
 @options.sampling()
 @options.deciding
+@options.raw
+@options.no_policy
 @options.bundle()
 @click.option("-o", "--output", required=True, type=options.PATH, help="The .onnx file to write.")
 @click.option("--force", is_flag=True, help="Replace the files of an earlier pack.")

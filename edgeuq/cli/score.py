@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 @options.sampling()
 @options.early_exit
 @options.deciding
+@options.raw
+@options.no_policy
 @options.top_classes
 @click.option("-o", "--output", type=options.PATH, help="Write the results to this file.")
 @click.option(

@@ -1,12 +1,17 @@
 """Tables and progress bars. Names that come from users stay text: no markup, no escapes."""
 
+import functools
+import shutil
 import sys
+import textwrap
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from rich.console import Console
+
+_WIDEST_TEXT = 100
 
 
 def console(stderr: bool = False) -> "Console":
@@ -19,6 +24,12 @@ def console(stderr: bool = False) -> "Console":
 
 def printable(text: str) -> str:
     return "".join(character if character.isprintable() else " " for character in text)
+
+
+def print_text(text: str, indent: str = "", style: str | None = None) -> None:
+    width = min(shutil.get_terminal_size().columns, _WIDEST_TEXT)
+    for line in textwrap.wrap(printable(text), width - len(indent), break_on_hyphens=False):
+        console().print(indent + line, style=style)
 
 
 def print_table(
@@ -62,10 +73,18 @@ def size_text(size: float) -> str:
 
 
 @contextmanager
-def progress(enabled: bool = True) -> Iterator[Callable[[str, float | None], None]]:
-    """Give a function that shows a step and the share of it that is done, on a terminal only."""
+def progress(
+    enabled: bool = True, logs_steps: bool = False
+) -> Iterator[Callable[[str, float | None], None]]:
+    """Give a function that shows a step and the share of it that is done, on a terminal.
+
+    Elsewhere it shows nothing, or with `logs_steps` a line for each step.
+    """
     if not enabled or not sys.stderr.isatty():
-        yield lambda step, fraction: None
+        log = functools.lru_cache(1)(
+            lambda step: print(printable(step), file=sys.stderr, flush=True)
+        )
+        yield lambda step, fraction: log(step) if logs_steps and step else None
         return
     from rich.progress import (
         BarColumn,

@@ -22,7 +22,7 @@ from edgeuq.export.shrinking.judging import judge, time_against
 from edgeuq.export.shrinking.pipeline import Smaller, shrink
 from edgeuq.export.site_selection import SamplingChoice
 from edgeuq.export.sources import Model, Source, load_source
-from edgeuq.export.sources.estimators import is_estimator, load_estimator
+from edgeuq.export.sources.estimators import is_estimator, load_estimator, saved_estimator
 from edgeuq.export.static_int8 import Fixed, fix_what_holds, real_rows
 from edgeuq.export.tasks import plan_output
 from edgeuq.export.tasks.plan import OutputEvidence, output_width
@@ -70,8 +70,8 @@ def export_model(
     given: Model, options: ExportOptions, folder: Path, scratch: Path, show: ShowStep
 ) -> ExportedModel:
     show("Loading the model", None)
-    if is_estimator(given):
-        source = load_estimator(given, options.example, scratch)
+    if is_estimator(given := saved_estimator(given, options.trust_pickle)):
+        source = load_estimator(given, options.example, options.reading, scratch)
     else:
         source = load_source(
             given,
@@ -105,6 +105,7 @@ def export_model(
     if smaller is not None:
         show("Comparing with the original", None)
         checks |= judge(smaller.original, full, smaller.held_out) | {"shrink": smaller.factor}
+        checks["shrink_asked"] = options.shrink or 1
         speed_up = time_against(smaller.original, full, smaller.held_out)
     fixed = Fixed(converted)
     if rows is not None and (table := full.bundle.manifest.table):

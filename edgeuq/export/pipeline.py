@@ -110,7 +110,7 @@ def export(
         ),
         reading=reading or ReadOptions(),
     )
-    target = Path(output) if output is not None else Path(_default_name(sources))
+    target = Path(output) if output is not None else default_output(sources)
 
     with (
         quiet(),
@@ -193,6 +193,10 @@ def _show_member(on_progress: ShowStep, member: str, step: str, fraction: float 
     on_progress(f"{member}: {step}", fraction)
 
 
+def default_output(source: Any) -> Path:
+    return Path(_default_name(_sources(source)))
+
+
 def _default_name(sources: Sequence[Model]) -> str:
     source, *others = sources
     if others:
@@ -211,10 +215,7 @@ def _notes(manifest: Manifest, add_dropout: float | None) -> Iterator[str]:
             "across a split."
         )
     if manifest.heads.keys() == {"softmax"} and manifest.encoders[0].views:  # trees have none
-        yield (
-            f"The model has no dropout to sample, so {option('--method', 'mc')} is not available. "
-            "Add another method with `edgeuq fit`, or export with --add-dropout RATE."
-        )
+        yield no_dropout_note()
     if add_dropout is not None:
         yield (
             "The model was not trained with the added dropout, so its samples may say little. "
@@ -225,3 +226,10 @@ def _notes(manifest: Manifest, add_dropout: float | None) -> Iterator[str]:
             f"{manifest.precision} was judged on generated inputs, which is weak evidence. Add "
             f"{option('--example')} with real rows."
         )
+
+
+def no_dropout_note() -> str:
+    return (
+        f"The model has no dropout to sample, so {option('--method', 'mc')} is not available. "
+        "Add another method with `edgeuq fit`, or export with --add-dropout RATE."
+    )

@@ -1,11 +1,9 @@
 """The monitor as Python calls it: results go in, and alarms come out."""
 
 import os
-import shlex
 import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
-from dataclasses import replace
 from itertools import chain, compress, islice
 from pathlib import Path
 from typing import Any
@@ -36,8 +34,8 @@ from edgeuq.monitor.watch import (
     summary_of,
 )
 from edgeuq.runtime import fitted_parts
-from edgeuq.runtime.plan import ResultRules, make_rules
-from edgeuq.scoring.job import options_from
+from edgeuq.runtime.policy import flags_of, rules_for, settled_options
+from edgeuq.scoring.job import Job
 from edgeuq.spelling import option
 from edgeuq.tables.table import BLOCK_ROWS, show, show_all
 from edgeuq.uncertainty.scores import Scores
@@ -68,14 +66,11 @@ class Monitor:
         output: FilePath | None = None,
         **options: Any,
     ) -> None:
-        sensitivity, (loading, scoring) = (
-            Sensitivity(false_alarm_every, every),
-            options_from(options),
-        )
+        sensitivity, asked = Sensitivity(false_alarm_every, every), Job.of(options).asked
         opened = open_bundle(bundle)
-        sampling = replace(scoring.sampling, early_exit=loading.early_exit)
+        sampling = settled_options(opened.manifest, asked).sampling
         fitted_parts.require_reference(opened, sampling)  # before any word on raw results
-        self._rules = make_rules(opened, sampling, scoring)
+        self._rules = rules_for(opened, asked)
         self._watch = Watch(self._rules, sensitivity)
         self._template = self._rules.no_scores().fields()
         self._reader = ResultReader(self._template, opened.manifest)
@@ -186,7 +181,7 @@ class Monitor:
             self._watch.seen = self._unchanged = restored(self._watch, self._state)
 
     def _summary(self, seen: Seen) -> StreamSummary:
-        return summary_of(self._watch, seen, self._rules.bundle.name, _flags(self._rules))
+        return summary_of(self._watch, seen, self._rules.bundle.name, flags_of(self._rules))
 
     def _check_promises(self, given: str) -> None:
         if not any(subject.needs_labels for subject in self._watch.subjects):
@@ -270,16 +265,3 @@ class Monitor:
         alarms = self._watch.observe(new, bookmarks)
         self._warn_if_unlabelled(_PATIENCE_FOR_LABELS)
         return alarms
-
-
-def _flags(rules: ResultRules) -> str:
-    """The options as `score` takes them."""
-    key = fitted_parts.calibration_key(rules.bundle, rules.sampling)
-    words = [fitted_parts.sampling_flags(key)]
-    for name, value in vars(rules.options).items():
-        flag = f"--{name.replace('_', '-')}"
-        if isinstance(value, tuple):
-            words += [f"{flag} {shlex.quote(f'{label}={limit}')}" for label, limit in value]
-        elif value and name != "sampling":
-            words.append(flag if value is True else f"{flag} {value}")
-    return " ".join(words)

@@ -109,6 +109,7 @@ def describe(model: ir.Model, plan: ScorePlan, targets: Targets) -> dict[str, An
         "format": FORMAT,
         "format_version": FORMAT_VERSION,
         "model": targets.model.name,
+        **plan.origin,
         "precision": manifest.precision,
         "labels": manifest.labels,
         **({"defer_reasons": REASONS} if plan.deferral else {}),

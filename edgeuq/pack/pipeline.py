@@ -10,10 +10,10 @@ from edgeuq.bundle import BundlePath, open_snapshot
 from edgeuq.errors import needs_extra
 from edgeuq.pack.parity import check_against_score
 from edgeuq.runtime.inputs import ShowStep
-from edgeuq.runtime.loader import LoadOptions, open_engine
-from edgeuq.runtime.plan import make_plan
-from edgeuq.uncertainty.options import MissLimits, ScoreOptions, WidthLimits
-from edgeuq.uncertainty.samplers import Sampling
+from edgeuq.runtime.loader import LoadOptions
+from edgeuq.runtime.policy import asked_among
+from edgeuq.scoring.job import Job
+from edgeuq.uncertainty.options import MissLimits, WidthLimits
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,19 +36,20 @@ def pack(
     output: str | os.PathLike[str],
     bundle: BundlePath = None,
     *,
-    method: str = "softmax",
-    k: int = 20,
-    seed: int = 0,
+    method: str | None = None,
+    k: int | None = None,
+    seed: int | None = None,
     dropout_rate: float | None = None,
     measure: str | None = None,
     raw: bool = False,
     coverage: float | None = None,
     max_error: float | None = None,
-    keep_top: bool = False,
+    keep_top: bool | None = None,
     max_miss: MissLimits | None = None,
     max_novelty: float | None = None,
     max_width: WidthLimits | None = None,
-    early_exit: bool = False,
+    policy: bool = True,
+    early_exit: bool | None = None,
     force: bool = False,
     on_progress: ShowStep = lambda step, fraction: None,
 ) -> PackResult:
@@ -64,20 +65,7 @@ def pack(
     opened = open_snapshot(bundle)
     targets = files.find_targets(Path(output), opened, force=force)
     on_progress("Loading the bundle", None)
-    sampling = Sampling(method, k, seed, dropout_rate)
-    options = ScoreOptions(
-        sampling,
-        measure,
-        raw,
-        coverage,
-        max_error,
-        keep_top,
-        max_miss,
-        max_novelty,
-        None,
-        max_width,
-    )
-    plan = make_plan(open_engine(opened, LoadOptions("cpu", early_exit=early_exit)), options)
+    plan = Job(LoadOptions("cpu"), asked_among(locals())).open(opened)
     on_progress("Joining the graphs", None)
     model = assembly.assemble(plan)
     described = files.describe(model, plan, targets)

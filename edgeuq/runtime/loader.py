@@ -1,5 +1,6 @@
 """Putting a bundle on a device, and checking that it computes there what it did at export."""
 
+import importlib.util
 import io
 from contextlib import nullcontext, suppress
 from dataclasses import replace
@@ -25,6 +26,7 @@ from edgeuq.runtime.devices.discovery import (
     is_built_in,
     wheel_conflict,
 )
+from edgeuq.runtime.devices.status import devices
 from edgeuq.runtime.early_exit import StagedEngine
 from edgeuq.runtime.engine import Engine
 from edgeuq.runtime.sessions import TOLERANCES
@@ -41,7 +43,7 @@ class LoadOptions(NamedTuple):
     device: str = "auto"
     threads: int | None = None
     max_batch_tokens: int | None = None
-    early_exit: bool = False
+    early_exit: bool | None = False  # None leaves it to whoever knows the policy
 
 
 def open_engine(bundle: Bundle, options: LoadOptions) -> Engine:
@@ -66,6 +68,11 @@ def open_engine(bundle: Bundle, options: LoadOptions) -> Engine:
                 warn(f"Using the CPU. {error}")
         elif conflict := wheel_conflict():
             warn(f"Using the CPU. {conflict}")
+        if bundle.manifest.fastest_on == "openvino" and importlib.util.find_spec("openvino"):
+            try:
+                return open_engine(bundle, options._replace(device="openvino"))
+            except EdgeuqError as error:
+                warn(f"Using the CPU. {error}")
     on_cuda = device.lower().partition(":")[0] in ("cuda", "tensorrt")
     if on_cuda and bundle.manifest.precision == "int8":
         raise DeviceError(
@@ -80,6 +87,15 @@ def open_engine(bundle: Bundle, options: LoadOptions) -> Engine:
         ):  # bf16 has fewer digits
             return _checked_engine(bundle, replace(found, is_exact=False), options)
     return _checked_engine(bundle, found, options)
+
+
+def working_devices(bundle: Bundle) -> list[str]:
+    """Those here that load this bundle and pass its check. That of `auto` comes first."""
+    found = [str(open_engine(bundle, LoadOptions()).device)]
+    for name in (each.name for each in devices() if each.problem is None):
+        with suppress(DeviceError):
+            found += [] if name in found else [str(open_engine(bundle, LoadOptions(name)).device)]
+    return found
 
 
 def _checked_engine(bundle: Bundle, device: Device, options: LoadOptions) -> Engine:

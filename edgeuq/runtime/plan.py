@@ -26,8 +26,8 @@ from edgeuq.uncertainty.exits import DISSENT, EXIT, ExitScales
 from edgeuq.uncertainty.limits import Deferral
 from edgeuq.uncertainty.novelty import EVEN_MIX, Novelty
 from edgeuq.uncertainty.options import ScoreOptions
-from edgeuq.uncertainty.samplers import Sampling
-from edgeuq.uncertainty.scores import Scores
+from edgeuq.uncertainty.samplers import SAMPLERS, Sampling
+from edgeuq.uncertainty.scores import ResultShape, Scores
 from edgeuq.uncertainty.summary import Draws, Summary
 
 _SAMPLE_VALUES = 2**21  # held at once, however large K and the number of classes are
@@ -57,6 +57,7 @@ class ResultRules:
     measure: str | None  # the one that fills `uncertainty`
     cover: Cover | None
     deferral: Deferral | None
+    origin: Mapping[str, str]  # `version` and `policy`, which results carry if there is a policy
 
     def summarise(
         self, draws: Draws, errors: Mapping[int, str] | None = None, positions: Array | None = None
@@ -86,10 +87,12 @@ class ResultRules:
             added |= deferral.fields(summary, added.get("novelty"), uncertainty)
         if self.sampling.early_exit:
             added[EXIT] = draws.views[EXIT]
+        return Scores(summary, added, self.shape, errors, positions)
+
+    @cached_property
+    def shape(self) -> ResultShape:
         top = self.options.top_classes
-        return Scores(
-            summary, self.measures, self.measure, added, self.calibrated, errors, positions, top
-        )
+        return ResultShape(self.measures, self.measure, self.calibrated, top, self.origin)
 
     def no_scores(self) -> Scores:
         """The fields of a result, with no rows."""
@@ -194,6 +197,7 @@ def make_rules(bundle: Bundle, sampling: Sampling, options: ScoreOptions) -> Res
     deferral = make_deferral(bundle, sampling, options, fit, novelty, measure, knows_novelty)
     if fit and cover and cover.widest is not None:
         deferral = with_widths(deferral, cover, fit, knows_novelty)
+    text = replace(options, sampling=sampling).as_text(SAMPLERS[head.sampler].random)
     return ResultRules(
         bundle=bundle,
         options=options,
@@ -215,6 +219,7 @@ def make_rules(bundle: Bundle, sampling: Sampling, options: ScoreOptions) -> Res
         measure=measure,
         cover=cover,
         deferral=deferral,
+        origin={"version": bundle.version, "policy": text} if manifest.policy else {},
     )
 
 

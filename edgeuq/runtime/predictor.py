@@ -13,30 +13,43 @@ from edgeuq.modalities.sources import read_rows, read_values
 from edgeuq.runtime.encoded import EncodedRows, encode_rows
 from edgeuq.runtime.engine import Engine, warn_of_truncation
 from edgeuq.runtime.loader import LoadOptions, open_engine
-from edgeuq.runtime.plan import ScorePlan, make_plan
+from edgeuq.runtime.plan import ScorePlan
+from edgeuq.runtime.policy import asked_among, exits_early, plan_for, rules_for
+from edgeuq.runtime.promise import promise_of
 from edgeuq.runtime.stream import score_good_rows
 from edgeuq.tables import ReadOptions, Rows
 from edgeuq.tables.table import show
 from edgeuq.uncertainty.options import (
     MissLimits,
-    ScoreOptions,
     WidthLimits,
     miss_pairs,
     width_limits,
 )
-from edgeuq.uncertainty.samplers import Sampling
 from edgeuq.uncertainty.scores import Scores
 
 Frames = Literal["rgb", "bgr"]
 _PLAIN_READING = ReadOptions()
+_SCORE_OPTIONS = (
+    *("method", "k", "seed", "dropout_rate", "masks", "measure", "raw", "coverage", "max_error"),
+    *("keep_top", "max_miss", "max_novelty", "top_classes", "max_width", "policy"),
+)
 
 
 class _Loaded:
     """One version on a device. A call takes it once, so a reload never shows it parts of two."""
 
     def __init__(self, bundle: Bundle, options: LoadOptions) -> None:
-        self.engine = open_engine(bundle, options)
-        self.plan = functools.lru_cache(8, typed=True)(functools.partial(_make_plan, self.engine))
+        engine = functools.cache(
+            lambda staged: open_engine(bundle, options._replace(early_exit=staged))
+        )
+        chosen = asked_among({"early_exit": options.early_exit})
+
+        def plan(*values: Any) -> ScorePlan:
+            asked = chosen | asked_among(dict(zip(_SCORE_OPTIONS, values, strict=True)))
+            return plan_for(engine(exits_early(bundle.manifest, asked)), asked)
+
+        self.engine = engine(exits_early(bundle.manifest, chosen))
+        self.plan = functools.lru_cache(8, typed=True)(plan)
         _LOADED[bundle.folder, bundle.version, options] = self
 
 
@@ -74,6 +87,12 @@ class Predictor:
     def device(self) -> str:
         """The device that runs the model; never `auto`."""
         return str(self._engine.device)
+
+    @property
+    def promise(self) -> str | None:
+        """What the bundle's policy promises, in words. None without a policy."""
+        bundle = self._engine.bundle
+        return promise_of(rules_for(bundle, {})) if bundle.manifest.policy else None
 
     @property
     def version(self) -> str:
@@ -114,24 +133,29 @@ class Predictor:
         self,
         inputs: Any,
         *,
-        method: str = "softmax",
-        k: int = 20,
-        seed: int = 0,
+        method: str | None = None,
+        k: int | None = None,
+        seed: int | None = None,
         dropout_rate: float | None = None,
         masks: str = "stratified",
         measure: str | None = None,
         raw: bool = False,
         coverage: float | None = None,
         max_error: float | None = None,
-        keep_top: bool = False,
+        keep_top: bool | None = None,
         max_miss: MissLimits | None = None,
         max_novelty: float | None = None,
         max_width: WidthLimits | None = None,
+        policy: bool = True,
         top_classes: int | None = None,
         sample_rate: int | None = None,
         on_error: Literal["stop", "skip"] = "stop",
     ) -> Scores:
         """Score texts, pairs of texts, an array or data frame of numbers, images or encoded rows.
+
+        An option that is left out comes from the bundle's policy. `policy=False` drops that, and
+        `raw` drops what needs a calibration. Without one, the method is `softmax`, `k` is 20, the
+        seed is 0, and there is no limit.
 
         A stored calibration applies unless `raw` is set. `coverage`, `max_error`, `max_miss` and
         `max_width` need one, and `max_novelty` needs `fit_novelty`. Each of those four limits adds
@@ -169,6 +193,7 @@ class Predictor:
             max_novelty,
             top_classes,
             None if max_width is None else width_limits(max_width),
+            policy,
         )
         try:
             plan = self._loaded.plan(*options)
@@ -233,14 +258,15 @@ def load(
     device: str = "auto",
     threads: int | None = None,
     max_batch_tokens: int | None = None,
-    early_exit: bool = False,
+    early_exit: bool | None = None,
     frames: Literal["rgb", "bgr"] = "rgb",
 ) -> Predictor:
     """Open a bundle: the one named, else $EDGEUQ_BUNDLE, else the only one in this folder.
 
     `auto` takes CUDA where it loads, else the CPU. A device that is named and does not load is
     an error. `max_batch_tokens` bounds memory, and never changes a result. With `early_exit`,
-    a row leaves at the first fitted exit that is sure of it, and its `exit` says where.
+    a row leaves at the first fitted exit that is sure of it, and its `exit` says where. The
+    bundle's policy decides that, unless it is given.
     `frames="bgr"` says that images given as arrays are blue first, as OpenCV's are.
     """
     options = LoadOptions(device, threads, max_batch_tokens, early_exit)
@@ -255,10 +281,6 @@ def _check_frames(frames: str, bundle: Bundle) -> None:
     modality = bundle.manifest.modality
     if frames != "rgb" and "frames" not in modality.own_options:
         raise OptionError(f"This model takes {modality.reader.noun}. Leave out `frames`.")
-
-
-def _make_plan(engine: Engine, *values: Any) -> ScorePlan:
-    return make_plan(engine, ScoreOptions(Sampling(*values[:5]), *values[5:]))
 
 
 def _restore(

@@ -80,7 +80,7 @@ def joint_deferral(
 
     So the limit on errors comes last, and is tested on the rows that the other two leave.
     """
-    limits, floors = _by_index(options, labels), {}
+    limits, floors = miss_limits_by_index(options, labels), {}
     kept, uncertain_above = np.ones(len(fit.mistakes), bool), None
     if chances:
         floors = _miss_floors(fit, chances, limits, labels)
@@ -105,9 +105,9 @@ def _miss_floors(
     for label, limit in limits.items():
         rows, places = np.nonzero((truth == label) & fit.decided()[fit.tested, None])
         own, groups = chances.of_truth[rows, places], among(fit.tested_groups, rows)
-        if (floor := miss_floor(own, limit, groups)) is None:
+        if (floor := miss_floor(own, limit, groups, fit.risk)) is None:
             tally = Tally.of(np.zeros(len(own), bool), groups)
-            raise too_few_rows(labels[label], limit, tally, len(fit.mistakes))
+            raise too_few_rows(labels[label], limit, tally, len(fit.mistakes), fit.risk)
         floors[label] = floor
     return floors
 
@@ -127,7 +127,7 @@ def refuse_training_rows(bundle: Bundle, sampling: Sampling, fit: Calibration, f
         )
 
 
-def _by_index(options: ScoreOptions, labels: Sequence[str]) -> dict[int, float]:
+def miss_limits_by_index(options: ScoreOptions, labels: Sequence[str]) -> dict[int, float]:
     """A label may be written in any way that a file's may."""
     limits: dict[int, float] = {}
     for written, limit in miss_pairs(options.max_miss) or ():

@@ -17,14 +17,14 @@ from edgeuq.runtime.engine import warn_of_truncation
 from edgeuq.runtime.inputs import ShowStep
 from edgeuq.runtime.loader import LoadOptions
 from edgeuq.runtime.plan import ScorePlan
+from edgeuq.runtime.policy import asked_among
 from edgeuq.runtime.stream import Scored, score_chunks
 from edgeuq.scoring.cluster.connection import check_address, import_ray
 from edgeuq.scoring.job import Job
 from edgeuq.spelling import option
 from edgeuq.tables import ReadOptions, Rows
 from edgeuq.tables.results.writer import open_results
-from edgeuq.uncertainty.options import MissLimits, ScoreOptions, WidthLimits
-from edgeuq.uncertainty.samplers import Sampling
+from edgeuq.uncertainty.options import MissLimits, WidthLimits
 
 READING = "Reading"  # the step that begins once the options have been accepted
 
@@ -44,19 +44,20 @@ def score(
     texts: Sequence[str] = (),
     output: str | os.PathLike[str] | None = None,
     output_format: str | None = None,
-    method: str = "softmax",
-    k: int = 20,
-    seed: int = 0,
+    method: str | None = None,
+    k: int | None = None,
+    seed: int | None = None,
     dropout_rate: float | None = None,
-    early_exit: bool = False,
+    early_exit: bool | None = None,
     measure: str | None = None,
     raw: bool = False,
     coverage: float | None = None,
-    keep_top: bool = False,
+    keep_top: bool | None = None,
     max_error: float | None = None,
     max_miss: MissLimits | None = None,
     max_novelty: float | None = None,
     max_width: WidthLimits | None = None,
+    policy: bool = True,
     top_classes: int | None = None,
     reading: ReadOptions | None = None,
     device: str = "auto",
@@ -84,22 +85,8 @@ def score(
             f"{option('--keep')}."
         )
     _check_engine(engine, address, workers, threads)
-    job = Job(
-        LoadOptions(device, threads, max_batch_tokens, early_exit),
-        ScoreOptions(
-            Sampling(method, k, seed, dropout_rate),
-            measure,
-            raw,
-            coverage,
-            max_error,
-            keep_top,
-            max_miss,
-            max_novelty,
-            top_classes,
-            max_width,
-        ),
-        skip_bad_rows=reading.on_error == "skip",
-    )
+    loading = LoadOptions(device, threads, max_batch_tokens)
+    job = Job(loading, asked_among(locals()), skip_bad_rows=reading.on_error == "skip")
     opened = open_snapshot(bundle)
     refuse_to_overwrite(target, source, *opened.places)
     # Ray's driver scores nothing. It opens the model so that bad options fail at once.
@@ -167,7 +154,9 @@ def _write(
     scored = skipped = truncated = 0
     labels = plan.engine.bundle.manifest.labels
     top = plan.options.top_classes
-    writing = open_results(output, output_format, labels, skips=skips, top_classes=top)
+    writing = open_results(
+        output, output_format, labels, skips=skips, top_classes=top, origin=plan.origin
+    )
     with writing as results, closing(parts):
         on_progress(READING, None)
         for part in parts:

@@ -43,7 +43,8 @@ def result_pieces(answer: Answer, served: Served) -> list[bytes]:
         start = ", " if pieces else '{"results": ['
         pieces.append((start + lines.rstrip("\n").replace("\n", ", ")).encode(errors="replace"))
 
-    writer = ResultWriter(add, JsonLines(labels, served.plan.options.top_classes), labels)
+    lines = JsonLines(labels, served.plan.options.top_classes)
+    writer = ResultWriter(add, lines, labels, served.plan.origin)
     end = 0
     for rows in answer.rows.pieces(max(_PIECE_BYTES // served.bytes_a_row, 1)):
         own = slice(end, end := end + len(rows))

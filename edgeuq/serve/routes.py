@@ -14,6 +14,7 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from edgeuq.errors import EdgeuqError, OptionError, RowError, first_line
+from edgeuq.runtime.promise import promise_of
 from edgeuq.serve import admission, costs, inference_protocol, metrics, requests
 from edgeuq.serve.access import Access
 from edgeuq.serve.admission import Admission, Visit
@@ -105,7 +106,7 @@ class Routes:
         else:
             asked = Asked([body])
         answer = await self._answer(request, visit, asked, served)
-        return Reply(visit, result_pieces(answer, served), _version_header(served), _JSON)
+        return Reply(visit, result_pieces(answer, served), _origin_headers(served), _JSON)
 
     async def _infer(self, request: Request, visit: Visit) -> Reply:
         body = await visit.body()
@@ -118,7 +119,7 @@ class Routes:
         )
         answer = await self._answer(request, visit, inference.asked, served)
         text, binary = inference_protocol.write_inference(inference, answer, served.name)
-        headers = _version_header(served)
+        headers = _origin_headers(served)
         if binary:
             headers[HEADER_LENGTH] = str(sum(map(len, text)))
         return Reply(visit, text + binary, headers, "application/octet-stream" if binary else _JSON)
@@ -154,6 +155,7 @@ class Routes:
                 "fields": list(served.fields),
                 "calibrated": plan.calibrated,
                 "options": options,
+                "promise": promise_of(plan),
                 "limits": _limits(),
                 "reload_error": self._service.reload_error,
                 "monitor": monitor,
@@ -226,8 +228,9 @@ def _input_layout(served: Served) -> TensorLayout:
     return REQUEST_INPUTS[modality.settings.kind].tensor(modality)
 
 
-def _version_header(served: Served) -> dict[str, str]:
-    return {"edgeuq-version": served.plan.bundle.version}
+def _origin_headers(served: Served) -> dict[str, str]:
+    origin = {"version": served.plan.bundle.version, **served.plan.origin}
+    return {f"edgeuq-{name}": text for name, text in origin.items()}
 
 
 def _json(document: object, status: int = 200) -> Response:

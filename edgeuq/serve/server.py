@@ -11,7 +11,7 @@ from edgeuq.bundle import BundlePath
 from edgeuq.errors import OptionError, needs_extra
 from edgeuq.limits import FALSE_ALARM_EVERY, HOST, PORT
 from edgeuq.monitor.watch import Sensitivity
-from edgeuq.scoring.job import Job, options_from
+from edgeuq.scoring.job import Job
 from edgeuq.spelling import option
 from edgeuq.tables import ReadOptions
 
@@ -60,7 +60,7 @@ def serve(
         from edgeuq.serve.service import Service
 
     reading = reading or ReadOptions()
-    job = Job(*options_from(options), skip_bad_rows=reading.on_error == "skip")
+    job = Job.of(options, skip_bad_rows=reading.on_error == "skip")
     sensitivity = Sensitivity(false_alarm_every, every)
     key = os.environ.get(KEY_VARIABLE, "").strip()
     hosts = [allow_host] if isinstance(allow_host, str) else list(allow_host)

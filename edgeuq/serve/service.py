@@ -48,7 +48,8 @@ class Served:
         labels = self.plan.bundle.manifest.labels
         named = sum(len(label.encode(errors="replace")) + _NUMBER_BYTES for label in labels)
         wide = _NUMBER_BYTES * len(labels) if self.plan.options.top_classes else named
-        return sum(2 * _NUMBER_BYTES if each.ndim == 1 else wide for each in self.fields.values())
+        sizes = [2 * _NUMBER_BYTES if each.ndim == 1 else wide for each in self.fields.values()]
+        return sum(sizes) + sum(len(text) + _NUMBER_BYTES for text in self.plan.origin.values())
 
     def describe(self) -> str:
         bundle = self.plan.bundle

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from edgeuq.arrays import Array
-from edgeuq.uncertainty.evidence import Groups, among
+from edgeuq.uncertainty.evidence import RISK, Groups, among
 from edgeuq.uncertainty.exits import ExitScales
 from edgeuq.uncertainty.limits import (
     ENOUGH_CUT_ROWS,
@@ -58,6 +58,7 @@ class Calibration:
     spans: Array | None = None  # [rows, targets]: as `Summary.spans`
     common_inputs: bool = False  # whether any file from this source holds the same few inputs
     near_chance: bool = False
+    risk: float = RISK  # of each test. It is less where another model may be tested on these rows.
 
     def __post_init__(self) -> None:
         (rows,), marks = (
@@ -77,8 +78,8 @@ class Calibration:
             self.groups.dtype.kind == "i" and ((self.groups >= 0) & (self.groups < rows)).all()
         ):
             raise ValueError("its groups are not numbered")
-        if not 0 <= self.novelty_share <= 1:
-            raise ValueError("its share of novelty is not from 0 to 1")
+        if not (0 <= self.novelty_share <= 1 and 0 < self.risk <= RISK):
+            raise ValueError("its share of novelty or its risk is impossible")
 
     @property
     def tested(self) -> slice:
@@ -107,7 +108,7 @@ class Calibration:
             RankedMistakes(self.measures[measure][at], self.mistakes[at], among(self.groups, at))
             for at in (kept & ~plans, kept & plans)
         )
-        return ErrorTests(tested, None if self.planning_rows is None else planning)
+        return ErrorTests(tested, None if self.planning_rows is None else planning, self.risk)
 
     def deferral_threshold(
         self, measure: str, max_error: float, kept: Array | None = None

@@ -73,9 +73,9 @@ class Tally(NamedTuple):
         up, down = (float(side**2 @ times / (side @ times)) for side in (above, below))
         return _beta_cdf(up / (up + down), float(below @ times) / down, float(above @ times) / up)
 
-    def shows(self, limit: float) -> bool:
+    def shows(self, limit: float, risk: float = RISK) -> bool:
         """Whether the rate is within the limit, with the confidence."""
-        return self.chance(limit) <= RISK
+        return self.chance(limit) <= risk
 
 
 def _beta_cdf(x: float, a: float, b: float) -> float:
@@ -115,14 +115,14 @@ def among(groups: Groups, rows: Array | slice) -> Groups:
     return None if groups is None else groups[rows]
 
 
-def rows_for_rate(limit: float) -> int:
+def rows_for_rate(limit: float, risk: float = RISK) -> int:
     """How many rows, or groups of one size, show that limit if it happens in none of them."""
-    return math.ceil(math.log(RISK) / math.log1p(-limit))
+    return math.ceil(math.log(risk) / math.log1p(-limit))
 
 
-def least_rate(rows: int) -> float | None:
+def least_rate(rows: int, risk: float = RISK) -> float | None:
     """The lowest limit that so many can show, to two digits."""
-    return rounded_up(1 - RISK ** (1 / rows) + 1e-12) if rows else None
+    return rounded_up(1 - risk ** (1 / rows) + 1e-12) if rows else None
 
 
 def highest_quantile(rows: int) -> float:
@@ -139,3 +139,8 @@ def limits_above(limit: float) -> Iterator[float]:
     """Those of two digits, in ascending order."""
     while (limit := rounded_up(limit * (1 + 1e-9))) < 1:
         yield limit
+
+
+def as_percent(level: float) -> str:
+    """A level that a user types, which must not be rounded."""
+    return f"{100 * level:g}%"

@@ -30,9 +30,9 @@ from edgeuq.uncertainty.evidence import (
 from edgeuq.uncertainty.summary import PREDICTED, Summary
 from edgeuq.uncertainty.ties import clear_above
 
-CUT, NOVEL = "cut", "novel"
+CUT, NOVEL, UNCERTAIN = "cut", "novel", "uncertain"
 # A row has the first that applies, but `CUT` comes before all. A pack gives their positions.
-REASONS = (None, NOVEL, "may-miss", "uncertain", CUT, "too-wide")
+REASONS = (None, NOVEL, "may-miss", UNCERTAIN, CUT, "too-wide")
 ENOUGH_CUT_ROWS = 30  # for a limit to be tested on such rows
 
 _STEPS, _PLANNED_STEPS = 100, 50
@@ -98,7 +98,7 @@ class Deferral:
 
     @cached_property
     def _is_by_uncertainty_alone(self) -> bool:
-        return self.reasons == (REASONS.index("uncertain"),)
+        return self.reasons == (REASONS.index(UNCERTAIN),)
 
     @cached_property
     def _for_one_row(self) -> list[tuple[Array, Array]]:
@@ -126,8 +126,10 @@ class ErrorTests:
     may hand its share of the risk to the next (Wiens 2003). `planning` rows fix both instead.
     """
 
-    def __init__(self, tested: RankedMistakes, planning: RankedMistakes | None = None) -> None:
-        self._tested, self._planning = tested, planning
+    def __init__(
+        self, tested: RankedMistakes, planning: RankedMistakes | None = None, risk: float = RISK
+    ) -> None:
+        self._tested, self._planning, self.risk = tested, planning, risk
         ascending = np.sort((planning or tested).uncertainty)
         steps = _STEPS if planning is None else _PLANNED_STEPS
         places = np.unique((np.arange(1, steps) / steps * len(ascending)).astype(int))
@@ -141,19 +143,19 @@ class ErrorTests:
 
     def threshold(self, max_error: float) -> float | None:
         """None where the rows cannot show that limit."""
-        starts, passed, risk = self._starts(max_error), None, 0.0
+        starts, passed, share = self._starts(max_error), None, 0.0
         for threshold in self._thresholds:
-            risk += starts.get(threshold, 0.0)
-            if risk and self._tally(threshold).chance(max_error) <= risk * RISK:
+            share += starts.get(threshold, 0.0)
+            if share and self._tally(threshold).shows(max_error, share * self.risk):
                 passed = threshold
             else:
-                risk = 0.0
+                share = 0.0
         return passed
 
     def least_error(self, above: float = 1e-5) -> float | None:
         """The lowest limit of two digits, above that one, that the rows can show."""
         groups = self._sizes[1].max()
-        could = (limit for limit in limits_above(above) if (1 - limit) ** groups <= RISK)
+        could = (limit for limit in limits_above(above) if (1 - limit) ** groups <= self.risk)
         return next((limit for limit in could if self.threshold(limit) is not None), None)
 
     def growth_needed(self, max_error: float) -> float | None:
@@ -189,8 +191,8 @@ class ErrorTests:
             could_pass = (self._sizes[0] >= rows) & ((1 - max_error) ** self._sizes[1] <= risk)
             return self._thresholds[int(could_pass.argmax())] if could_pass.any() else np.inf
 
-        median = first_with(len(self._tested.mistakes) / 2, RISK)
-        sure = first_with(_FIRST_MISTAKES / max_error, _FIRST_SHARE * RISK)
+        median = first_with(len(self._tested.mistakes) / 2, self.risk)
+        sure = first_with(_FIRST_MISTAKES / max_error, _FIRST_SHARE * self.risk)
         return {sure: _FIRST_SHARE, median: 1 - _FIRST_SHARE} if sure < median else {median: 1.0}
 
     @cached_property
@@ -203,7 +205,11 @@ def deferral_threshold(tests: ErrorTests, max_error: float, file_rows: int = 0) 
     """Rows whose uncertainty is above this are deferred. `file_rows` counts the untested too."""
     if (threshold := tests.threshold(max_error)) is not None:
         return threshold
-    whole, needed, is_grouped = tests.whole, rows_for_rate(max_error), _has_groups(tests.whole)
+    whole, needed, is_grouped = (
+        tests.whole,
+        rows_for_rate(max_error, tests.risk),
+        _has_groups(tests.whole),
+    )
     unit, total = ("groups", int(whole.times.sum())) if is_grouped else ("rows", whole.total_rows)
     total = total if is_grouped else max(total, file_rows)
     if whole.even_groups < needed:
@@ -283,7 +289,9 @@ def likeliest(passed_over: Array) -> tuple[Array, Array]:
     return labels, np.take_along_axis(passed_over, labels, axis=1)
 
 
-def miss_floor(chances: Array, limit: float, groups: Groups = None) -> float | None:
+def miss_floor(
+    chances: Array, limit: float, groups: Groups = None, risk: float = RISK
+) -> float | None:
     """Rows that pass the label over with at least this probability are deferred.
 
     `chances` is `passed_over` of the label, for the rows that truly have it. None where they are
@@ -292,7 +300,9 @@ def miss_floor(chances: Array, limit: float, groups: Groups = None) -> float | N
     missed = np.sort(chances[chances != PREDICTED])
     turns = np.where(chances == PREDICTED, np.inf, chances).argsort().argsort()
     allowed = -1 + bisect.bisect(
-        range(len(missed) + 1), False, key=lambda n: not Tally.of(turns < n, groups).shows(limit)
+        range(len(missed) + 1),
+        False,
+        key=lambda n: not Tally.of(turns < n, groups).shows(limit, risk),
     )
     if allowed < 0:
         return None
@@ -301,12 +311,14 @@ def miss_floor(chances: Array, limit: float, groups: Groups = None) -> float | N
     return -clear_above(-missed[::-1], len(missed) - 1 - allowed, rounding=_FLOOR_ROUNDING)
 
 
-def too_few_rows(label: str, limit: float, own: Tally, file_rows: int) -> OptionError:
+def too_few_rows(
+    label: str, limit: float, own: Tally, file_rows: int, risk: float = RISK
+) -> OptionError:
     """`own` holds the rows that truly have the label."""
-    needed, unit = rows_for_rate(limit), "groups" if _has_groups(own) else "rows"
+    needed, unit = rows_for_rate(limit, risk), "groups" if _has_groups(own) else "rows"
     shortage = _shortage(needed, own, f"that truly are {label}")
     cause = f"{option_for_label('--max-miss', label, limit)} needs {shortage}"
-    if (least := least_rate(int(own.even_groups))) is None:
+    if (least := least_rate(int(own.even_groups), risk)) is None:
         return OptionError(f"{cause} Calibrate on such rows, or drop {option('--max-miss')}.")
     growth = needed / own.even_groups
     takes = f"{int(rounded_up(growth * file_rows)):,} rows at their present share"

@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from numbers import Integral, Real
 from typing import Any
+from urllib.parse import urlencode
 
 from edgeuq.errors import OptionError
 from edgeuq.spelling import option
@@ -71,6 +72,17 @@ class ScoreOptions:
             "--max-miss": self.max_miss,
         }
         return tuple(flag for flag, level in asked.items() if level is not None)
+
+    def as_text(self, is_random: bool) -> str:
+        """Those that are set, as in a URL's query: `method=softmax&max_miss.fault=0.05`."""
+        unused = ("sampling", "masks", *(() if is_random else ("k", "seed")))
+        pairs: list[tuple[str, Any]] = []
+        for name, setting in (vars(self.sampling) | vars(self)).items():
+            if isinstance(setting, tuple):
+                pairs += [(f"{name}.{label}", limit) for label, limit in setting]
+            elif setting and name not in unused:
+                pairs.append((name, "true" if setting is True else setting))
+        return urlencode(pairs)
 
 
 def miss_pairs(limits: MissLimits | None) -> tuple[tuple[str, float], ...] | None:

@@ -1,7 +1,7 @@
 """The result of scoring some rows."""
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import numpy as np
 
@@ -12,12 +12,22 @@ from edgeuq.uncertainty.options import check_top_classes
 from edgeuq.uncertainty.summary import Summary
 
 
+class ResultShape(NamedTuple):
+    """What all results of one plan share."""
+
+    measures: tuple[str, ...]
+    measure: str | None
+    calibrated: bool = False
+    top_classes: int | None = None
+    origin: Mapping[str, str] = {}
+
+
 class Scores:
     """One NumPy array per result field, with rows in input order.
 
     Which fields there are depends on the task, the method and the options: `fields()` gives
     those that these scores have, and reading another raises AttributeError. Each is `[rows]`
-    unless it says otherwise. `calibrated` says whether a stored calibration was applied.
+    unless it says otherwise.
     """
 
     prediction: Array
@@ -67,36 +77,33 @@ class Scores:
     exit: Array
     """With early exit: how many blocks the row went through; 0 if the student answered it."""
 
-    __slots__ = (
-        "_added",
-        "_errors",
-        "_measure",
-        "_measures",
-        "_positions",
-        "_summary",
-        "_top_classes",
-        "calibrated",
-    )
+    __slots__ = ("_added", "_errors", "_positions", "_shape", "_summary")
 
     def __init__(
         self,
         summary: Summary,
-        measures: tuple[str, ...],
-        measure: str | None,
-        added: Mapping[str, Array] | None = None,
-        calibrated: bool = False,
+        added: Mapping[str, Array],
+        shape: ResultShape,
         errors: Mapping[int, str] | None = None,
         positions: Array | None = None,
-        top_classes: int | None = None,
     ) -> None:
-        self._top_classes = top_classes
-        self._errors = dict(sorted(errors.items())) if errors else {}
-        self._positions = positions
-        self._summary = summary
-        self._measures = measures
-        self._measure = measure
-        self._added = added or {}
-        self.calibrated: bool = calibrated  # whether a stored calibration was applied
+        self._summary, self._added, self._shape = summary, added, shape
+        self._errors, self._positions = errors, positions
+
+    @property
+    def calibrated(self) -> bool:
+        """Whether a stored calibration was applied."""
+        return self._shape.calibrated
+
+    @property
+    def version(self) -> str | None:
+        """That of the bundle which gave these, if it has a policy."""
+        return self._shape.origin.get("version")
+
+    @property
+    def policy(self) -> str | None:
+        """The options that were in force, if the bundle has a policy."""
+        return self._shape.origin.get("policy")
 
     @property
     def labels(self) -> tuple[str, ...]:
@@ -106,12 +113,12 @@ class Scores:
     @property
     def measure(self) -> str | None:
         """The field that fills `uncertainty`; None where the method has no measure."""
-        return self._measure
+        return self._shape.measure
 
     @property
     def measures(self) -> tuple[str, ...]:
         """The fields that could fill `uncertainty`; the default comes first."""
-        return self._measures
+        return self._shape.measures
 
     @property
     def samples(self) -> Array:
@@ -126,7 +133,7 @@ class Scores:
     @property
     def errors(self) -> dict[int, str]:
         """Why each skipped row was skipped, by its position in the input, from 0."""
-        return dict(self._errors)
+        return dict(sorted((self._errors or {}).items()))
 
     @property
     def positions(self) -> Array:
@@ -138,7 +145,7 @@ class Scores:
 
         The scores need `std`.
         """
-        if "std" not in self._measures:
+        if "std" not in self._shape.measures:
             raise OptionError("These scores have no `std`, so they have no quantiles.")
         if not all(0 < level < 1 for level in levels):
             raise OptionError(f"Quantile levels must lie above 0 and below 1, not {levels!r}.")
@@ -158,14 +165,16 @@ class Scores:
         check_top_classes(top_classes)
         if top_classes and "probabilities" not in self._summary.answers:
             raise OptionError("These scores have no `probabilities`. Leave out `top_classes`.")
-        top = top_classes or self._top_classes
+        top = top_classes or self._shape.top_classes
         records = as_records((self.positions + 1).tolist(), self.fields(), self.labels, top)
+        for record in records:
+            record.update(self._shape.origin)
         records += [{"row": at + 1, "error": why} for at, why in self.errors.items()]
         return sorted(records, key=lambda record: record["row"])
 
     def _names(self) -> tuple[str, ...]:
-        chosen = ("uncertainty",) if self._measure else ()
-        own = (name for name in self._measures if name not in self._added)
+        chosen = ("uncertainty",) if self._shape.measure else ()
+        own = (name for name in self._shape.measures if name not in self._added)
         return (*self._summary.answers, *chosen, *own, *self._added)
 
     def __dir__(self) -> list[str]:
@@ -182,7 +191,7 @@ class Scores:
         # The most read are spared a failed look-up.
         @property
         def uncertainty(self) -> Array:
-            name = self._measure
+            name = self._shape.measure
             if name is None:
                 raise AttributeError  # which `__getattr__` words
             return self._added[name] if name in self._added else getattr(self._summary, name)
@@ -202,7 +211,7 @@ class Scores:
                 raise AttributeError(name)
             if name in self._added:
                 return self._added[name]
-            if name not in self._summary.answers and name not in self._measures:
+            if name not in self._summary.answers and name not in self._shape.measures:
                 raise AttributeError(
                     f"These scores have no {name!r}, only {', '.join(self._names())}."
                 )

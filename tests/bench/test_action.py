@@ -9,37 +9,55 @@ import numpy as np
 import pytest
 
 import edgeuq
-from edgeuq.bench import bench, read_results
-from edgeuq.bench.advice import actions, picks
+from edgeuq.bench import Estimate, bench, read_results
+from edgeuq.bench.advice import action, pick
 from edgeuq.bench.tables import deferral_table
 from edgeuq.calibration import calibrate
 from edgeuq.fit import fit_novelty
+from tests.skips import needs_openvino
 
 pytestmark = pytest.mark.usefixtures("hurried")
 RELEASED = Path(__file__).parents[1] / "released" / "format-1"
 
 
 def only_action(results):
-    (action,) = actions(results).values()
-    return action, {fact.title: fact.verdict for fact in action.facts}
+    found = action(results)
+    return found, {fact.title: fact.verdict for fact in found.facts}
 
 
-def recommending(results, **changes):
-    """The same results, had another choice found errors best."""
-    (found,) = (each for each in results.recommendations if each.purpose == "errors")
-    chosen = dataclasses.replace(found.chosen, **changes)
-    return dataclasses.replace(
-        results, recommendations=(dataclasses.replace(found, chosen=chosen),)
-    )
+def with_method(run, name, change):
+    methods = tuple(change(each) if each.name == name else each for each in run.methods)
+    return dataclasses.replace(run, methods=methods)
+
+
+def taking(milliseconds):
+    def change(method):
+        return dataclasses.replace(
+            method, latency=dataclasses.replace(method.latency, mean_ms=milliseconds)
+        )
+
+    return change
+
+
+def accepting(share, measure):
+    def change(method):
+        measures = dict(method.calibrated.measures)
+        figures = measures[measure].metrics | {"accepted": Estimate(share, share, share)}
+        measures[measure] = dataclasses.replace(measures[measure], metrics=figures)
+        return dataclasses.replace(
+            method, calibrated=dataclasses.replace(method.calibrated, measures=measures)
+        )
+
+    return change
 
 
 @pytest.mark.parametrize("asked", [0.3, 0.01])
 def test_its_command_defers_the_share_that_it_states(fitted, run_cli, monkeypatch, asked):
     workshop, bundle, _ = fitted
     results = bench(workshop.folder / "test.csv", bundle, method="softmax", max_error=asked)
-    action, says = only_action(results)
+    to_do, says = only_action(results)
     monkeypatch.chdir(workshop.folder)
-    words = shlex.split(action.command.replace("INPUT", "test.csv"))
+    words = shlex.split(to_do.command.replace("INPUT", "test.csv"))
     scored = [json.loads(line) for line in run_cli(*words[1:]).stdout.splitlines()]
     accepted = np.array([not row["defer"] for row in scored])
     predicted = np.array([workshop.labels.index(row["prediction"]) for row in scored])
@@ -49,9 +67,12 @@ def test_its_command_defers_the_share_that_it_states(fitted, run_cli, monkeypatc
         "Promise": f"At most {limit:.0%} wrong",
         "Deferred": f"{1 - accepted.mean():.1%} of the rows",
     }
-    note = action.facts[1].note
-    assert f"{wrong[accepted].mean():.1%} of them were wrong, against {wrong.mean():.1%}" in note
-    assert not action.caution
+    note = to_do.facts[1].note
+    assert (
+        f"{wrong[accepted].mean():.1%} of the accepted were wrong, against {wrong.mean():.1%}"
+        in note
+    )
+    assert not to_do.caution
     if asked == 0.3:
         assert limit == asked and "cannot support" not in note
     else:
@@ -61,30 +82,69 @@ def test_its_command_defers_the_share_that_it_states(fitted, run_cli, monkeypatc
             edgeuq.load(bundle).score(np.zeros((1, 4)), max_error=asked)
 
 
-def test_it_follows_the_recommended_measure_unless_that_promises_less(fitted):
-    workshop, bundle, results = fitted
-    by_entropy = recommending(results, name="softmax", measure="entropy", calibrated=False)
-    action, says = only_action(by_entropy)
-    assert action.command.endswith("--method softmax --measure entropy --max-error 0.3")
-    options = {"measure": "entropy", "max_error": 0.3}
-    deferred = f"{edgeuq.load(bundle).score(workshop.rows(500, 3)[0], **options).defer.mean():.1%}"
-    assert says["Deferred"] == f"{deferred} of the rows"
-    table = deferral_table({"": results.runs[0]}, results.settings, picks(by_entropy).values())
-    assert {row[0]: row[2].value for row in table.groups[""]}["softmax by entropy"] == deferred
-
-    assert "--measure" not in only_action(recommending(results, measure="novelty"))[0].command
-
-
-def test_the_command_names_a_device_where_that_matters(fitted):
+def test_it_takes_the_measure_that_defers_least_of_those_that_promise_as_much(fitted):
     results = fitted[2]
-    on_gpu = dataclasses.replace(results.runs[0], device="cuda")
-    alone = dataclasses.replace(results, runs=(on_gpu,))
-    assert "--device cuda" in only_action(alone)[0].command
-    both = dataclasses.replace(results, runs=(*results.runs, on_gpu))
-    assert actions(both)["cpu"] == actions(both)["cuda"] == only_action(results)[0]
-    apart = actions(recommending(both, name="mc K=20"))
-    assert "--k 20 --device cpu" in apart["cpu"].command
-    assert "softmax --device cuda" in apart["cuda"].command
+
+    def if_it_accepted_all(measure):
+        run = with_method(results.runs[0], "softmax", accepting(1.0, measure))
+        return dataclasses.replace(results, runs=(run,))
+
+    by_entropy = if_it_accepted_all("entropy")
+    assert action(by_entropy).command.endswith("--method softmax --measure entropy --max-error 0.3")
+    table = deferral_table({"": by_entropy.runs[0]}, results.settings, [pick(by_entropy)])
+    assert {row[0]: row[2].value for row in table.groups[""]}["softmax by entropy"] == "0.0%"
+    assert "novelty" not in action(if_it_accepted_all("novelty")).command
+
+
+def test_a_slower_method_is_advised_only_where_it_saves_over_five_points(fitted):
+    results = fitted[2]
+    run = with_method(with_method(results.runs[0], "softmax", taking(1)), "mc K=20", taking(2))
+    accepted = 1 - pick(dataclasses.replace(results, runs=(run,))).deferring.deferred.value
+    for gain, advised in ((0.04, "softmax"), (0.07, "mc")):
+        better = with_method(run, "mc K=20", accepting(accepted + gain, "least_confidence"))
+        assert pick(dataclasses.replace(results, runs=(better,))).method.method == advised
+
+
+def test_it_names_the_fastest_device(fitted):
+    results, on_cpu = fitted[2], with_method(fitted[2].runs[0], "softmax", taking(10))
+    for milliseconds, is_named in ((2, True), (9.5, False), (30, False)):
+        other = dataclasses.replace(
+            with_method(on_cpu, "softmax", taking(milliseconds)), device="cuda"
+        )
+        both = dataclasses.replace(results, runs=(on_cpu, other))
+        assert ("--device cuda" in action(both).command) == is_named
+
+
+def test_every_device_that_works_is_tried(workshop, monkeypatch):
+    needs_openvino()
+    monkeypatch.setattr("edgeuq.runtime.loader.devices", edgeuq.devices)
+    results = bench(None, workshop.bundle("m.edgeuq"), method="softmax")
+    assert [run.device for run in results.runs][:2] == ["cpu", "openvino"]
+    assert only_action(results)[1]["Method"] == f"softmax on {pick(results).run.device}"
+
+
+def test_all_limits_are_judged_together_and_a_policy_needs_no_flag(fitted, run_cli, copy_of):
+    workshop, bundle = fitted[0], copy_of(fitted[1])
+    limits = {"max_error": 0.3, "max_miss": {"plain": 0.15}, "max_novelty": 0.95}
+    rows, labels = workshop.rows(500, 3)
+    data = workshop.folder / "test.csv"
+    for has_policy in (False, True):
+        if has_policy:
+            calibrate(workshop.folder / "calibration.csv", bundle, **limits)
+        results = bench(data, bundle, method="softmax", **({} if has_policy else limits))
+        found, says = only_action(results)
+        assert says["Promise"] == "At most 30% wrong, and at most 15% of plain missed"
+        words = shlex.split(found.command.replace("INPUT", str(data)))
+        scored = [json.loads(line) for line in run_cli(*words[1:]).stdout.splitlines()]
+        assert says["Deferred"] == f"{np.mean([row['defer'] for row in scored]):.1%} of the rows"
+        assert {row["defer_reason"] for row in scored} >= {"novel", "may-miss"}
+        assert has_policy or "--max-miss plain=0.15 --max-novelty 0.95" in found.command
+        assert not has_policy or "--measure" in words or len(words) == 5
+    others = edgeuq.load(bundle).score(
+        rows, policy=False, max_miss={"plain": 0.15}, max_novelty=0.95
+    )
+    missed = (~others.defer & (others.prediction != "plain"))[labels == 2].mean()
+    assert results.runs[0].methods[0].calibrated.metrics["missed:plain"].value == missed
 
 
 def test_rows_that_break_the_promise_are_pointed_out(fitted):
@@ -97,11 +157,11 @@ def test_rows_that_break_the_promise_are_pointed_out(fitted):
 def test_without_a_calibration_it_says_how_to_get_one(workshop, run_cli, monkeypatch):
     monkeypatch.chdir(workshop.folder)
     bundle, data = workshop.bundle("m.edgeuq"), workshop.file("d.csv", *workshop.rows(300, 0))
-    action, says = only_action(bench(data, bundle, k=5))
+    to_do, says = only_action(bench(data, bundle, k=5))
     assert says["Promise"] == "None until it is calibrated"
-    assert run_cli(*shlex.split(action.command.replace("DATA", "d.csv"))[1:]).exit_code == 0
+    assert run_cli(*shlex.split(to_do.command.replace("DATA", "d.csv"))[1:]).exit_code == 0
     assert "Deferred" in only_action(bench(workshop.rows(300, 1), bundle, k=5))[1]
-    assert not actions(bench(None, bundle, method="softmax"))
+    assert list(only_action(bench(None, bundle, method="softmax"))[1]) == ["Method"]
 
 
 def test_a_novelty_fit_that_the_calibration_never_saw_promises_nothing(fitted, copy_of):
@@ -121,11 +181,11 @@ def test_a_regression_promises_coverage_and_states_the_width(workshop):
         return rows, workshop.logits(rows)[:, 0] + np.random.default_rng(9).normal(0, noise, count)
 
     calibrate(noisy(400, 1), bundle := workshop.regressor("m.edgeuq"), method="softmax")
-    action, says = only_action(bench(noisy(200, 2), bundle, method="softmax", coverage=0.9))
+    to_do, says = only_action(bench(noisy(200, 2), bundle, method="softmax", coverage=0.9))
     scores = edgeuq.load(bundle).score(noisy(200, 2)[0], coverage=0.9)
-    assert says["Promise"] == "90% of intervals hold the target" and not action.caution
+    assert says["Promise"] == "90% of intervals hold the target" and not to_do.caution
     assert says["Mean width"] == f"{np.mean(scores.upper - scores.lower):.3f}"
-    assert action.command.endswith("--method softmax --coverage 0.9")
+    assert to_do.command.endswith("--method softmax --coverage 0.9")
     assert "fall short" in only_action(bench(noisy(200, 2, 1), bundle, method="softmax"))[0].caution
     with pytest.warns(edgeuq.EdgeuqWarning, match="Leaving out intervals"):
         beyond = bench(noisy(50, 2), bundle, method="softmax", coverage=0.999)
@@ -142,4 +202,9 @@ def test_a_file_of_the_first_release_gives_the_promise_that_it_judged(fitted, tm
             for name in ("max_error", "accepted", "accepted_error"):  # which that release lacked
                 del measure["metrics"][name]
     (tmp_path / "earlier.json").write_text(json.dumps(stored | {"format_version": 1}))
-    assert actions(read_results(tmp_path / "earlier.json")) == actions(fitted[2])
+    says = only_action(read_results(tmp_path / "earlier.json"))[1]
+    accepted = fitted[2].runs[0].methods[0].calibrated.metrics["accepted"].value
+    assert (says["Promise"], says["Deferred"]) == (
+        "At most 30% wrong",
+        f"{1 - accepted:.1%} of the rows",
+    )

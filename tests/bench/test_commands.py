@@ -27,16 +27,15 @@ def test_tables_fit_80_columns_and_the_recommended_commands_run(fitted, monkeypa
     assert done.exit_code == 0, done.output
     lines = done.stdout.splitlines()
     commands = [line for line in lines if line.startswith("    edgeuq score")]
-    assert lines[0] == "What to do" and len(commands) == 4
-    assert "Probabilities. Calibrated softmax is enough" in done.stdout
+    assert lines[0] == "What to do" and len(commands) == 1
+    assert "Method: Calibrated " in done.stdout
     assert max(len(line) for line in lines if line not in commands) <= 80
     for command in commands:
         scored = CliRunner().invoke(main, shlex.split(command.replace("INPUT", "ood.csv"))[1:])
         assert scored.exit_code == 0, scored.output
-    first = json.loads(scored.stdout.splitlines()[0])
-    assert first["uncertainty"] == first["novelty"]
+    assert json.loads(scored.stdout.splitlines()[0])["defer"] in (True, False)
     assert CliRunner().invoke(main, ["report", results, "-o", str(page)]).exit_code == 0
-    assert "<svg" in page.read_text()
+    assert "<svg" in page.read_text() and "What the promise costs" in page.read_text()
 
 
 def test_bench_needs_no_extra_but_onnxruntime(workshop):

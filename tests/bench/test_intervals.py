@@ -48,17 +48,3 @@ def test_ece_intervals_cover_the_truth_even_at_zero(true_error):
         found = intervals.calibration_error(confidence_bins(confidence), correct - confidence)
         covered += found.low <= true_error <= found.high < true_error + 0.2
     assert covered >= 54
-
-
-def test_many_equal_rivals_do_not_crowd_out_a_choice():
-    random = np.random.default_rng(0)
-    kept = [intervals.could_be_best(means(random.normal(size=(20, 150))), 0) for _ in range(40)]
-    assert 0.91 < np.mean(kept) < 0.98
-
-
-def test_pairing_finds_a_gap_far_smaller_than_the_intervals():
-    random = np.random.default_rng(0)
-    shared = random.normal(size=300)
-    losses = means(np.array([shared, shared, shared + random.normal(0.01, 0.01, 300)]))
-    assert intervals.could_be_best(losses, margin=0) == [True, True, False]
-    assert intervals.could_be_best(losses, margin=0.02) == [True, True, True]

@@ -6,6 +6,7 @@ from sklearn import metrics
 import edgeuq
 from edgeuq import EdgeuqError, EdgeuqWarning
 from edgeuq.bench import bench, read_results
+from edgeuq.bench.advice import pick
 from edgeuq.calibration import calibrate
 from edgeuq.runtime.engine import Engine
 
@@ -51,10 +52,10 @@ def test_decisions_equal_those_that_scoring_gives(fitted):
     assert found["accepted_error"].value == wrong[~scores.defer].mean()
 
 
-def test_each_purpose_gets_what_helps_it(fitted):
-    chosen = {each.purpose: each.chosen for each in fitted[2].recommendations}
-    assert (chosen["probabilities"].method, chosen["probabilities"].calibrated) == ("softmax", True)
-    assert chosen["novel_input"].options == ("--method", "softmax", "--measure", "novelty")
+def test_the_file_holds_the_one_recommendation(fitted):
+    (found,) = fitted[2].recommendations
+    assert (found.chosen.method, found.metric, found.device) == ("softmax", "deferred", "cpu")
+    assert found.best.figure.value <= found.chosen.figure.value <= found.best.figure.value + 0.05
 
 
 def test_the_file_holds_the_results_and_no_paths(fitted):
@@ -88,7 +89,7 @@ def test_a_worse_bundle_of_the_same_name_is_told_apart_and_not_chosen(workshop):
     with pytest.warns(EdgeuqWarning, match="m.edgeuq has no method mc"):
         results = bench(workshop.file("d.csv", *workshop.rows(300, 0)), bundles, method="mc")
     assert [run.bundle for run in results.runs] == ["m.edgeuq", "m.edgeuq (2)"]
-    assert {each.chosen.bundle for each in results.recommendations} == {"m.edgeuq (2)"}
+    assert pick(results).run.bundle == "m.edgeuq (2)"
 
 
 def test_calibration_rows_are_noticed(fitted):
@@ -129,7 +130,7 @@ def test_one_row_with_no_error_gives_only_what_is_defined(workshop):
     data = workshop.file("d.csv", rows, workshop.logits(rows).argmax(axis=1))
     results = bench(data, workshop.bundle("m.edgeuq"), output=workshop.folder / "r.json")
     assert "error_auroc" not in results.runs[0].methods[0].raw.measures["entropy"].metrics
-    assert [each.purpose for each in results.recommendations] == ["probabilities"]
+    assert not results.recommendations
 
 
 @pytest.mark.parametrize(

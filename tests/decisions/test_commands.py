@@ -172,7 +172,9 @@ def test_chances_that_outlive_their_calibration_are_not_used(deciding_bundle, co
     before = open_bundle(folder)
     kept = [(part, before.read(part.file)) for part in parts_of(before, "chances")]
     calibrate(readings(4000, 8), folder)
-    store_parts(open_bundle(folder), kept, None, False)  # as the first release would leave them
+    store_parts(
+        open_bundle(folder), kept, None, False, None
+    )  # as the first release would leave them
     with pytest.raises(OptionError, match="Calibrate again"):
         edgeuq.load(folder).score(np.zeros((1, 4)), max_miss={"fault": 0.2})
     (folder / kept[0][0].file).write_bytes(bytes(len(kept[0][1])))

@@ -11,6 +11,7 @@ from dataclasses import replace
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 import pytest
 from PIL import Image
 from scipy.special import softmax
@@ -20,11 +21,15 @@ from edgeuq import EdgeuqWarning
 from edgeuq.bundle import open_bundle
 from edgeuq.export import export, static_int8
 from edgeuq.export.modalities.text import TextPlan
+from edgeuq.graph.int8.attention import plain_masks
+from edgeuq.graph.shapes import Probe, probe_shapes
 from edgeuq.pack import pack
+from edgeuq.runtime.devices.onnx_runner import with_signed_levels
 from tests.blobs import EXAMPLE_TEXTS, leaning_texts
 from tests.export.by_hand import run_graph, save_graph
 from tests.export.guarantees import check_rows_are_independent
 from tests.models import quiet_export
+from tests.skips import needs_openvino
 
 
 def windows(count, seed=0):
@@ -97,6 +102,81 @@ def test_a_transformer_stays_close_and_its_rows_independent(fixed_text, text_bun
     full, found = (edgeuq.load(b).score(texts).probabilities for b in (text_bundle, fixed_text))
     assert 0 < np.abs(found - full).max(axis=1).mean() < 0.01
     check_rows_are_independent(fixed_text, texts, "mc", 1e-3)
+
+
+@pytest.fixture(scope="module")
+def residual(tmp_path_factory):
+    """With a sum, a pool, padding, strides and groups."""
+    folder = tmp_path_factory.mktemp("residual")
+    between = """d = Conv<group = 32, pads = [1, 1]>(a, wd)  s = Add(d, a)  r = Relu(s)
+        b = MaxPool<kernel_shape = [2], strides = [2]>(r)"""
+    source = sensor_model(folder / "m.onnx", between, wd=(32, 1, 3))
+    bundle = int8(source, folder, saved(folder, windows(90)))[0]
+    assert "QLinearAdd" in operators(bundle)
+    return bundle
+
+
+def test_openvino_multiplies_the_same_integers(residual, fixed_text, reduced):
+    needs_openvino()
+    for bundle in (residual, fixed_text, reduced("int8")):
+        rows = windows(30, 1) if bundle is residual else [*leaning_texts(30, 1)[0], *EXAMPLE_TEXTS]
+        models = [edgeuq.load(bundle, device=name) for name in ("cpu", "openvino")]
+        right, found = (each.score(rows).probabilities for each in models)
+        assert np.median(np.abs(found - right)) < 1e-4 and np.abs(found - right).max() < 0.02
+        runner = models[1]._engine.session.by_file["encoder.onnx"].runner
+        nodes = [each.get_rt_info() for each in runner._compiled.get_runtime_model().get_ops()]
+        heavy = [
+            n for n in nodes if n["layerType"].astype(str) in ("Convolution", "FullyConnected")
+        ]
+        assert sum(n["runtimePrecision"].astype(str) in ("u8", "i8") for n in heavy) >= 3
+
+
+def test_arm_gets_signed_levels_with_the_same_results(residual, fixed_text, monkeypatch):
+    def zero_points(bundle):
+        graph = onnx.load_from_string(
+            with_signed_levels((bundle / "encoder.onnx").read_bytes())
+        ).graph
+        types = {each.name: each.data_type for each in graph.initializer}
+        return {types[node.input[2]] for node in graph.node if node.op_type == "QuantizeLinear"}
+
+    assert zero_points(residual) == {onnx.TensorProto.INT8}
+    assert zero_points(fixed_text) == {onnx.TensorProto.UINT8}  # which its attention needs
+    right = edgeuq.load(residual).score(windows(30, 1)).probabilities
+    monkeypatch.setattr(platform, "machine", lambda: "aarch64")
+    found = edgeuq.load(residual).score(windows(30, 1)).probabilities
+    np.testing.assert_allclose(found, right, atol=2e-3)
+
+
+def test_attention_reads_padding_from_the_mask_unless_its_window_slides(fixed_text, tmp_path):
+    assert not {"Range", "GatherND", "Expand"} & set(operators(fixed_text))
+    text = """g (int64[batch, tokens] mask) => (float[batch, tokens, 8] y) {
+        n = Shape<start = 1>(mask)  length = Squeeze(n)  at = Range(zero, length, one)
+        column = Unsqueeze(at, second)  apart = Sub(column, at)  near = Less(apart, window)
+        wide = Unsqueeze(mask, middle)  real = Cast<to = 9>(wide)  seen = And(real, near)
+        bias = Where(seen, open, shut)  x = Gather(words, mask)
+        y = com.microsoft.MultiHeadAttention<num_heads = 2>(x, x, x, "", "", bias) }"""
+    for window, found in ((40, None), (400, "mask")):
+        constants = {"zero": np.int64(0), "one": np.int64(1), "window": np.int64(window)}
+        constants |= {
+            "open": np.float32(0),
+            "shut": np.float32(-1e9),
+            "words": np.ones((2, 8), "f4"),
+        }
+        constants |= {"second": np.int64([1]), "middle": np.int64([1, 2])}
+        model = onnx.parser.parse_model(
+            '<ir_version: 10, opset_import: ["": 18, "com.microsoft": 1]>' + text
+        )
+        model.graph.initializer.extend(
+            onnx.numpy_helper.from_array(np.asarray(v), n) for n, v in constants.items()
+        )
+        probes = [
+            Probe(
+                rows, tokens, {"mask": (np.arange(tokens) < tokens - np.arange(rows)[:, None]) * 1}
+            )
+            for rows, tokens in ((2, 9), (3, 9), (2, 12))
+        ]
+        shapes = probe_shapes(model := ir.from_proto(model), probes, tmp_path)
+        assert plain_masks(model, shapes, 128, tmp_path) == {"bias": found}
 
 
 @pytest.mark.parametrize(("paired", "pads"), [(False, True), (True, True), (False, False)])

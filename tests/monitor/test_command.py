@@ -15,7 +15,7 @@ import pytest
 
 from edgeuq.cli import main
 from edgeuq.monitor import Monitor, report
-from edgeuq.scoring.job import options_from
+from edgeuq.scoring.job import Job
 from edgeuq.uncertainty.options import ScoreOptions
 from tests.deployed import foreign
 from tests.stored_bundles import RELEASED
@@ -59,7 +59,7 @@ def test_both_commands_take_every_option_of_scoring():
     for command in ("monitor", "serve"):
         taken = {each.name for each in main.commands[command].params}
         assert taken >= names | {"method", "k", "seed", "dropout_rate", "early_exit"}
-    assert options_from({"k": 3, "threads": 1, "raw": True})[1].sampling.k == 3
+    assert Job.of({"k": 3, "threads": 1, "raw": True}).asked == {"k": 3, "raw": True}
 
 
 def resaved(folder):

@@ -14,7 +14,7 @@ import click
 
 from edgeuq.cli import main
 
-PACKAGES = "bench calibration export fit monitor pack scoring serve".split()
+PACKAGES = "bench building calibration export fit monitor pack scoring serve".split()
 MODULES = ["edgeuq", *(f"edgeuq.{name}" for name in PACKAGES)]
 MADE_BY_USERS = ("Monitor", "ReadOptions")
 PAGES = Path(__file__).parents[2].glob("docs/*.md")

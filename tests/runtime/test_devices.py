@@ -1,7 +1,6 @@
 """Devices that are missing, broken or real. Real ONNX Runtime throughout."""
 
 import os
-import platform
 import re
 import shutil
 import subprocess
@@ -33,7 +32,7 @@ try:  # a software driver's attention is wrong from 32 tokens, which must not pa
 except edgeuq.DeviceError as error:
     assert device == "webgpu" and "at 64 tokens" in str(error), error
 sessions = models[1]._engine._sessions.values()
-print(np.abs(cpu - other).max(), *{each.native.get_providers()[0] for each in sessions})
+print(np.abs(cpu - other).max(), *{each.runner.native.get_providers()[0] for each in sessions})
 """
 
 
@@ -41,10 +40,10 @@ def works(name):
     return any(each.name == name and each.problem is None for each in edgeuq.devices())
 
 
-def run_python(*arguments, launcher=(), **environment):
+def run_python(*arguments, **environment):
     paths = [*environment.pop("first_path", ()), *sys.path]
     return subprocess.run(
-        [*launcher, os.path.realpath(sys.executable), *map(str, arguments)],
+        [os.path.realpath(sys.executable), *map(str, arguments)],
         env=os.environ | environment | {"PYTHONPATH": os.pathsep.join(map(str, paths))},
         capture_output=True,
         text=True,
@@ -105,7 +104,7 @@ def test_two_wheels_that_overwrite_each_other_are_found(tmp_path):
         (tmp_path / f"{name}-1.0.dist-info/RECORD").write_text(f"{file},sha256=x,1\n")
 
     install("onnxruntime", "onnxruntime/__init__.py")
-    install("onnxruntime_ep_openvino", "onnxruntime_ep_openvino/__init__.py")
+    install("onnxruntime_ep_webgpu", "onnxruntime_ep_webgpu/__init__.py")
     assert conflict_in(tmp_path) is None
     install("onnxruntime_gpu", "onnxruntime/__init__.py")
     repair = 'pip uninstall -y onnxruntime onnxruntime-gpu && pip install ".[cuda]"'
@@ -126,16 +125,18 @@ def test_a_runtime_below_the_floor_of_the_extras_is_refused():
 def test_cuda_is_asked_for_the_numbered_gpu_with_tf32_off():
     ((name, options),) = Device("cuda", 1, PROVIDERS["cuda"]).attach(None)
     assert (name, options) == ("CUDAExecutionProvider", {"use_tf32": "0", "device_id": "1"})
+    assert Device("cuda", 0, PROVIDERS["cuda"], is_exact=False).attach(None)[0][1] == {
+        "device_id": "0"
+    }
 
 
-def test_openvino_agrees_with_the_cpu(text_bundle):
-    pytest.importorskip("onnxruntime_ep_openvino")
-    launcher = ()
-    if not works("openvino"):  # the plugin takes only Intel's processors, so emulate one
-        if platform.machine() != "x86_64" or not shutil.which("qemu-x86_64"):
-            pytest.skip("needs an Intel processor, or qemu-user")
-        launcher = ("qemu-x86_64", "-cpu", "Haswell")
-    assert_parity(run_python("-c", PARITY, text_bundle, "openvino", launcher=launcher), "openvino")
+@pytest.mark.filterwarnings("ignore")
+def test_tensorrt_is_kept_from_tf32_too(monkeypatch):
+    monkeypatch.setattr(os, "environ", {})
+    Device("tensorrt", 0, PROVIDERS["tensorrt"], is_exact=False).attach(None)
+    assert "NVIDIA_TF32_OVERRIDE" not in os.environ
+    Device("tensorrt", 0, PROVIDERS["tensorrt"]).attach(None)
+    assert os.environ["NVIDIA_TF32_OVERRIDE"] == "0"
 
 
 def test_webgpu_agrees_with_the_cpu(text_bundle):

@@ -6,6 +6,8 @@ import sys
 
 import pytest
 
+from tests.skips import needs_openvino
+
 pytestmark = pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 
 PARENT = """
@@ -89,11 +91,11 @@ def test_a_fork_amid_other_threads_inherits_no_held_lock(run_parent):
     code = """
 single = load(TEXT, threads=1)
 check(single, cases(TEXT)[:1])
-sessions = [each.native for each in single._engine._sessions.values()]
+sessions = [each.runner for each in single._engine._sessions.values()]
 
 def reuses_the_parents_sessions():
     check(single, cases(TEXT)[:2])
-    assert sessions == [each.native for each in single._engine._sessions.values()]
+    assert sessions == [each.runner for each in single._engine._sessions.values()]
 
 in_child(reuses_the_parents_sessions)
 
@@ -121,15 +123,18 @@ finally:
     run_parent(code)
 
 
-def test_a_child_is_told_that_a_gpu_does_not_survive_the_fork(run_parent):
-    code = """
+@pytest.mark.parametrize("device", ["gpu", "openvino"])
+def test_a_child_is_told_that_a_device_does_not_survive_the_fork(run_parent, device):
+    if device == "openvino":
+        needs_openvino()
+    code = f"""
 import pytest
 from edgeuq.runtime.devices import discovery
 discovery.PROVIDERS["gpu"] = discovery.PROVIDERS["cpu"]
-model = load(TEXT, device="gpu")
+model = load(TEXT, device="{device}")
 
 def refused():
-    for use in (lambda: check(model, cases(TEXT)[:1]), lambda: edgeuq.load(TEXT, device="gpu")):
+    for use in (lambda: check(model, cases(TEXT)[:1]), lambda: load(TEXT, device="{device}")):
         with pytest.raises(edgeuq.DeviceError, match="does not survive a fork.*spawn"):
             use()
     check(edgeuq.load(TEXT, device="cpu"), cases(TEXT)[:1])

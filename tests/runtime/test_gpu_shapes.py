@@ -13,6 +13,7 @@ import edgeuq
 from edgeuq.bundle import open_bundle
 from edgeuq.runtime.devices import discovery, tensorrt
 from edgeuq.runtime.devices.discovery import PROVIDERS, Device, onnxruntime
+from edgeuq.runtime.devices.onnx_runner import OnnxRunner
 from edgeuq.runtime.devices.session import Session, download
 from edgeuq.runtime.engine import Engine
 from edgeuq.uncertainty.samplers import Sampling
@@ -26,13 +27,14 @@ pytestmark = pytest.mark.filterwarnings("ignore::edgeuq.EdgeuqWarning")
 def shapes(monkeypatch):
     """Adds the device `gpu`, and collects each graph's inputs' shapes in its every run there."""
     monkeypatch.setitem(PROVIDERS, "gpu", PROVIDERS["cpu"])
-    seen, run = [], Session._run_bound
+    seen, run = [], Session.run
 
-    def watched(session, feed, *more):
-        seen.append((session._name, {name: download(feed[name]).shape for name in feed}))
-        return run(session, feed, *more)
+    def watched(session, feed, *more, **named):
+        if session.device.kind != "cpu":
+            seen.append((session._name, {name: download(feed[name]).shape for name in feed}))
+        return run(session, feed, *more, **named)
 
-    monkeypatch.setattr(Session, "_run_bound", watched)
+    monkeypatch.setattr(Session, "run", watched)
     return seen
 
 
@@ -164,14 +166,14 @@ def test_a_model_that_minds_padding_gets_none():
 
 
 def test_a_device_that_is_wrong_only_for_long_texts_is_refused_there(shapes, monkeypatch):
-    run = Session._run_bound
+    run = OnnxRunner._run_bound
 
     def forgets_the_mask(session, feed, *more):
         if "attention_mask" in feed and feed["attention_mask"].shape[1] >= 32:
             feed = feed | {"attention_mask": np.ones_like(feed["attention_mask"])}
         return run(session, feed, *more)
 
-    monkeypatch.setattr(Session, "_run_bound", forgets_the_mask)
+    monkeypatch.setattr(OnnxRunner, "_run_bound", forgets_the_mask)
     model = edgeuq.load(TEXT, device="gpu")
     assert len(model.score(sentences([5]))) == 1
     for _ in range(2):

@@ -51,3 +51,26 @@ def test_a_small_model_takes_one_call_and_gives_the_same(mlp_bundle, method, mon
 def test_a_row_that_needs_no_converting_is_still_checked(mlp_bundle, bad):
     with pytest.raises(RowError, match="column 3 is not a finite"):
         edgeuq.load(mlp_bundle).score(np.float32([[0, 0, bad, 0]]))
+
+
+@pytest.mark.parametrize("keeps_prediction", [False, True])
+@pytest.mark.parametrize("seed", range(30))
+def test_pythons_numbers_give_what_numpy_gives(seed, keeps_prediction):
+    rng = np.random.default_rng(seed)
+    classes = int(rng.integers(2, 33))
+    logits = (rng.choice([0.1, 5, 500]) * rng.normal(size=(1, 1, classes))).round(1).astype("f4")
+    curve = np.array([[0, 1.5, 4], rng.uniform(0.2, 2, 3)])
+    calibrator = [None, curve, np.append(0.7, rng.normal(size=classes))][seed % 3]
+    output = Output(kind="logits", width=classes)
+    given = (
+        Draws(logits, logits[:, 0]),
+        output,
+        np.arange(classes),
+        calibrator,
+        False,
+        keeps_prediction,
+    )
+    right, found = Logits(*given), Logits.for_one_row(output, sampled=False)(*given)
+    assert type(found) is not Logits and found.prediction == right.prediction
+    for name in ("probabilities", "least_confidence", "confidence", "entropy"):
+        np.testing.assert_allclose(getattr(found, name), getattr(right, name), 1e-10, 1e-300)

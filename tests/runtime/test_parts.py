@@ -62,7 +62,7 @@ def test_arrays_that_make_no_sense_are_reported(mlp_bundle, copy_of, kind, name,
     (part,) = parts_of(bundle, kind)
     np.savez(stream, **read_arrays(bundle, part) | {name: value})
     changed = dataclasses.replace(part, file=content_name(kind, stream.getvalue(), ".npz"))
-    store_parts(bundle, [(changed, stream.getvalue())], None, False)
+    store_parts(bundle, [(changed, stream.getvalue())], None, False, None)
     with pytest.raises(EdgeuqError, match=f"Cannot use .*{changed.file}"):
         edgeuq.load(folder).score(ROWS)
 

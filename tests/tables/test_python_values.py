@@ -230,7 +230,7 @@ def test_records_are_what_score_writes(models, tmp_path, kind, values, options):
 
 def test_a_skipped_row_has_a_record_in_its_place(models):
     whole = models["text"].score(TEXTS[:2])
-    parts = whole._summary, whole.measures, whole.measure, whole._added
+    parts = whole._summary, whole._added, whole._shape
     scores = edgeuq.Scores(*parts, errors={1: "Why."}, positions=np.array([0, 2]))
     assert [record["row"] for record in scores.records()] == [1, 2, 3]
     assert scores.records()[1] == {"row": 2, "error": "Why."}

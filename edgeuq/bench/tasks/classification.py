@@ -147,7 +147,6 @@ JUDGE = Judge(
         ("coverage", "set_size"),
     ),
     covers_with="sets",
-    nll_judges="Probabilities",
     calibration_gives="better probabilities, sets and deferral",
     right_share="accuracy",
 )

@@ -55,7 +55,6 @@ class Judge:
     intervals: MetricTable | None = None  # shown beside the predictions
     sets: MetricTable | None = None  # shown beside the deferral
     covers_with: str  # what a coverage gives
-    nll_judges: str  # the purpose that the NLL decides
     calibration_gives: str
     right_share: str = ""  # the metric that counts right answers, where one can be wrong
     wrong_means: str = ""  # a sentence, where that is not plain

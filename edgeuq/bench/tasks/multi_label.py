@@ -148,7 +148,6 @@ JUDGE = Judge(
         ("coverage", "set_size"),
     ),
     covers_with="sets",
-    nll_judges="Probabilities",
     calibration_gives="better probabilities, sets and deferral",
     right_share="exact_match",
     wrong_means="A row is wrong if any of its labels is.",

@@ -13,7 +13,7 @@ from edgeuq.tasks.regression.metrics import (
     pinball_losses,
     root_mean_squared_error,
 )
-from edgeuq.uncertainty.evidence import Groups
+from edgeuq.uncertainty.evidence import Groups, among
 from edgeuq.uncertainty.scores import Scores
 
 _LEVELS = np.arange(1, 20) / 20
@@ -36,6 +36,8 @@ def reduce(scores: Scores, targets: Array) -> PerRow:
         is_inside = (scores.lower <= targets) & (targets <= scores.upper)
         columns["covered"] = np.asarray(is_inside.reshape(len(targets), -1).all(axis=1))
         columns["interval_width"] = scores.upper - scores.lower
+    if hasattr(scores, "defer"):
+        columns["accepted"] = ~scores.defer
     return columns
 
 
@@ -60,6 +62,12 @@ def judge(outcomes: Outcomes, targets: Array, names: Sequence[str], thorough: bo
     }
     if "covered" in columns:
         figures["interval_coverage"] = share(columns["covered"], groups)
+    if (accepted := columns.get("accepted")) is not None:
+        figures["accepted"] = share(accepted, groups)
+        if "covered" in columns and accepted.any():
+            figures["accepted_coverage"] = share(
+                columns["covered"][accepted], among(groups, accepted)
+            )
     if "nll" not in columns:
         return Judgement(Quality(metrics=figures), resampled)
     figures["quantile_error"] = _quantile_error(columns["quantiles_below"], groups)
@@ -153,6 +161,5 @@ JUDGE = Judge(
         ("interval_coverage", "interval_width"),
     ),
     covers_with="intervals",
-    nll_judges="Error bars",
     calibration_gives="intervals",
 )

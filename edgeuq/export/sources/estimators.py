@@ -1,6 +1,7 @@
 """Fitted models of scikit-learn, XGBoost, LightGBM and CatBoost, through their own converters."""
 
 import copy
+import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -17,13 +18,18 @@ from edgeuq.export.sources.boosters import (
     own_categories,
     register_booster,
 )
+from edgeuq.export.sources.files import is_plain_pickle
 from edgeuq.export.sources.libraries import explained
 from edgeuq.export.sources.onnx_files import SCIKIT_LEARN
 from edgeuq.export.sources.source import Estimator, Source, StoredLabels
 from edgeuq.graph.columns import GAP_TEXT
 from edgeuq.graph.edit import IR_VERSION, OPSET
 from edgeuq.modalities.tabular.cells import Categories, name_of_value
+from edgeuq.modalities.text.reader import TextReader
+from edgeuq.spelling import option
+from edgeuq.tables import ReadOptions
 from edgeuq.tables.columns import fold
+from edgeuq.tables.sources import open_table, stated_format
 from edgeuq.tables.table import show_all
 
 _MOST_ROWS = 50_000  # of the example
@@ -34,7 +40,48 @@ def is_estimator(source: Any) -> bool:
     return not modules.isdisjoint({"sklearn", *LIBRARIES}) and hasattr(type(source), "predict")
 
 
-def load_estimator(given: Any, example: Any, scratch: Path) -> Source:
+def saved_estimator(source: Any, trust_pickle: bool) -> Any:
+    """The fitted model in a file of joblib or pickle. Any other source comes back as it is."""
+    if not isinstance(source, str | os.PathLike) or not is_plain_pickle(path := Path(source)):
+        return source
+    if not trust_pickle:
+        raise OptionError(
+            f"{path} is a pickle, which can run any code as it loads. If you trust it, add "
+            f"{option('--trust-pickle')}. Or convert its model with skl2onnx, and give that file."
+        )
+    with needs_extra("trees", "Exporting a fitted estimator"):
+        import joblib
+    with explained(f"Cannot load {path}", "Install the libraries that saved it."):
+        found = joblib.load(path)
+    if not is_estimator(found):
+        raise EdgeuqError(
+            f"{path} holds a {type(found).__name__}. Give a fitted model of scikit-learn, "
+            "XGBoost, LightGBM or CatBoost, or a file from torch.save."
+        )
+    return found
+
+
+def _as_pandas_reads_it(path: Path, reading: ReadOptions, has_categories: bool) -> Any:
+    """As the model's own training most likely did."""
+    import pandas
+
+    if path.suffix.lower() == ".npy":
+        return np.load(path, mmap_mode="r")
+    with open_table(path, stated_format(path, reading, {}), TextReader(), reading) as table:
+        separator = table.separator if table else None
+    if path.suffix.lower() in (".parquet", ".pq"):
+        frame = pandas.read_parquet(path)
+    elif separator:
+        frame = pandas.read_csv(path, sep=separator, encoding=reading.encoding, nrows=_MOST_ROWS)
+    else:
+        raise OptionError(
+            f"A fitted estimator's rows must be CSV, Parquet or .npy. Save {path} so."
+        )
+    texts = frame.select_dtypes(["object", "string"]).columns if has_categories else ()
+    return frame.astype(dict.fromkeys(texts, "category"))
+
+
+def load_estimator(given: Any, example: Any, reading: ReadOptions, scratch: Path) -> Source:
     with needs_extra("trees", "Exporting a fitted estimator"):
         import skl2onnx  # noqa: F401
     name, estimator = type(given).__name__, getattr(given, "best_estimator_", given)
@@ -44,6 +91,8 @@ def load_estimator(given: Any, example: Any, scratch: Path) -> Source:
     with explained(
         f"{name} does not run on the example", "Fit it, and give rows as it takes them."
     ):
+        if isinstance(example, str | os.PathLike):
+            example = _as_pandas_reads_it(Path(example), reading, bool(library) and not is_pipeline)
         frame, is_named = _own_columns(estimator, example)
         if library and not is_pipeline:
             frame, categories = own_categories(last, frame)
@@ -105,8 +154,8 @@ def _own_columns(estimator: Any, example: Any) -> tuple[Any, bool]:
         or not len(example)
     ):
         raise OptionError(
-            "A fitted estimator is checked on rows as its `predict` takes them. Pass a data frame "
-            "or an array of such rows as `example`, such as the training rows."
+            "A fitted estimator is checked on rows as its `predict` takes them. Give such rows as "
+            f"{option('--example')}: a file, a data frame or an array, such as the training rows."
         )
     frame = pandas.DataFrame(example[:_MOST_ROWS]).reset_index(drop=True)
     numbers = frame.infer_objects().select_dtypes("number")  # texts keep their None

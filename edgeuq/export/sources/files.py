@@ -14,7 +14,7 @@ from edgeuq.export.sources.libraries import explained
 
 Format = Literal["pickle", "safetensors", "torchscript", "pt2", "onnx"]
 
-_MODEL_SUFFIXES = set(".pt .pth .ckpt .bin .safetensors .pt2 .onnx .ts .pkl .tar".split())
+_MODEL_SUFFIXES = set(".pt .pth .ckpt .bin .safetensors .pt2 .onnx .ts .pkl .joblib .tar".split())
 _FILE_SUFFIXES = {*_MODEL_SUFFIXES, ".json", ".txt", ".py"}
 # In order: a TorchScript archive holds a data.pkl too.
 _ARCHIVE_MARKERS: dict[str, Format] = {
@@ -23,7 +23,6 @@ _ARCHIVE_MARKERS: dict[str, Format] = {
     "data.pkl": "pickle",
 }
 _CONVERTERS = {
-    **dict.fromkeys((".joblib", ".pkl"), "scikit-learn, convert it with skl2onnx"),
     **dict.fromkeys((".ubj", ".json", ".txt"), "XGBoost or LightGBM, convert it with onnxmltools"),
     ".cbm": 'CatBoost, save it with format="onnx"',
     **dict.fromkeys((".h5", ".keras", ".pb", ".tflite"), "TensorFlow, convert it with tf2onnx"),
@@ -45,6 +44,15 @@ def is_hub_id(name: str) -> bool:
 def model_name(path: Path) -> str:
     """Without a model file's suffixes, of which `best.pth.tar` has two and `v1.5` none."""
     return model_name(path.with_suffix("")) if path.suffix.lower() in _MODEL_SUFFIXES else path.name
+
+
+def is_plain_pickle(path: Path) -> bool:
+    """One that torch.save did not write."""
+    if path.suffix.lower() not in (".joblib", ".pkl", ".pickle") or not path.is_file():
+        return False
+    with path.open("rb") as file:
+        start = file.read(64)
+    return bool(start) and not start.startswith((b"PK", b"version ")) and _LEGACY_MAGIC not in start
 
 
 def file_format(path: Path) -> Format:

@@ -18,6 +18,7 @@ from edgeuq.runtime.encoded import hashes_of
 from edgeuq.runtime.engine import Engine
 from edgeuq.runtime.fitted_parts import views_by_exit
 from edgeuq.runtime.inputs import ShowStep, draw_all
+from edgeuq.runtime.policy import check_policy_is_kept
 from edgeuq.tables import Rows
 from edgeuq.uncertainty.exits import NOVELTY_AT_EXIT, ExitNovelty
 from edgeuq.uncertainty.keyed import shuffled
@@ -100,5 +101,5 @@ def store_novelty(
 ) -> bool:
     """In one swap. Says whether a calibration of early exit lapsed."""
     lapse = partial(fitted_parts.without_lapsed_gates, new=[part for part, _ in packed])
-    store_parts(bundle, packed, output, force, columns=columns, first=lapse)
+    store_parts(bundle, packed, output, force, check_policy_is_kept, columns=columns, first=lapse)
     return lapse(bundle.manifest).parts != bundle.manifest.parts

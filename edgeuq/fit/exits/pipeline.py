@@ -37,6 +37,7 @@ from edgeuq.runtime.inputs import (
     with_groups,
 )
 from edgeuq.runtime.loader import LoadOptions, open_engine
+from edgeuq.runtime.policy import check_policy_is_kept
 from edgeuq.spelling import option
 from edgeuq.tables import ReadOptions, Rows
 from edgeuq.uncertainty.distributions import sigmoid
@@ -308,7 +309,14 @@ def _store(
     if novelty is not None:  # it needs the exits to run, and is stored in the same swap
         records.append(novelty(draft(study.bundle, staged.files, change)))
     store_parts(
-        study.bundle, records, output, force, columns=columns, files=staged.files, first=change
+        study.bundle,
+        records,
+        output,
+        force,
+        check_policy_is_kept,
+        columns=columns,
+        files=staged.files,
+        first=change,
     )
 
 

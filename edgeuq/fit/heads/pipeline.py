@@ -15,6 +15,7 @@ from edgeuq.fit.heads.recipe import make_recipe
 from edgeuq.runtime import fitted_parts
 from edgeuq.runtime.inputs import GivenGroups, GivenRows, ShowStep
 from edgeuq.runtime.loader import LoadOptions, open_engine
+from edgeuq.runtime.policy import check_policy_is_kept
 from edgeuq.tables import ReadOptions
 from edgeuq.tasks import TASK_OF_KIND
 from edgeuq.uncertainty.summary import Draws, Output
@@ -139,7 +140,14 @@ def store_head(
 
     files = {head.graphs[0].file: content}
     updated = store_parts(
-        bundle, records, target, force, columns=columns, files=files, first=change
+        bundle,
+        records,
+        target,
+        force,
+        check_policy_is_kept,
+        columns=columns,
+        files=files,
+        first=change,
     )
     if fitted_parts.CALIBRATION in dropped:
         warn(

@@ -37,29 +37,24 @@ def plain_masks(
         return {}
     part = extract(model, (), fitting)
     feeds = [{n: probe.feed[n] for n in names(part.graph.inputs)} for probe in shapes.probes]
-    are_texts = all(shapes_of == ("batch", "tokens") for shapes_of in _input_shapes(part))
+    are_texts = all(each.shape == ["batch", "tokens"] for each in part.graph.inputs)
     if is_seen_whole := are_texts and longest <= _LONGEST_PROBE:
         # A window that slides over the text shows only in a long one.
         repeated = np.arange(longest) * shapes.probes[0].tokens // longest
         feeds.append({name: each[:2, repeated] for name, each in feeds[0].items()})
+        for padding, each in enumerate(feeds[-1].values(), 1):  # its own, which tells them apart
+            each[1, -padding:] = 0
     with exposing(part, fitting, scratch) as run:
         seen = [run(feed) for feed in feeds]
 
     def hides_padding(bias: str, mask: str) -> bool:
-        is_padded = any((each[mask] == 0).any() for each in seen)
-        return is_padded and all(
-            ((each[bias] == 0) == (each[mask][:, None, None] != 0)).all() for each in seen
-        )
+        return all(((each[bias] == 0) == (each[mask][:, None, None] != 0)).all() for each in seen)
 
     return {
         name: next((n for n in feeds[0] if is_seen_whole and hides_padding(name, n)), None)
         for name in fitting
         if all(((each[name] == 0) | (each[name] <= _HIDDEN)).all() for each in seen)
     }
-
-
-def _input_shapes(model: ir.Model) -> list[tuple[str, ...]]:
-    return [tuple(map(str, value.shape or ())) for value in model.graph.inputs]
 
 
 def join_attention(graph: ir.Graph, masks: Mapping[str, str | None]) -> None:

@@ -29,13 +29,15 @@ class OpenVinoRunner:
         """With several `streams`, so many calls run side by side, each on its share of threads."""
         core = openvino().Core()
         from edgeuq.runtime.devices.openvino_integers import extensions
+        from edgeuq.runtime.devices.openvino_recurrence import mind_lengths
 
         core.add_extension(extensions())
         settings = _SETTINGS | device.options() | {"NUM_STREAMS": str(streams)}
         settings["INFERENCE_NUM_THREADS"] = threads or thread_limit() or 0
         try:
             with _as_file(model) as path:
-                self._compiled = core.compile_model(core.read_model(path), "CPU", settings)
+                mind_lengths(graph := core.read_model(path))
+                self._compiled = core.compile_model(graph, "CPU", settings)
         except OSError as error:
             raise device.failure(f"it reads graphs from a temporary folder: {error}") from error
         except RuntimeError as error:

@@ -9,6 +9,8 @@ from itertools import compress
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from edgeuq.arrays import Array
 from edgeuq.atomic import atomic_file
 from edgeuq.errors import EdgeuqError, OptionError
@@ -32,7 +34,10 @@ class ResultWriter:
         send: Callable[[str], object],
         form: JsonLines | Csv | TerminalTable,
         labels: Sequence[str],
+        origin: Mapping[str, str] | None = None,
     ) -> None:
+        """`origin` holds the fields that are the same for every result. A table omits them."""
+        self._origin = {} if isinstance(form, TerminalTable) else origin or {}
         self._send = send
         self._form = form
         self._labels = labels
@@ -48,7 +53,8 @@ class ResultWriter:
         if not fields and not self._started and self._form.has_header:
             self._held.append(chunk)
             return
-        self._write(chunk, fields)
+        same = {name: np.full(len(chunk), text, object) for name, text in self._origin.items()}
+        self._write(chunk, {**fields, **same} if fields else fields)
 
     def finish(self) -> None:
         if self._held:
@@ -105,6 +111,7 @@ def open_results(
     *,
     skips: bool = False,
     top_classes: int | None = None,
+    origin: Mapping[str, str] | None = None,
 ) -> Iterator[ResultWriter]:
     """A writer to `path`, or to standard output. `skips` gives CSV its `error` column."""
     name = output_format or ("jsonl" if top_classes and path is None else _default_format(path))
@@ -127,7 +134,7 @@ def open_results(
             f"{option('--format')} must be one of {', '.join(OUTPUT_FORMATS)}, not {name}."
         )
     with _destination(path, for_people=name == "table") as send:
-        writer = ResultWriter(send, form, labels)
+        writer = ResultWriter(send, form, labels, origin)
         yield writer
         writer.finish()
 
