@@ -26,6 +26,7 @@ FIELDS = ("novelty", "least_confidence", "prediction")
 WINDOWS = (25, 100, 400)
 STREAMS, NULL_ROWS, CHANGED_ROWS = 100, 100_000, 20_000
 BLOCK = 2000
+NEIGHBOURS = {"75% overlap": -4, "94% overlap": -16, "30 frames a scene": 30}
 
 Fields = dict[str, Array]
 
@@ -89,6 +90,15 @@ def changes(usual: list[dict], others: int) -> dict[str, Array]:
     return found
 
 
+def drawn(rng: np.random.Generator, count: int, chances: Array, shared: int, order: Array) -> Array:
+    """Places in the pool. `shared` rows in turn are one scene, or if negative, overlap."""
+    if shared > 0:
+        return rng.choice(len(chances), -(-count // shared), p=chances).repeat(shared)[:count]
+    sums = np.convolve(rng.normal(size=count - shared - 1), np.ones(-shared), "valid")
+    quantiles = stats.norm.cdf(sums / np.sqrt(-shared))
+    return order[np.minimum(chances[order].cumsum().searchsorted(quantiles), len(order) - 1)]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     for name in ("bundle", "reference", "usual", "other"):
@@ -100,25 +110,36 @@ def main() -> None:
     rules = make_rules(open_bundle(given.bundle), options.sampling, options)
     tests = {"monitor": MonitorTest(rules, pool)}
     tests |= {f"KS, window {size}": WindowTest(size, reference, pool) for size in WINDOWS}
-    rng = np.random.default_rng(0)
 
     def print_row(*cells: object) -> None:
         print(f"| {' | '.join(map(str, cells))} |", flush=True)
 
-    print_row("", *tests)
-    streams = (rng.integers(len(usual), size=NULL_ROWS) for _ in range(STREAMS))
-    alarmed = [[test.first_alarm(s, 0) < np.inf for test in tests.values()] for s in streams]
-    print_row(f"Null streams with an alarm, of {STREAMS}", *np.sum(alarmed, axis=0))
-    for name, chances in changes(usual, len(other)).items():
-        delays = []
+    # Overlapping windows have a like score, which moves their confidence and their prediction.
+    side = np.where(pool["prediction"] == pool["prediction"][0], 1, -1)
+    order = np.argsort(side * (1 - pool["least_confidence"]))
+    as_usual = (np.arange(len(order)) < len(usual)) / len(usual)
+    columns_of = [(name, test, 1) for name, test in tests.items()]
+    columns_of += [(name, tests["monitor"], shared) for name, shared in NEIGHBOURS.items()]
+    print_row("", *(name for name, _, _ in columns_of))
+
+    def first_alarms(test: MonitorTest | WindowTest, shared: int, chances: Array | None) -> Array:
+        rng, found = np.random.default_rng(0), []
         for _ in range(STREAMS):
-            before = rng.integers(len(usual), size=rng.integers(1000, 1800))
-            stream = np.append(before, rng.choice(len(chances), CHANGED_ROWS, p=chances))
-            delays.append(
-                [t.first_alarm(stream, len(before)) - len(before) for t in tests.values()]
-            )
-        medians = (f"{each:,.0f}" if each < np.inf else "never" for each in np.median(delays, 0))
-        print_row(f"Median delay: {name}", *medians)
+            if chances is None:
+                found.append(test.first_alarm(drawn(rng, NULL_ROWS, as_usual, shared, order), 0))
+                continue
+            before = drawn(rng, rng.integers(1000, 1800), as_usual, shared, order)
+            stream = np.append(before, drawn(rng, CHANGED_ROWS, chances, shared, order))
+            found.append(test.first_alarm(stream, len(before)) - len(before))
+        return np.array(found)
+
+    alarmed = (np.isfinite(first_alarms(*each, None)).sum() for _, *each in columns_of)
+    print_row(f"Null streams with an alarm, of {STREAMS}", *alarmed)
+    for name, chances in changes(usual, len(other)).items():
+        medians = (np.median(first_alarms(*each, chances)) for _, *each in columns_of)
+        print_row(
+            f"Median delay: {name}", *(f"{m:,.0f}" if m < np.inf else "never" for m in medians)
+        )
 
 
 if __name__ == "__main__":

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from edgeuq.building import build
     from edgeuq.runtime.devices.status import devices
     from edgeuq.runtime.encoded import EncodedRows
+    from edgeuq.runtime.live import Stream
     from edgeuq.runtime.predictor import Predictor, load
     from edgeuq.tables import ReadOptions
     from edgeuq.uncertainty.scores import Scores
@@ -32,6 +33,7 @@ __all__ = [
     "ReadOptions",
     "RowError",
     "Scores",
+    "Stream",
     "__version__",
     "build",
     "devices",
@@ -44,6 +46,7 @@ _HOMES = {
     "Predictor": "edgeuq.runtime.predictor",
     "ReadOptions": "edgeuq.tables",
     "Scores": "edgeuq.uncertainty.scores",
+    "Stream": "edgeuq.runtime.live",
     "build": "edgeuq.building",
     "devices": "edgeuq.runtime.devices.status",
     "load": "edgeuq.runtime.predictor",

@@ -9,7 +9,7 @@ import shutil
 import stat
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
@@ -64,6 +64,31 @@ def atomic_file(path: Path) -> Iterator[BinaryIO]:
         with suppress(OSError):
             partial.unlink()
     _sync_names(target.parent)
+
+
+class GrowingFile:
+    def __init__(self, path: Path, stack: ExitStack) -> None:
+        self._path, self._stack = path, stack
+        self._replacing = stack.enter_context(ExitStack())
+        self._stream, self._has_name = self._replacing.enter_context(atomic_file(path)), False
+        self.isatty = self._stream.isatty
+
+    def write(self, content: bytes) -> None:
+        with _explaining_failure(self._path):
+            self._stream.write(content)
+            self._stream.flush()
+            if not self._has_name and Path(self._stream.name) != self._path:
+                self._replacing.close()
+                self._stream = self._stack.enter_context(self._path.open("ab"))
+                self.isatty = self._stream.isatty
+            self._has_name = True
+
+
+@contextmanager
+def growing_file(path: Path) -> Iterator[GrowingFile]:
+    """It replaces `path` with its first write, and every write goes straight to the system."""
+    with ExitStack() as stack:
+        yield GrowingFile(path, stack)
 
 
 @contextmanager

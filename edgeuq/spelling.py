@@ -25,7 +25,7 @@ _SWITCHES = {
 }
 _OF_READING = {
     *("encoding", "header", "input_format", "keep", "on_error"),
-    *("label_column", "pair_column", "text_column"),
+    *("label_column", "pair_column", "text_column", "time_column", "hop"),
 }
 _UNQUOTED = re.compile(r"[A-Z_]+|[0-9.]+|'.*'")  # a placeholder, a number or a literal
 

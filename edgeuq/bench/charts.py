@@ -11,6 +11,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
 from edgeuq.bench.advice import Pick
+from edgeuq.bench.events import SPANS
 from edgeuq.bench.formatting import EQUALS, distinct_measures, metric_title, percent, written
 from edgeuq.bench.results import Estimate, MethodResult, Point, Quality
 from edgeuq.bench.tables import Runs, default_quality, named_qualities, qualities
@@ -144,6 +145,28 @@ def promise_charts(picked: Sequence[Pick]) -> Iterator[Chart]:
             ),
         ]
         yield Chart("What the promise costs", as_svg(axes), legend)
+
+
+def recording_charts(picked: Sequence[Pick]) -> Iterator[Chart]:
+    for quality in (each for one in picked for each in default_quality(one.method).values()):
+        for whole in quality.curves.get("recording", ()):
+            axes = new_axes("seconds, or samples", "", 1.9)
+            for at, name in enumerate(SPANS):
+                spans = [(each.x, each.y - each.x) for each in quality.curves.get(name, ())]
+                axes.broken_barh(
+                    spans,
+                    (at - 0.3, 0.6),
+                    color=(_CHOSEN, _COLOURS[5], _COLOURS[0])[at],
+                    linewidth=0,
+                )
+            axes.set_yticks(range(len(SPANS)), ["truth", "windows", "events"])
+            axes.set(xlim=(0, whole.y or 1), ylim=(len(SPANS) - 0.5, -0.5))
+            axes.grid(False, axis="y")
+            yield Chart(
+                "A recording of median quality. An event is drawn from its raising.",
+                as_svg(axes),
+                (),
+            )
 
 
 def latency_chart(runs: Runs) -> Chart:

@@ -8,9 +8,10 @@ from edgeuq.bench.results import Estimate, Machine, MeasureQuality, Quality, Res
 from edgeuq.bench.tasks import JUDGES
 from edgeuq.runtime.fitted_parts import CHANCE_OVERLAP
 from edgeuq.spelling import option
+from edgeuq.uncertainty.event_quality import EventFigures
 
 # Shares that a user compares with a limit, which is given in percent too.
-_PERCENTS = {"coverage", "interval_coverage", "deferred", "accepted_error"}
+_PERCENTS = {"coverage", "interval_coverage", "deferred", "accepted_error", "events_missed"}
 _MOST_DECIMALS = 6
 
 EQUALS = " = "  # between the names on a shared line
@@ -21,6 +22,9 @@ _SHARED_TITLES = {
     "aurc": "AURC",
     "ood_auroc": "OOD AUROC",
     "ood_fpr95": "FPR95",
+    "events_missed": "missed",
+    "false_alarms": "false alarms an hour",
+    "event_delay": "delay, s",
 }
 
 
@@ -40,7 +44,11 @@ def written(metric: str, figure: Estimate) -> Written:
         ends = (percent(figure.value), percent(figure.low), percent(figure.high))
         return Written(*ends, f"{100 * radius:.1f}")
     numbers = (figure.value, figure.low, figure.high)
-    style = _style(max(map(abs, numbers)))
+    style = (
+        ",.1f"
+        if metric in ("false_alarms", "event_delay") and figure.high >= 1
+        else _style(max(map(abs, numbers)))
+    )
     value, low, high = (format(number, style) for number in numbers)
     radius_text = format(radius, style)
     return Written(value, low, high, radius_text[1:] if radius_text[:2] == "0." else radius_text)
@@ -170,3 +178,14 @@ def machine_text(machine: Machine) -> str:
 
 def exit_title(depth: int, full_depth: int) -> str:
     return {0: "the student", full_depth: "the full model"}.get(depth, f"after block {depth}")
+
+
+def event_cells(found: EventFigures) -> list[str]:
+    """The events missed, the false alarms an hour and the delay, each with its interval."""
+    styles = zip(
+        (found.missed, found.false_alarms, found.delay), (".0%", ".1f", ".3g"), strict=True
+    )
+    return [
+        f"{each.value:{style}} ({each.low:{style}} to {each.high:{style}})" if each else "-"
+        for each, style in styles
+    ]

@@ -70,6 +70,14 @@ def share(happened: Array, groups: Groups = None) -> Estimate:
     return Estimate(value, max(min(centre - radius, value), 0), min(max(centre + radius, value), 1))
 
 
+def paired(before: Array, after: Array, groups: Groups = None) -> Estimate:
+    """The mean change. Shares get half a row that changed each way (Agresti and Min 2005)."""
+    change = after.astype(float) - before
+    squares = change.var() * len(change) + (before.dtype == bool)
+    radius = _Z * math.sqrt(squares / len(change) / effective_rows(change, groups))
+    return Estimate(mean := float(change.mean()), mean - radius, mean + radius)
+
+
 def median(values: Array) -> Estimate:
     """The interval between two order statistics, which assumes nothing about the distribution."""
     ordered = np.sort(values)

@@ -10,6 +10,7 @@ from typing import Any
 from edgeuq.atomic import atomic_file, refuse_to_overwrite
 from edgeuq.bench import formatting, tables
 from edgeuq.bench.advice import Action, action, next_steps, pick
+from edgeuq.bench.replacement import replacement_text
 from edgeuq.bench.results import FilePath, Results, Run, Settings, read_results
 from edgeuq.errors import EdgeuqError, needs_extra, warn
 from edgeuq.version import VERSION
@@ -87,6 +88,7 @@ def _section(sources: Sequence[_MarkedResults]) -> dict[str, Any]:
         "sources": sources,
         "cautions": list(dict.fromkeys(text for b in benches for text in formatting.cautions(b))),
         "remarks": list(dict.fromkeys(text for b in benches for text in formatting.remarks(b))),
+        "replacements": [replacement_text(b.replacement) for b in benches if b.replacement][:1],
         "actions": places,
         "promise_charts": list(charts.promise_charts(picked[:1])),
         "steps": [step for step in steps[0] if all(step in others for others in steps)],
@@ -103,6 +105,8 @@ def _section(sources: Sequence[_MarkedResults]) -> dict[str, Any]:
             for section in ("sets", "intervals")
         },
         "deferral": [tables.deferral_table(each, at, picked) for at, each in at_levels],
+        "events": tables.event_table(judged),
+        "recordings": list(charts.recording_charts(picked[:1])),
         "labels": tables.label_table(judged),
         "latency": tables.latency_table(runs),
         "exits": tables.exit_table(runs),

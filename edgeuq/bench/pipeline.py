@@ -13,6 +13,7 @@ from edgeuq.bench.datasets import describe_dataset, generate_dataset, read_datas
 from edgeuq.bench.device_run import Entrant, run_on_device
 from edgeuq.bench.formatting import cautions
 from edgeuq.bench.machine import describe_machine
+from edgeuq.bench.replacement import answers_of, compare_answers
 from edgeuq.bench.results import FilePath, Results, Run, Settings, write_results
 from edgeuq.bench.variants import BASELINE
 from edgeuq.bundle import Bundle, Policy, open_bundle
@@ -27,7 +28,7 @@ from edgeuq.runtime.inputs import (
     name_of_rows,
     with_groups,
 )
-from edgeuq.runtime.loader import working_devices
+from edgeuq.runtime.loader import LoadOptions, working_devices
 from edgeuq.runtime.policy import LIMITS, Asked, as_policy, asked_among, policy_for
 from edgeuq.spelling import option
 from edgeuq.tables import ReadOptions
@@ -68,7 +69,8 @@ def bench(
     all of each bundle's are; softmax always is, as the baseline. Early exit is measured wherever
     it is fitted; `early_exit` can insist on it, or leave it out. Without `device`, every one that
     works is tried. Other options that are left out come from the first policy among the bundles.
-    Without one, `coverage` is 0.95, and without any limit, `max_error` is 0.05.
+    Without one, `coverage` is 0.95, and without any limit, `max_error` is 0.05. Of two bundles,
+    the second is judged as a replacement for the first.
     """
     asked = asked_among(locals() | {"method": None, "k": None})
     target = None if output is None else Path(output)
@@ -102,6 +104,13 @@ def bench(
         show = partial(_show_step, on_progress, entrant.name)
         for name in device_names or working_devices(entrant.bundle):
             runs.append(run_on_device(entrant, name, settings, show))
+    replacement = None
+    if len(entrants) == 2 and entrants[0].data.truth is not None:
+        on_progress("comparing", None)
+        loading = LoadOptions(runs[0].device, threads, max_batch_tokens)
+        old, new = (answers_of(each.bundle, each.data, asked, loading) for each in entrants)
+        names = entrants[0].name, entrants[1].name
+        replacement = compare_answers(names, old, new, entrants[0].data)
     on_progress("", None)
     results = Results(
         created=datetime.now(timezone.utc).isoformat(timespec="seconds"),
@@ -110,6 +119,7 @@ def bench(
         data=describe_dataset(entrants[0].data) if data is not None else None,
         ood=describe_dataset(entrants[0].ood) if entrants[0].ood else None,
         runs=tuple(runs),
+        replacement=replacement,
     )
     results = replace(results, recommendations=recommendations(results))
     if target:

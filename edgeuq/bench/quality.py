@@ -10,6 +10,7 @@ import numpy as np
 
 from edgeuq.arrays import Array
 from edgeuq.bench.datasets import piece_size
+from edgeuq.bench.events import with_events
 from edgeuq.bench.intervals import Resampled, bootstrap, share
 from edgeuq.bench.results import Estimate, MeasureQuality, Quality, Settings
 from edgeuq.bench.tasks import JUDGES
@@ -56,6 +57,9 @@ def measure_quality(
         if data.truth is not None:
             judgement = task.judge(outcomes, data.truth, manifest.labels, False)
             judgement = _with_limits(judgement, outcomes, plans[at], data.truth, settings)
+            if data.moments is not None and judgement.wrong is not None:
+                given = plans[at], data.moments, outcomes.answers["predicted"], data.truth
+                judgement = replace(judgement, quality=with_events(judgement.quality, *given))
         judgements.append(_with_ood(judgement, outcomes, novel[at]) if novel else judgement)
     return judgements
 

@@ -148,6 +148,29 @@ class Recommendation:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Difference:
+    """One figure of two bundles on the same rows. The lower is the better."""
+
+    name: str
+    old: float
+    new: float
+    change: Estimate
+    is_share: bool = True
+
+
+@dataclass(frozen=True, kw_only=True)
+class Replacement:
+    """The second bundle against the first, each as it scores."""
+
+    old: str
+    new: str
+    differences: tuple[Difference, ...]
+    better: int  # rows
+    worse: int
+    worse_rows: tuple[int, ...]  # the numbers of the worst of them
+
+
+@dataclass(frozen=True, kw_only=True)
 class Data:
     name: str
     id: str  # a digest of the rows and their labels
@@ -195,6 +218,7 @@ class Results:
     ood: Data | None = None
     runs: tuple[Run, ...]
     recommendations: tuple[Recommendation, ...] = ()
+    replacement: Replacement | None = None  # where two bundles were given labelled rows
 
 
 FilePath = str | os.PathLike[str]

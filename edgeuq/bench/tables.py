@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from edgeuq.bench.advice import Pick, deferrals
+from edgeuq.bench.events import METRICS, OF_WINDOWS
 from edgeuq.bench.formatting import (
     EQUALS,
     Written,
@@ -112,6 +113,21 @@ def deferral_table(runs: Runs, settings: Settings, picked: Iterable[Pick]) -> Fi
         )
     header = ["", "limit", "deferred", "error of the rest"]
     return FigureTable("Deferral", note, header, groups) if groups else None
+
+
+def event_table(runs: Runs) -> FigureTable | None:
+    groups = {
+        heading: {
+            name: {each: found for each in METRICS if (found := quality.metrics.get(prefix + each))}
+            for name, prefix in (("raw windows", OF_WINDOWS), ("events", ""))
+        }
+        for heading, quality in named_qualities(runs, default_quality)
+    }
+    note = (
+        "With `--events`, and with each run of windows as an event. Intervals are over recordings. "
+        "Without times, a sample counts as a second."
+    )
+    return _metric_table("Events", note, METRICS, groups)
 
 
 def measure_table(runs: Runs) -> FigureTable | None:

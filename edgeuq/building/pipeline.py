@@ -18,7 +18,7 @@ from edgeuq.bundle import (
     update_bundle,
 )
 from edgeuq.errors import EdgeuqError, OptionError, holding_warnings, needs_extra, warn
-from edgeuq.runtime.inputs import GivenGroups, GivenRows, ShowStep, with_groups
+from edgeuq.runtime.inputs import GivenGroups, GivenRows, ShowStep, with_groups, with_stored_hop
 from edgeuq.runtime.loader import LoadOptions
 from edgeuq.runtime.policy import LIMITS, asked_among, rules_for, settled_options
 from edgeuq.runtime.promise import expected_deferral, promise_of
@@ -88,7 +88,9 @@ def build(
     _check_request(asked, exporting, train)
     target = default_output(source) if output is None else Path(output)
     check_replaceable(target, force)
-    reading, groups = with_groups(reading, groups)
+    reading, groups = with_groups(
+        with_stored_hop(reading, earlier.policy if earlier else None), groups
+    )
     loading = LoadOptions(device, threads, max_batch_tokens)
 
     with work_folder(target) as folder:

@@ -126,7 +126,9 @@ class LimitTests:
     ) -> Bundle:
         workshop = self.search.workshop
         output = None if name is None else workshop.folder / name
-        request = make_request(bundle.manifest, {**asked, **_way_of(candidate)})
+        request = make_request(
+            bundle.manifest, {**asked, **_way_of(candidate), "reading": self.reading}
+        )
         show = partial(workshop.step, candidate.recipe.name)
         given = self.groups, output, True, self.reading, self.search.loading
         with holding_warnings() as self.notes:

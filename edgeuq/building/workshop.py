@@ -159,7 +159,7 @@ class Workshop:
         if self.train is None:
             raise OptionError(f"It is fitted to training rows. Add {option('--train')}.")
         rows = self._train if self.train.labels or file_of(self._train) else _inputs(self._train)
-        if isinstance(self.train.inputs, list):
+        if isinstance(self.train.inputs, list) and self.train.moments is None:
             some = _some(self.train, _MOST_FITTED_ROWS)
             rows = some.inputs if some.labels is None else (some.inputs, some.labels)
         # No promise rests on these fits, so they need not know the groups.

@@ -144,6 +144,7 @@ class Policy:
     max_novelty: float | None = None
     max_width: float | dict[str, float] | None = None
     top_classes: int | None = None
+    hop: float | None = None
     # These shape the promise too, so the next calibration starts from them.
     calibrator: str = "auto"
     sets: str = "lac"
@@ -190,7 +191,9 @@ class Manifest:
 
     def with_columns(self, names: tuple[str, ...]) -> "Manifest":
         """The first names that it sees are the ones that it keeps."""
-        is_unnamed = isinstance(self.settings, NumberSettings) and not self.settings.features
+        is_unnamed = isinstance(self.settings, NumberSettings) and not (
+            self.settings.features or self.settings.channels
+        )
         if is_unnamed and are_feature_names(names, row_width(self.inputs)):
             return replace(self, columns=names)
         return self

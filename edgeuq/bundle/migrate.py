@@ -120,12 +120,20 @@ def _words(what: str, events: list[Any]) -> Iterator[tuple[str, str, str]]:
             yield f"The {what} {moved}", had, against
 
 
+def _lift_state(state: Stored, identity: Stored) -> None:
+    """It was of one stream, whose rows all counted fully."""
+    _replace_hash_of_wording(state, identity)
+    tracks = {what: track | {"hits": None} for what, track in state.pop("tracks").items()}
+    likeness = {"strides": [1, 1], "is_settled": True}
+    state["machines"] = {"": {"tracks": tracks, "likeness": likeness}}
+
+
 # By what is stored, and the version that the step lifts it from.
 _STEPS: dict[tuple[str, int], Callable[..., None]] = {
     ("novelty", 1): _count_held_out_rows,
     ("edgeuq-results", 1): _give_deferral_to_its_measure,
     ("calibration", 2): _plan_with_tuning_rows,
     ("edgeuq-bundle", 2): _state_each_parts_format,
-    ("edgeuq-monitor-state", 2): _replace_hash_of_wording,
+    ("edgeuq-monitor-state", 2): _lift_state,
     ("encoded rows", 2): _read_settings_from_their_repr,
 }

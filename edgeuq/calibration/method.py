@@ -13,6 +13,8 @@ from edgeuq.calibration.hybrid import choose_novelty_share
 from edgeuq.tasks import TASK_OF_KIND
 from edgeuq.tasks.task import Labels, Task, is_near_chance, kinds_of
 from edgeuq.uncertainty.calibration import Calibration, CalibrationOptions, Tuned
+from edgeuq.uncertainty.event_quality import EventFigures, choose_smoothing, event_figures, marks_of
+from edgeuq.uncertainty.events import Smoothing
 from edgeuq.uncertainty.evidence import Groups, effective_rows
 from edgeuq.uncertainty.exits import DISSENT, EXIT, ExitScales, fit_exit_scales
 from edgeuq.uncertainty.groups import Grouping, find_groups, folds_of
@@ -47,6 +49,8 @@ class CalibratedMethod:
     after: Mapping[str, float]  # the same figures with it
     nll_with_bias: float | None = None  # only where `auto` found that biases are needed
     novelty_share: float | None = None  # novelty's share of `hybrid`, where this chose it
+    smoothing: Smoothing | None = None  # of events, where the rows were recordings
+    events: EventFigures | None = None  # each recording under the smoothing that the others chose
 
 
 class MethodFit:
@@ -67,6 +71,7 @@ class MethodFit:
         groups: Groups = None,
         copies: Groups = None,
         unknown: Array | None = None,
+        moments: Array | None = None,
     ) -> None:
         """With `full_depth`, the draws are of early exit, and hold its views.
 
@@ -85,6 +90,7 @@ class MethodFit:
         self._keeps_prediction = self._has_labels and options.calibrator != "bias"
         self._stored_truth = self._task.stored_truth(truth)
         self._unknown = np.zeros(count, bool) if unknown is None else unknown
+        self._moments = moments if self._has_labels else None
         self._named, self._copies, self._grouping = groups, copies, Grouping()
         self._order = shuffled(count, "calibration")
         self._places = self._order.argsort()  # of each row, in that order
@@ -95,7 +101,7 @@ class MethodFit:
         self._without_fold: dict[int, Array] = {}  # the calibrator, as the other folds give it
         self._own: Columns = defaultdict(dict)
         self._out_of_fold: Columns = defaultdict(dict)
-        self.reference_rows = ReferenceRows(self._task, labels)
+        self._reference_rows = ReferenceRows(self._task, labels)
 
     def gather(self, rows: slice, draws: Draws) -> None:
         raw, count = self._summary(draws, None), len(self._truth)
@@ -143,11 +149,13 @@ class MethodFit:
         found, own = self._outcomes(summary, truth), self._head.measures()
         if novelty is not None:
             found["measures"] |= novelty.fields(self._method, summary, own, 0.0)  # `finish` mixes
-        self.reference_rows.add(summary, self._head.sampler != "none", found["measures"])
+        self._reference_rows.add(summary, self._head.sampler != "none", found["measures"])
         found["before"] = self._task.outcomes(summary.uncalibrated(), truth)
         if self._has_labels:
             labels, of_labels = likeliest(summary.passed_over)
             found["chances"] = {"labels": labels, "of_labels": of_labels}
+            if self._moments is not None:
+                found["events"] = {"given": summary.passed_over == PREDICTED}
         else:
             found["intervals"] = {"spans": summary.spans}
         self._keep(self._own, places, found)
@@ -235,7 +243,21 @@ class MethodFit:
             after=after,
             nll_with_bias=after["NLL"] if tuned.biased and self._keeps_prediction else None,
             novelty_share=share,
+            **self._events(),
         )
+
+    def _events(self) -> dict[str, Any]:
+        if self._moments is None:
+            return {}
+        truth = marks_of(self._truth, len(self._labels))
+        background = -1 if self._task.lists_labels else int(truth.sum(axis=0).argmax())
+        smoothing, counts = choose_smoothing(
+            self._moments, self._own["events"]["given"], truth, background
+        )
+        return {"smoothing": smoothing, "events": event_figures(counts)}
+
+    def reference(self, calibration_file: str) -> Reference:
+        return self._reference_rows.reference(calibration_file, self._grouping.groups)
 
     def chances(self, calibration_file: str) -> Chances | None:
         """What a limit on misses needs beside the calibration. None where there are no labels."""
@@ -285,10 +307,11 @@ class ReferenceRows:
             rows.add(fields, self._task.answers(fields["prediction"], self._labels))
         self._rows += len(summary.draws.samples)
 
-    def reference(self, calibration_file: str) -> Reference:
+    def reference(self, calibration_file: str, groups: Groups) -> Reference:
         return Reference(
             calibration_file=calibration_file,
             rows=self._rows,
             calibrated=self._calibrated.profile(),
             raw=self._raw.profile(),
+            independent_share=self._calibrated.independent_share(groups),
         )

@@ -113,7 +113,7 @@ def carry_out(
     drawn = RepeatedDraws(engine, rows, methods, views, on_progress)
     labels, depth = opened.manifest.labels, opened.manifest.full_depth * early_exit
     known = {"groups": rows.groups, "copies": copies_among(hashes, rows.truth)}
-    known["unknown"] = rows.unknown != ""
+    known |= {"unknown": rows.unknown != "", "moments": rows.moments}
     fits = {
         replace(each.sampling, early_exit=early_exit): MethodFit(
             each.sampling, each.head, rows.truth, labels, options, depth, **known
@@ -149,6 +149,8 @@ def carry_out(
         key = fitted_parts.calibration_key(opened, sampling)
         key |= {fitted_parts.NOVELTY: novelty_file} if novelty_file and early_exit else {}
         parts += _packed(key, new[sampling], fit, hashes)
+        if report.smoothing:
+            parts.append(pack_part(fitted_parts.SMOOTHING, key, report.smoothing, hashes[:0]))
         reports.append(report)
     earlier = replaced_by(opened, new)
     if not (force or target):
@@ -208,7 +210,7 @@ def _packed(
 ) -> Iterator[tuple[Part, bytes]]:
     own, content = pack_part(fitted_parts.CALIBRATION, key, calibration, hashes)
     yield replace(own, made=datetime.now(timezone.utc).date().isoformat()), content
-    reference = fit.reference_rows.reference(own.file)
+    reference = fit.reference(own.file)
     yield pack_part(fitted_parts.REFERENCE, key, reference, hashes[:0])
     if chances := fit.chances(own.file):
         yield pack_part(fitted_parts.CHANCES, key, chances, hashes[:0])

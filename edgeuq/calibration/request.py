@@ -7,6 +7,7 @@ from typing import Any
 from edgeuq.bundle import Bundle, Manifest, Policy
 from edgeuq.errors import OptionError
 from edgeuq.runtime.fitted_parts import method_name
+from edgeuq.runtime.inputs import with_stored_hop
 from edgeuq.runtime.policy import (
     LIMITS,
     Asked,
@@ -55,10 +56,11 @@ def make_request(manifest: Manifest, arguments: Mapping[str, Any]) -> Request:
         asked["policy"], earlier = False, None  # other methods are calibrated beside it
     stored = {name: getattr(earlier or Policy(), name) for name in CalibrationOptions._fields}
     manifest.task.check_calibration(options := CalibrationOptions(**stored | own))
+    hop = with_stored_hop(arguments.get("reading"), earlier).hop
     if not sets_policy:
         sampling, policy = (
             settled_options(manifest, asked).sampling,
-            earlier and replace(earlier, **own),
+            earlier and replace(earlier, hop=hop, **own),
         )
         changes = drops_policy or policy != earlier
         return Request(methods, ks or [sampling.k], sampling, options, changes, policy)
@@ -75,7 +77,7 @@ def make_request(manifest: Manifest, arguments: Mapping[str, Any]) -> Request:
     asked |= {name: given[0] for name, given in (("method", methods), ("k", ks)) if given}
     manifest.task.check_scoring(scoring := settled_options(manifest, asked))
     sampling = replace(scoring.sampling, method=method_name(scoring.sampling))
-    policy = as_policy(replace(scoring, sampling=sampling), options)
+    policy = as_policy(replace(scoring, sampling=sampling), options, hop)
     return Request(methods, [sampling.k], sampling, options, True, policy)
 
 

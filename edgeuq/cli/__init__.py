@@ -12,6 +12,7 @@ from edgeuq.cli.info import info
 from edgeuq.cli.monitor import monitor
 from edgeuq.cli.pack import pack
 from edgeuq.cli.report import report
+from edgeuq.cli.sample import sample
 from edgeuq.cli.score import score
 from edgeuq.cli.serve import serve
 from edgeuq.version import VERSION
@@ -36,8 +37,9 @@ for each in (
     calibrate,
     fit,
     pack,
-    monitor,
     serve,
+    monitor,
+    sample,
     info,
     devices,
 ):

@@ -7,6 +7,7 @@ from pathlib import Path
 from edgeuq.bench import tables
 from edgeuq.bench.advice import Action, action, next_steps, pick
 from edgeuq.bench.formatting import EQUALS, data_text, machine_text, remarks
+from edgeuq.bench.replacement import replacement_text
 from edgeuq.bench.results import Results
 from edgeuq.bench.tables import Cell, FigureTable, Row
 from edgeuq.cli.terminal import print_text, printable
@@ -22,6 +23,10 @@ def print_results(results: Results, folders: Mapping[str, Path]) -> None:
     judged, settings = tables.distinct_in_quality(runs), results.settings
     providers = ", ".join(dict.fromkeys(run.provider for run in results.runs))
     paths = {name: str(_as_typed(folder)) for name, folder in folders.items()}
+    if results.replacement:
+        for line in replacement_text(results.replacement):
+            print_text(line)
+        print()
     _print_action(action(results, paths))
     print_text(f"Data: {data_text(results)}")
     print_text(f"Machine: {machine_text(results.machine)}; {providers}")
@@ -33,6 +38,7 @@ def print_results(results: Results, folders: Mapping[str, Path]) -> None:
         tables.measure_table(judged),
         tables.holdout_table(judged),
         tables.deferral_table(judged, settings, [pick(results)]),
+        tables.event_table(judged),
         tables.task_table(judged, "sets", settings),
         tables.task_table(judged, "intervals", settings),
         tables.latency_table(runs),

@@ -1,3 +1,4 @@
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -47,6 +48,7 @@ def calibrate(data: Path, **arguments: Any) -> None:
         text_columns=2,
     )
     click.echo(f"\n{_worth(fits[0])}")
+    _print_events([fit for fit in fits if fit.events])
     shares = {fit.method: fit.novelty_share for fit in fits if fit.novelty_share is not None}
     if shares:
         chosen = ", ".join(f"{share:g} for {method}" for method, share in shares.items())
@@ -69,3 +71,25 @@ def _worth(fit: "CalibratedMethod") -> str:
         f"All {fit.threshold_rows:,} rows set the thresholds. {how} {fit.groups:,} groups, which "
         f"are worth {fit.effective_rows:,} independent rows."
     ) + advice * (fit.grouped_by == "neighbours")
+
+
+def _print_events(fits: "Sequence[CalibratedMethod]") -> None:
+    from edgeuq.bench.formatting import event_cells
+
+    rows = [
+        [
+            fit.method,
+            f"{own.votes} of {own.among} windows, until {own.quiet} are quiet",
+            *event_cells(fit.events),
+        ]
+        for fit in fits
+        if fit.events and (own := fit.smoothing)
+    ]
+    if rows:
+        print()
+        print_table(
+            rows,
+            ["method", "an event takes", "missed", "false alarms an hour", "delay, s"],
+            text_columns=2,
+        )
+        click.echo("Ranges are 95% intervals. Without times, a sample counts as a second.")

@@ -43,7 +43,8 @@ def promise_facts(bundle: Bundle) -> Iterator[tuple[str, str]]:
     yield "promise", str(promise_of(rules))
     if rules.deferral:
         yield "expect to defer", f"{expected_deferral(rules):.1%} of such rows"
-    yield "policy", flags_of(rules)
+    hop = bundle.manifest.policy.hop
+    yield "policy", flags_of(rules) + (f" --hop {hop:g}" if hop else "")
 
 
 def _calibration(bundle: Bundle) -> Iterator[tuple[str, str]]:

@@ -8,6 +8,7 @@ from edgeuq.limits import FALSE_ALARM_EVERY
 
 # Where the rows come from, where the results go, and which machines do the work.
 _OF_FILES = "source texts header encoding input_format output output_format engine address workers"
+_OF_FILES += " hop time_column events"
 OF_RECORDS = ("text_column", "pair_column", "label_column", "keep", "on_error")
 OF_DEVICES = ("device", "threads", "max_batch_tokens")
 
@@ -23,7 +24,7 @@ def sensitivity(callback: options.Callback) -> options.Callback:
         metavar="N",
         type=click.IntRange(1),
         default=1,
-        help="Watch only every Nth row, where neighbours are alike, as frames of a video are.",
+        help="Watch only every Nth row, to save time or where hundreds in a row are alike.",
     )(callback)
     return click.option(
         "--false-alarm-every",

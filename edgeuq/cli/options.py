@@ -188,7 +188,15 @@ def early_exit(callback: Callback) -> Callback:
 
 def reading(callback: Callback) -> Callback:
     """The options for a data file. The command receives them as one `reading: ReadOptions`."""
-    names = ("text_column", "pair_column", "label_column", "header", "encoding", "input_format")
+    names: tuple[str, ...] = (
+        "text_column",
+        "pair_column",
+        "label_column",
+        "header",
+        "encoding",
+        "input_format",
+    )
+    names += ("hop", "time_column")
 
     @functools.wraps(callback)
     def gathered(**arguments: Any) -> Any:
@@ -201,6 +209,13 @@ def reading(callback: Callback) -> Callback:
         click.option("--text-column", metavar="NAME", help="The column that holds the text."),
         click.option("--pair-column", metavar="NAME", help="The second text of a pair."),
         click.option("--label-column", metavar="NAME", help="The column that holds the label."),
+        click.option("--time-column", metavar="NAME", help="The column of a recording's times."),
+        click.option(
+            "--hop",
+            type=click.FloatRange(0, min_open=True),
+            help="Cut a recording into windows this far apart: in samples, or for sound in "
+            "seconds. Default: a quarter of the window, for a model that names its channels.",
+        ),
         click.option(
             "--no-header", "header", flag_value=False, default=True, help="The first line is data."
         ),

@@ -23,12 +23,18 @@ if TYPE_CHECKING:
 @options.raw
 @options.no_policy
 @options.top_classes
+@click.option("--events", is_flag=True, help="Write a recording's events, and not its windows.")
 @click.option("-o", "--output", type=options.PATH, help="Write the results to this file.")
 @click.option(
     "--format",
     "output_format",
     type=click.Choice(["table", "csv", "jsonl"]),
     help="Default: from the file's suffix; else a table on a terminal and jsonl in a pipe.",
+)
+@click.option(
+    "--log",
+    type=options.PATH,
+    help="Also append each result to this file, with an id and the time, for `sample`.",
 )
 @click.option("--keep", multiple=True, metavar="COLUMN", help="Copy a column. May repeat.")
 @click.option(

@@ -16,6 +16,7 @@ from edgeuq.tables.numbers import Problems
 from edgeuq.tables.reader import Converter
 from edgeuq.tables.sources import FOLDER
 from edgeuq.tables.table import Block, Cells, FileContent, Table, show, show_all
+from edgeuq.tables.windows import Window
 
 _PATH_NAMES = ("path", "file", "filename", "filepath")
 _BLOCK_FILES = 256
@@ -24,8 +25,14 @@ _BLOCK_FILES = 256
 class FileReader(OneColumnReader):
     """It only lists the files. Decoding them is the preprocessor's job."""
 
-    def __init__(self, noun: str, suffixes: Mapping[str, str], names: Iterable[str]) -> None:
-        self.noun = noun
+    def __init__(
+        self,
+        noun: str,
+        suffixes: Mapping[str, str],
+        names: Iterable[str],
+        window: Window | None = None,
+    ) -> None:
+        self.noun, self.window = noun, window
         self.usual_names = {*names, *_PATH_NAMES}
         self._suffixes = suffixes
 
@@ -61,7 +68,7 @@ class FileReader(OneColumnReader):
     def _listed(self, folder: Path) -> list[str]:
         ours: list[str] = []
         others: list[str] = []
-        for path in _walk(folder, frozenset()):
+        for path in walk(folder, frozenset()):
             found = ours if path.suffix.lower() in self._suffixes else others
             found.append(path.relative_to(folder).as_posix())
         if others:
@@ -71,13 +78,13 @@ class FileReader(OneColumnReader):
         return ours
 
 
-def _walk(folder: Path, above: frozenset[str]) -> Iterator[Path]:
+def walk(folder: Path, above: frozenset[str]) -> Iterator[Path]:
     """Files that are not hidden. Links are followed, except back to a folder above."""
     if (real := os.path.realpath(folder)) in above:
         return
     for path in sorted(folder.iterdir()):
         if not path.name.startswith("."):
-            yield from _walk(path, above | {real}) if path.is_dir() else [path]
+            yield from walk(path, above | {real}) if path.is_dir() else [path]
 
 
 def _paths(cells: Cells, folder: Path) -> tuple[list[Any], Problems]:

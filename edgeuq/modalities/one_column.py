@@ -27,6 +27,7 @@ from edgeuq.tables.formats.header import (
 )
 from edgeuq.tables.rows import named_aside
 from edgeuq.tables.table import Table, show, show_all
+from edgeuq.tables.windows import Window
 
 _UNNAMED_INDEX = re.compile(r'("")?,[^\s,]|"";"')  # how pandas and R start a header
 _INDEXED_ROW = re.compile(r'"?\d+"?[,;]')
@@ -38,6 +39,7 @@ class OneColumnReader:
     """All of a `RowReader` but its converter."""
 
     noun: str
+    window: Window | None = None
     usual_names: Collection[str]  # spelled as `fold` leaves them
     other_names: Collection[str] = ()  # that a header is also known by
 

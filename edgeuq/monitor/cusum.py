@@ -3,7 +3,8 @@
 A sum is the log of how much likelier its rows are at the raised odds than at the event's bound,
 since it last stood at 0. While the event's true rate is within that bound, a row adds to the sum's
 exponential at most `rise` on average: the raised rate less the bound. So it takes at least N rows
-on average to reach `1 + rise * N`. That also holds of a hit between 0 and 1, by convexity.
+on average to reach `1 + rise * N`. That also holds of a hit between 0 and 1, by convexity, and
+so of rows that each count as a share of one.
 """
 
 import math
@@ -37,50 +38,69 @@ class Sums:
     levels: Array
     zero_rows: Array  # where each last stood at 0
     trials: Array  # how many rows it has counted since
+    hits: Array  # among those
 
     @classmethod
     def starting(cls, events: int, after_row: int = 0) -> "Sums":
         zeros = np.zeros((events, len(ODDS_RATIOS)), np.int64)
-        return cls(zeros.astype(float), zeros + after_row, zeros)
+        return cls(zeros.astype(float), zeros + after_row, zeros, zeros.astype(float))
 
     def advanced(
-        self, rows: Array, hits: Array, bounds: Array, thresholds: Array
+        self, rows: Array, hits: Array, weights: Array, bounds: Array, thresholds: Array
     ) -> tuple["Sums", list[Crossing]]:
         """`hits` is [rows, events], with NaN where a row says nothing of an event.
 
         After a crossing, all of these sums start again.
         """
-        tolls = np.log1p(bounds[:, None] * (ODDS_RATIOS - 1))  # what each trial takes off a sum
+        tolls = tolls_of(bounds)
         window = int(np.clip(_WINDOW_VALUES // tolls.size, 8, _WINDOW_ROWS))
         sums, crossings, start = self, [], 0
         while start < len(rows):
             part = slice(start, start + window)
-            sums, taken = sums._up_to(thresholds, rows[part], hits[part], tolls)
+            sums, taken = sums._up_to(thresholds, rows[part], hits[part], weights[part], tolls)
             start += taken
             if (sums.levels >= thresholds).any():
-                crossings.append(sums._crossing(int(rows[start - 1]), tolls, thresholds))
+                crossings.append(sums._crossing(int(rows[start - 1]), thresholds))
                 sums = Sums.starting(len(bounds), crossings[-1].row)
         return sums, crossings
 
-    def _up_to(self, limits: Array, rows: Array, hits: Array, tolls: Array) -> tuple["Sums", int]:
+    def _up_to(
+        self, limits: Array, rows: Array, hits: Array, weights: Array, tolls: Array
+    ) -> tuple["Sums", int]:
         """As they stand at the first row where one reaches its limit, and the rows taken."""
-        counts = ~np.isnan(hits)[:, :, None]
-        totals = self.levels + np.where(counts, hits[:, :, None] * _LOG_RATIOS - tolls, 0).cumsum(0)
+        counts, hits = ~np.isnan(hits)[:, :, None], np.nan_to_num(hits)[:, :, None]
+        steps = counts * weights[:, None, None] * (hits * _LOG_RATIOS - tolls)
+        totals = self.levels + steps.cumsum(axis=0)
         # Flooring a sum at 0 on every row is the same as taking off its lowest point so far.
         levels = totals - np.minimum.accumulate(np.minimum(totals, 0), axis=0)
         is_over = (levels >= limits).any(axis=(1, 2))
         last = int(is_over.argmax()) if is_over.any() else len(rows) - 1
-        is_zero, counted = levels[last::-1] <= 0, counts.cumsum(axis=0)
+        is_zero = levels[last::-1] <= 0
         has_zero, at_zero = is_zero.any(axis=0), last - is_zero.argmax(axis=0)
-        before = np.where(has_zero, np.take_along_axis(counted, at_zero[None], 0)[0], -self.trials)
-        zero_rows = np.where(has_zero, rows[at_zero], self.zero_rows)
-        return Sums(levels[last], zero_rows, counted[last] - before), last + 1
 
-    def _crossing(self, row: int, tolls: Array, thresholds: Array) -> Crossing:
-        event, ratio = at = divmod(int((self.levels - thresholds).argmax()), len(ODDS_RATIOS))
-        hits = (self.levels[at] + self.trials[at] * tolls[at]) / _LOG_RATIOS[ratio]
+        def since_zero(new: Array, earlier: Array) -> Array:
+            total = new.cumsum(axis=0)
+            before = np.where(has_zero, np.take_along_axis(total, at_zero[None], 0)[0], -earlier)
+            return np.asarray(total[last] - before)
+
+        zero_rows = np.where(has_zero, rows[at_zero], self.zero_rows)
+        counted = since_zero(counts, self.trials), since_zero(hits, self.hits)
+        return Sums(levels[last], zero_rows, *counted), last + 1
+
+    def _crossing(self, row: int, thresholds: Array) -> Crossing:
+        event, _ = at = divmod(int((self.levels - thresholds).argmax()), len(ODDS_RATIOS))
         since, trials = int(self.zero_rows[at]) + 1, int(self.trials[at])
-        return Crossing(row, since, event, round(float(hits), 6), trials)
+        return Crossing(row, since, event, round(float(self.hits[at]), 6), trials)
+
+
+def tolls_of(bounds: Array) -> Array:
+    """What each trial takes off a sum."""
+    return np.asarray(np.log1p(bounds[:, None] * (ODDS_RATIOS - 1)))
+
+
+def hits_behind(levels: Array, trials: Array, bounds: Array) -> Array:
+    """Of sums in which every row counted fully."""
+    return np.asarray((levels + trials * tolls_of(bounds)) / _LOG_RATIOS)
 
 
 def thresholds_for(bounds: Array, rows_between_false_alarms: float) -> Array:

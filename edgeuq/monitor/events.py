@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -10,7 +11,7 @@ import numpy as np
 from edgeuq.arrays import Array
 from edgeuq.monitor.cusum import highest_rates
 from edgeuq.monitor.state import Condition
-from edgeuq.monitor.tasks import WATCHES, Fields
+from edgeuq.monitor.tasks import WATCHES, Fields, missed, uncovered, wrong
 from edgeuq.runtime.plan import ResultRules
 from edgeuq.uncertainty.calibration import Calibration
 from edgeuq.uncertainty.conformal import conformal_rank
@@ -21,6 +22,8 @@ _RISK = 1 - CONFIDENCE  # that the rows behind a bound were an unlucky sample
 _FEWEST_TO_FALL = 10  # an answer with fewer reference rows could vanish, and prove nothing
 _MOST_DRAWN = 6
 _GROSS = 0.99
+
+_Bounds = Callable[[Array, int, int], Array]  # from counts, their rows, and the tests that share
 
 
 class Event(NamedTuple):
@@ -61,9 +64,15 @@ def subjects_of(rules: ResultRules, fit: Calibration, reference: Reference) -> l
             roughly = [_of_gross_novelty()]
     risk = _RISK / (len(marks) + bool(len(profile.answers)))
     targets = rules.bundle.manifest.targets
-    subjects = [_of_number(name, *own, risk, targets) for name, own in marks.items()]
+
+    def bounds(counts: Array, rows: int, tests: int) -> Array:
+        worth = reference.independent_share
+        fewer = np.ceil(counts * worth - 1e-9)
+        return highest_rates(fewer, math.ceil(rows * worth), risk / tests)
+
+    subjects = [_of_number(name, *own, bounds, targets) for name, own in marks.items()]
     if len(profile.answers):
-        subjects.append(_of_answers(rules, profile.answers, reference.rows, risk))
+        subjects.append(_of_answers(rules, profile.answers, reference.rows, bounds))
     return [*roughly, *subjects, *_of_coverage(rules, fit), *_of_limits(rules)]
 
 
@@ -80,12 +89,14 @@ def _of_gross_novelty() -> Subject:
     )
 
 
-def _of_number(key: str, marks: Array, rows: int, risk: float, targets: Sequence[str]) -> Subject:
+def _of_number(
+    key: str, marks: Array, rows: int, bounds_of: _Bounds, targets: Sequence[str]
+) -> Subject:
     field, _, place = key.partition(".")
     of_target = f" of {targets[int(place)]!r}" if place else ""
     column = int(place) if place else 0
     sides, cuts, counts = marks
-    bounds = highest_rates(counts, rows, risk / len(counts))
+    bounds = bounds_of(counts, rows, len(counts))
     what = "confidence" if field == "least_confidence" else field
     events = []
     for side, cut, count, bound in zip(sides, cuts, counts, bounds, strict=True):
@@ -109,13 +120,13 @@ def _of_number(key: str, marks: Array, rows: int, risk: float, targets: Sequence
     )
 
 
-def _of_answers(rules: ResultRules, counts: Array, rows: int, risk: float) -> Subject:
+def _of_answers(rules: ResultRules, counts: Array, rows: int, bounds_of: _Bounds) -> Subject:
     labels, task = rules.bundle.manifest.labels, rules.bundle.manifest.task
     # Of two answers that exclude each other, one's fall is the other's rise.
     may_fall = len(counts) > 2
     common = np.flatnonzero((counts >= _FEWEST_TO_FALL) & may_fall)
     every = np.append(counts, rows - counts[common])
-    bounds = highest_rates(every, rows, risk / (len(counts) * (1 + may_fall)))
+    bounds = bounds_of(every, rows, len(counts) * (1 + may_fall))
     changes = [(1, at) for at in range(len(counts))] + [(-1, at) for at in common]
     events = []
     for (side, at), count, bound in zip(changes, every, bounds, strict=True):
@@ -146,10 +157,6 @@ def _of_coverage(rules: ResultRules, fit: Calibration) -> Iterator[Subject]:
         counts = np.array([np.count_nonzero((fit.spans <= widest).all(axis=1))])
     rows_watched = "labelled rows" if widest is None else "accepted rows with a label"
 
-    def uncovered(fields: Fields, truth: Array) -> Array:
-        shares = watch.uncovered(fields, truth, fit.per_class)
-        return shares if widest is None else np.where(fields["defer"][:, None], np.nan, shares)
-
     bounds = {}
     for rows in set(counts.tolist()):
         beyond = np.array([rows - conformal_rank(rows, coverage)])
@@ -170,7 +177,7 @@ def _of_coverage(rules: ResultRules, fit: Calibration) -> Iterator[Subject]:
         "coverage",
         "Rows that are not covered",
         events,
-        uncovered,
+        partial(uncovered, rules.bundle.manifest, fit.per_class, widest is not None),
         needs_labels=True,
         drawn=_commonest(counts),
     )
@@ -180,21 +187,11 @@ def _of_limits(rules: ResultRules) -> Iterator[Subject]:
     """The limits on errors and misses have their confidence already, and are their own bounds."""
     if (deferral := rules.deferral) is None:
         return
-    labels, task = rules.bundle.manifest.labels, rules.bundle.manifest.task
-    watch = WATCHES[task.name]
-
-    def wrong(fields: Fields, truth: Array) -> Array:
-        differs = task.answers(fields["prediction"], labels) != watch.true_answers(truth, labels)
-        return np.where(fields["defer"], np.nan, differs.any(axis=1))[:, None]
-
-    def missed(fields: Fields, truth: Array) -> Array:
-        given = task.answers(fields["prediction"], labels)[:, list(deferral.miss_limits)]
-        is_true = watch.true_answers(truth, labels)[:, list(deferral.miss_limits)]
-        return np.where(is_true, ~given & ~fields["defer"][:, None], np.nan)
-
+    manifest, labels = rules.bundle.manifest, rules.bundle.manifest.labels
     if (limit := rules.options.max_error) is not None:
         event = _within_limit("errors", "were wrong", limit, limit, "accepted rows with a label")
-        yield Subject("max-error", "Errors among accepted rows", [event], wrong, needs_labels=True)
+        title = "Errors among accepted rows"
+        yield Subject("max-error", title, [event], partial(wrong, manifest), needs_labels=True)
     if deferral.miss_limits:
         events = [
             _within_limit(
@@ -202,7 +199,8 @@ def _of_limits(rules: ResultRules) -> Iterator[Subject]:
             )
             for at, each in deferral.miss_limits.items()
         ]
-        yield Subject("max-miss", "Misses", events, missed, needs_labels=True)
+        hits = partial(missed, manifest, list(deferral.miss_limits))
+        yield Subject("max-miss", "Misses", events, hits, needs_labels=True)
     if rules.novelty and (level := deferral.novel_above) is not None:
         rows = rules.novelty.held_out_rows
         (bound,) = highest_rates(marks_of_ranks(rows, [level])[2], rows, _RISK)

@@ -2,12 +2,13 @@
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from edgeuq.atomic import refuse_to_overwrite
 from edgeuq.errors import EdgeuqError, needs_extra
 from edgeuq.monitor.state import SUMMARY_FORMAT, StreamSummary, read_document
+from edgeuq.monitor.verdicts import rate_text, unknown_text, verdict_text
 
 Given = StreamSummary | str | os.PathLike[str]
 
@@ -28,10 +29,11 @@ def report(summaries: Given | Sequence[Given], output: str | os.PathLike[str]) -
     named = [("", g) if isinstance(g, StreamSummary) else _read(Path(g)) for g in given]
     with needs_extra("report", "Drawing a report"):
         from edgeuq.bench.page import write_page
-        from edgeuq.monitor.charts import history_charts
+        from edgeuq.monitor.charts import history_charts, time_charts
 
-    streams = [(name, summary, list(history_charts(summary))) for name, summary in named]
-    filters = {"count": "{:,}".format}
+    streams = [(name, e, list(time_charts(e)), list(history_charts(e))) for name, e in named]
+    filters: dict[str, Callable[..., str]] = {"count": "{:,}".format, "rate": rate_text}
+    filters |= {"verdict": verdict_text, "unknown": unknown_text}
     write_page(Path(output), __package__, "stream.html.jinja", filters, streams=streams)
 
 

@@ -6,13 +6,14 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar
 
 from edgeuq.atomic import atomic_file
 from edgeuq.bundle.documents import NewerFormatError, decode_document, encode_document
 from edgeuq.errors import EdgeuqError, OptionError, first_line
+from edgeuq.monitor.likeness import Likeness
 from edgeuq.spelling import option
 from edgeuq.version import FORMAT_VERSION
 
@@ -34,6 +35,36 @@ class Alarm:
     expected: float  # that share in the reference, or the most that was promised
     until: int  # the last row at which the evidence was found again
     repeat: bool = False  # whether it reminds of a change that an earlier alarm told of
+    machine: str | None = None  # where a fleet is watched
+    time: str | None = None  # of `row`, where the results are a log's
+
+
+@dataclass(frozen=True, kw_only=True)
+class Measured:
+    """One promise of one version, by a drawn sample of labels."""
+
+    version: str
+    what: str  # the option that makes it
+    name: str  # of the rate, such as "accepted answers are wrong"
+    limit: float
+    labels: int  # of that version, in all
+    rate: float | None  # None where none of them bears on it
+    low: float  # with 90% confidence, however often one looks
+    high: float
+    verdict: Literal["holds", "broken", "open"]
+    more_labels: int | None  # that would settle an open one; None if far too many
+    start: float  # the time of the first labelled row, in seconds since 1970
+    end: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Period:
+    """What one version answered in a stretch of real time."""
+
+    start: int  # in seconds since 1970
+    version: str
+    rows: int
+    deferred: int
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -72,10 +103,19 @@ class StreamSummary:
     alarms: tuple[Alarm, ...]  # one for each change: the first ones and the latest
     stretch_rows: int  # how many rows each entry of a history spans
     subjects: tuple[SubjectHistory, ...]
+    version: str | None = None  # that was watched last, where the results name theirs
+    policy: str | None = None
+    other_versions: int = 0  # the results that another gave, which are not watched
+    machines: int = 0
+    stride: int = field(default=1, compare=False)  # so many rows count as one, at the most
+    period_seconds: int = 1
+    periods: tuple[Period, ...] = ()
+    measured: tuple[Measured, ...] = ()  # the latest version comes first
+    unknown_labels: dict[str, int] = field(default_factory=dict)  # that the model lacks
 
     def __post_init__(self) -> None:
         counts = (self.rows, self.watched, self.errors, self.labelled, self.stretch_rows - 1)
-        if min(counts) < 0:
+        if min(*counts, self.period_seconds - 1, *(each.rows - 1 for each in self.periods)) < 0:
             raise ValueError("a count is negative")
         events = [event for subject in self.subjects for event in subject.events]
         lengths = {len(cells) for event in events for cells in (event.hits, event.trials)}
@@ -99,15 +139,22 @@ class StoredTrack:
     levels: tuple[float, ...]
     zero_rows: tuple[int, ...]
     trials: tuple[int, ...]
+    hits: tuple[float, ...] | None  # None where every row counted fully, so that they follow
     alarms: int
     episode: Episode | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class StoredMachine:
+    tracks: dict[str, StoredTrack]
+    likeness: Likeness
 
 
 @dataclass(frozen=True, kw_only=True)
 class Bookmark:
     """How far a file was read, and how to know it again."""
 
-    name: str  # its path, and any column of labels
+    name: str  # its latest path, and any column of labels
     results: int
     first: str  # a hash of the first result
     last: str  # and of the last that was read
@@ -139,7 +186,7 @@ class StoredState:
     format_version: int = FORMAT_VERSION
     identity: Identity | None  # None if it is not known
     summary: StreamSummary
-    tracks: dict[str, StoredTrack]
+    machines: dict[str, StoredMachine]  # a single stream has an empty name
     bookmarks: tuple[Bookmark, ...]
 
 

@@ -18,6 +18,7 @@ from edgeuq.runtime.encoded import hashes_of
 from edgeuq.spelling import option
 from edgeuq.tables import Inputs
 from edgeuq.uncertainty.calibration import Calibration
+from edgeuq.uncertainty.events import Smoothing
 from edgeuq.uncertainty.exits import ExitNovelty, exit_output
 from edgeuq.uncertainty.limits import Chances
 from edgeuq.uncertainty.novelty import INPUT, Novelty
@@ -27,6 +28,7 @@ from edgeuq.uncertainty.samplers import SAMPLERS, Sampling
 CALIBRATION = "calibration"
 CHANCES = "chances"  # beside a calibration, what a limit on misses needs
 REFERENCE = "reference"  # and what a monitor needs
+SMOOTHING = "smoothing"  # and how its windows become events, if its rows were recordings
 NOVELTY = "novelty"
 HEAD = "head"  # the record of a fitted head: which rows it saw
 EXITS = "exits"  # likewise for early exit
@@ -116,6 +118,11 @@ def read_chances(bundle: Bundle, sampling: Sampling, fit: Calibration) -> Chance
     if len(chances.labels) != len(fit.mistakes) or chances.of_truth.size != fit.truth.size:
         raise damaged(bundle, part, "its rows are not those of its calibration")
     return chances
+
+
+def read_smoothing(bundle: Bundle, sampling: Sampling) -> Smoothing | None:
+    part = _find(bundle, SMOOTHING, calibration_key(bundle, sampling))
+    return read_part(bundle, part, Smoothing) if part else None
 
 
 def require_reference(bundle: Bundle, sampling: Sampling) -> tuple[Calibration, Reference]:

@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from edgeuq.arrays import Array
-from edgeuq.bundle import Manifest
+from edgeuq.bundle import Manifest, Policy
 from edgeuq.errors import BadRowError, RowError, warn
 from edgeuq.modalities.sources import read_all, read_rows
 from edgeuq.modalities.tabular.reader import NumberReader
@@ -44,6 +44,11 @@ def name_of_rows(given: GivenRows) -> str:
     return str(file_of(given) or "the given rows")
 
 
+def with_stored_hop(reading: ReadOptions | None, policy: Policy | None) -> ReadOptions:
+    reading = reading or ReadOptions()
+    return replace(reading, hop=policy.hop) if policy and reading.hop is None else reading
+
+
 def read_given(
     given: GivenRows,
     manifest: Manifest,
@@ -55,7 +60,7 @@ def read_given(
     is_foreign: bool = False,
 ) -> Rows:
     """`is_foreign` says that the rows are meant to be unlike those that the model knows."""
-    reading, several = reading or ReadOptions(), manifest.listed_labels
+    reading, several = with_stored_hop(reading, manifest.policy), manifest.listed_labels
     if path := file_of(given):
         reader = manifest.modality.reader
         rows = read_all(path, reader, reading, labelled=labelled, several=several)
@@ -68,6 +73,8 @@ def read_given(
         )
     if groups is not None:
         rows = replace(rows, groups=read_groups(groups, rows, given))
+    elif rows.moments is not None and np.ptp(rows.moments["recording"]):
+        rows = replace(rows, groups=numbered(rows.moments["recording"]))
     return rows if is_foreign else without_unseen(rows, manifest, given)
 
 

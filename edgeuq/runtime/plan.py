@@ -35,7 +35,7 @@ _SAMPLE_VALUES = 2**21  # held at once, however large K and the number of classe
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class ResultRules:
-    """How draws become results. It needs no session, so a monitor can check results by it."""
+    """How draws become results. It needs no session, so a monitor can go by it."""
 
     bundle: Bundle
     options: ScoreOptions
@@ -57,7 +57,12 @@ class ResultRules:
     measure: str | None  # the one that fills `uncertainty`
     cover: Cover | None
     deferral: Deferral | None
-    origin: Mapping[str, str]  # `version` and `policy`, which results carry if there is a policy
+    stamp: Mapping[str, str]  # `version` and `policy`
+
+    @property
+    def origin(self) -> Mapping[str, str]:
+        """What results carry of the stamp. Those of a log carry it all."""
+        return self.stamp if self.bundle.manifest.policy else {}
 
     def summarise(
         self, draws: Draws, errors: Mapping[int, str] | None = None, positions: Array | None = None
@@ -219,7 +224,7 @@ def make_rules(bundle: Bundle, sampling: Sampling, options: ScoreOptions) -> Res
         measure=measure,
         cover=cover,
         deferral=deferral,
-        origin={"version": bundle.version, "policy": text} if manifest.policy else {},
+        stamp={"version": bundle.version, "policy": text},
     )
 
 

@@ -73,8 +73,10 @@ def _naming_the_policy(bundle: Bundle, asked: Asked) -> Iterator[None]:
         ) from error
 
 
-def as_policy(options: ScoreOptions, calibration: CalibrationOptions) -> Policy:
-    settings = vars(options.sampling) | vars(options) | calibration._asdict()
+def as_policy(
+    options: ScoreOptions, calibration: CalibrationOptions, hop: float | None = None
+) -> Policy:
+    settings = vars(options.sampling) | vars(options) | calibration._asdict() | {"hop": hop}
     return Policy(**{each.name: _plain(settings[each.name]) for each in fields(Policy)})
 
 

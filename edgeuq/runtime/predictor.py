@@ -12,9 +12,11 @@ from edgeuq.errors import BundleError, OptionError
 from edgeuq.modalities.sources import read_rows, read_values
 from edgeuq.runtime.encoded import EncodedRows, encode_rows
 from edgeuq.runtime.engine import Engine, warn_of_truncation
+from edgeuq.runtime.inputs import with_stored_hop
+from edgeuq.runtime.live import Stream
 from edgeuq.runtime.loader import LoadOptions, open_engine
 from edgeuq.runtime.plan import ScorePlan
-from edgeuq.runtime.policy import asked_among, exits_early, plan_for, rules_for
+from edgeuq.runtime.policy import asked_among, exits_early, plan_for, policy_for, rules_for
 from edgeuq.runtime.promise import promise_of
 from edgeuq.runtime.stream import score_good_rows
 from edgeuq.tables import ReadOptions, Rows
@@ -216,6 +218,21 @@ class Predictor:
         if scores.truncated and not isinstance(inputs, EncodedRows):
             warn_of_truncation(plan.engine, scores.truncated, len(scores))
         return scores
+
+    def stream(self, *, hop: float | None = None, events: bool = False, **options: Any) -> Stream:
+        """Score a recording as its samples come, a window every `hop` samples or seconds of sound.
+
+        With `events`, it gives events in place of windows. `options` are those of `score`.
+        """
+        if unknown := options.keys() - _SCORE_OPTIONS:
+            raise OptionError(f"`{min(unknown)}` is no option of `stream`. Use those of `score`.")
+        own = options | {
+            "max_miss": miss_pairs(options.get("max_miss")),
+            "max_width": width_limits(options.get("max_width")),
+        }
+        plan = self._loaded.plan(*map(own.get, _SCORE_OPTIONS))
+        policy = policy_for(plan.bundle.manifest, options)
+        return Stream(plan, with_stored_hop(ReadOptions(hop=hop), policy).hop, events)
 
     def _read(self, engine: Engine, inputs: Any, sample_rate: int | None) -> Any:
         if isinstance(inputs, EncodedRows):

@@ -3,6 +3,7 @@
 import dataclasses
 import os
 import select
+import stat
 import sys
 from collections.abc import Generator, Iterable, Sequence
 from contextlib import closing
@@ -11,18 +12,20 @@ from typing import Literal
 
 from edgeuq.atomic import refuse_to_overwrite
 from edgeuq.bundle import BundlePath, open_snapshot
-from edgeuq.errors import OptionError
+from edgeuq.errors import EdgeuqError, OptionError, warn
 from edgeuq.modalities.sources import read_chunks
 from edgeuq.runtime.engine import warn_of_truncation
-from edgeuq.runtime.inputs import ShowStep
+from edgeuq.runtime.events import EventFinder
+from edgeuq.runtime.inputs import ShowStep, with_stored_hop
 from edgeuq.runtime.loader import LoadOptions
 from edgeuq.runtime.plan import ScorePlan
-from edgeuq.runtime.policy import asked_among
+from edgeuq.runtime.policy import asked_among, policy_for
 from edgeuq.runtime.stream import Scored, score_chunks
 from edgeuq.scoring.cluster.connection import check_address, import_ray
 from edgeuq.scoring.job import Job
 from edgeuq.spelling import option
 from edgeuq.tables import ReadOptions, Rows
+from edgeuq.tables.results.log import Log, as_lines
 from edgeuq.tables.results.writer import open_results
 from edgeuq.uncertainty.options import MissLimits, WidthLimits
 
@@ -59,6 +62,8 @@ def score(
     max_width: WidthLimits | None = None,
     policy: bool = True,
     top_classes: int | None = None,
+    events: bool = False,
+    log: str | os.PathLike[str] | None = None,
     reading: ReadOptions | None = None,
     device: str = "auto",
     threads: int | None = None,
@@ -72,7 +77,8 @@ def score(
 
     `data` is a file or a folder, and is read in pieces, so it may be larger than memory.
     `output_format` is the flag `--format`. The options that choose the method and the decisions
-    are those of `Predictor.score`.
+    are those of `Predictor.score`. With `events`, a recording gives its events, not its windows.
+    Each result is also appended to any `log`, with an id and the time.
 
     With `engine="ray"`, up to `workers` processes share the rows: on the cluster at `address`,
     else on the one that this process has joined, else on one that is started here for the call.
@@ -92,6 +98,16 @@ def score(
     # Ray's driver scores nothing. It opens the model so that bad options fail at once.
     here = job if engine == "local" else job.on("cpu", 1)
     plan = here.open(opened)
+    reading = with_stored_hop(reading, policy_for(opened.manifest, job.asked))
+    is_live = not texts and _is_pipe(source)
+    finder = EventFinder(plan, announces=is_live) if events else None
+
+    logging = None
+    if log is not None:
+        refuse_to_overwrite(Path(log), source, *opened.places)
+        if target and target.resolve() == Path(log).resolve():
+            raise OptionError(f"{option('--log')} and {option('-o')} need a file each.")
+        logging = Log(Path(log))
 
     chunks: Iterable[Rows]
     if not texts:
@@ -115,7 +131,42 @@ def score(
 
         would_wait = (lambda: False) if source or texts else _standard_input_is_idle
         parts = score_on_ray(plan, job, chunks, address, workers, would_wait, on_rows)
-    return _write(plan, parts, target, output_format, job.skip_bad_rows, on_progress)
+    parts = _logged(parts, plan, logging) if logging else parts
+    parts = _as_events(parts, finder) if finder else parts
+    return _write(plan, parts, target, output_format, job.skip_bad_rows, is_live, on_progress)
+
+
+def _is_pipe(source: Path | None) -> bool:
+    """Whether its rows cannot be read again."""
+    try:
+        mode = (source.stat() if source else os.fstat(sys.stdin.fileno())).st_mode
+    except (OSError, ValueError, AttributeError):  # which the reader explains, if it matters
+        return False
+    return not (stat.S_ISREG(mode) or stat.S_ISDIR(mode))
+
+
+def _logged(
+    parts: Generator[Scored, None, None], plan: ScorePlan, log: Log
+) -> Generator[Scored, None, None]:
+    how, has_failed = (plan.bundle.manifest.labels, plan.options.top_classes, plan.stamp), False
+    with closing(parts):
+        for part in parts:
+            part = dataclasses.replace(part, chunk=log.stamped(part.chunk))
+            try:
+                log.append(as_lines(part.chunk, part.fields, *how))
+            except EdgeuqError as error:
+                if not has_failed:
+                    warn(f"The log lacks some results from here on. {error}")
+                has_failed = True
+            yield part
+
+
+def _as_events(
+    parts: Generator[Scored, None, None], finder: EventFinder
+) -> Generator[Scored, None, None]:
+    with closing(parts):
+        yield from map(finder.add, parts)
+    yield finder.finish()
 
 
 def _check_engine(
@@ -149,13 +200,20 @@ def _write(
     output: Path | None,
     output_format: str | None,
     skips: bool,
+    is_live: bool,
     on_progress: ShowStep,
 ) -> RowCounts:
     scored = skipped = truncated = 0
     labels = plan.engine.bundle.manifest.labels
     top = plan.options.top_classes
     writing = open_results(
-        output, output_format, labels, skips=skips, top_classes=top, origin=plan.origin
+        output,
+        output_format,
+        labels,
+        skips=skips,
+        top_classes=top,
+        origin=plan.origin,
+        is_live=is_live,
     )
     with writing as results, closing(parts):
         on_progress(READING, None)

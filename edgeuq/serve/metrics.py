@@ -15,6 +15,7 @@ from prometheus_client.registry import Collector
 
 from edgeuq.arrays import Array
 from edgeuq.monitor.watch import Watch
+from edgeuq.serve.recorder import Recorder
 from edgeuq.uncertainty.limits import REASONS
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
@@ -23,8 +24,13 @@ _ROWS = (1, 2, 4, 8, 16, 32, 64, 128, 256, 1024)
 
 
 class ServerMetrics(Collector):
-    def __init__(self, watch: Callable[[], Watch | None], is_stale: Callable[[], bool]) -> None:
-        self._watch = watch
+    def __init__(
+        self,
+        watch: Callable[[], Watch | None],
+        is_stale: Callable[[], bool],
+        recorder: Recorder | None,
+    ) -> None:
+        self._watch, self._recorder = watch, recorder
         self._registry = own = CollectorRegistry()
         self._requests = Counter(
             "edgeuq_requests", "Requests to score, by their status.", ["status"], registry=own
@@ -74,6 +80,9 @@ class ServerMetrics(Collector):
         self._reloads.labels(outcome).inc()
 
     def collect(self) -> Iterator[Metric]:
+        if own := self._recorder:
+            yield GaugeMetricFamily("edgeuq_log_failing", "1 while writes fail.", bool(own.error))
+            yield CounterMetricFamily("edgeuq_log_lost_rows", "Rows not logged.", own.lost)
         watch = self._watch()
         yield GaugeMetricFamily(
             "edgeuq_monitor_watching", "1 where the bundle has a reference.", watch is not None

@@ -7,6 +7,7 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from edgeuq.serve.admission import Visit
+from edgeuq.serve.recorder import Recorder
 from edgeuq.serve.requests import Answer
 from edgeuq.serve.service import Served
 from edgeuq.tables.results.lines import JsonLines
@@ -35,16 +36,18 @@ class Reply(Response):
             self._visit.end()
 
 
-def result_pieces(answer: Answer, served: Served) -> list[bytes]:
-    """Each result is the line that `score` would write."""
+def result_pieces(answer: Answer, served: Served, recorder: Recorder | None) -> list[bytes]:
+    """Each result is the line that `score` would write, which any log gets too."""
     labels, pieces = served.plan.bundle.manifest.labels, list[bytes]()
 
-    def add(lines: str) -> None:
-        start = ", " if pieces else '{"results": ['
-        pieces.append((start + lines.rstrip("\n").replace("\n", ", ")).encode(errors="replace"))
+    def add(text: str) -> None:
+        lines, start = text.encode(errors="replace"), b", " if pieces else b'{"results": ['
+        pieces.append(start + lines.rstrip(b"\n").replace(b"\n", b", "))
+        if recorder:
+            recorder.add(lines)
 
     lines = JsonLines(labels, served.plan.options.top_classes)
-    writer = ResultWriter(add, lines, labels, served.plan.origin)
+    writer = ResultWriter(add, lines, labels, served.plan.stamp if recorder else served.plan.origin)
     end = 0
     for rows in answer.rows.pieces(max(_PIECE_BYTES // served.bytes_a_row, 1)):
         own = slice(end, end := end + len(rows))

@@ -5,10 +5,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
+
 from edgeuq.arrays import Array
 from edgeuq.errors import BadRowError, RowError, first_line
 from edgeuq.modalities import Modality
 from edgeuq.modalities.sources import read_rows
+from edgeuq.modalities.tabular.reader import NumberReader
 from edgeuq.serve.modalities import REQUEST_INPUTS
 from edgeuq.spelling import offering
 from edgeuq.tables import ReadOptions, Rows
@@ -77,7 +80,12 @@ def read_asked(asked: Asked, modality: Modality, reading: ReadOptions) -> Rows:
             values.append(None)  # which every modality refuses, so the row keeps its place
             errors[at + 1] = str(BadRowError(at, error.reason))
     records = [row if isinstance(row, dict) else {} for row in asked.inputs]
-    kept = {name: [record.get(name) for record in records] for name in reading.keep}
+    named = (
+        [own or _by_name(row, modality) for own, row in zip(records, values, strict=True)]
+        if {*reading.keep} - {"id"}
+        else records
+    )
+    kept = {name: [record.get(name) for record in named] for name in reading.keep}
     if len(errors) == len(values):
         return replace(Rows.numbered([]), kept=kept, errors=errors)
     # Unlike a file's rows, only some requests may carry a label, or a column to keep.
@@ -95,3 +103,13 @@ def read_asked(asked: Asked, modality: Modality, reading: ReadOptions) -> Rows:
             raise RowError(errors[min(errors)], min(errors))
         return replace(rows, kept={name: [None] for name in kept})
     return replace(rows, kept=kept, errors=rows.errors | errors) if kept or errors else rows
+
+
+def _by_name(row: Any, modality: Modality) -> dict[str, Any]:
+    """A bare text is kept as `text`, and bare numbers by the model's names for them."""
+    if isinstance(row, str):
+        return {"text": row}
+    if isinstance(modality.reader, NumberReader) and isinstance(row, list | np.ndarray):
+        cells = row.tolist() if isinstance(row, np.ndarray) else row
+        return dict(zip(modality.reader.features, cells, strict=False))
+    return {}

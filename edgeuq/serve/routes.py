@@ -23,11 +23,13 @@ from edgeuq.serve.modalities import REQUEST_INPUTS, TensorLayout
 from edgeuq.serve.replies import Reply, result_pieces
 from edgeuq.serve.requests import Answer, Asked, Refusal, json_object
 from edgeuq.serve.service import Served, Service
+from edgeuq.tables import Rows
 from edgeuq.tables.table import show
 from edgeuq.version import VERSION
 
 _JSON = "application/json"
 _EXAMPLE = '{"inputs": [...]}'
+_LONGEST_ID = 200
 _JSON_START = re.compile(rb"\s*\{")
 _HEADERS_OF_STATUS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}}
 
@@ -106,7 +108,10 @@ class Routes:
         else:
             asked = Asked([body])
         answer = await self._answer(request, visit, asked, served)
-        return Reply(visit, result_pieces(answer, served), _origin_headers(served), _JSON)
+        if recorder := self._service.recorder:
+            rows = recorder.log.stamped(answer.rows, request.headers.get("x-request-id"))
+            answer = Answer(_with_checked_ids(rows), answer.fields, answer.warnings)
+        return Reply(visit, result_pieces(answer, served, recorder), _origin_headers(served), _JSON)
 
     async def _infer(self, request: Request, visit: Visit) -> Reply:
         body = await visit.body()
@@ -118,6 +123,11 @@ class Routes:
             head, data, modality, served.fields, visit.make_room
         )
         answer = await self._answer(request, visit, inference.asked, served)
+        if recorder := self._service.recorder:
+            name = recorder.log.new_id() if inference.id in (None, "") else str(inference.id)
+            rows = _with_checked_ids(recorder.log.stamped(answer.rows, name))
+            inference = dataclasses.replace(inference, id=name)
+            result_pieces(Answer(rows, answer.fields, ()), served, recorder)
         text, binary = inference_protocol.write_inference(inference, answer, served.name)
         headers = _origin_headers(served)
         if binary:
@@ -129,9 +139,12 @@ class Routes:
         return await self._service.batcher.answer(asked, served.plan, request.state.is_gone)
 
     def _health(self, request: Request) -> Response:
-        """The cause of a failed reload names paths, so only `/info` gives it."""
-        status = "stale" if self._service.reload_error else "ok"
-        return _json({"status": status, "version": self._service.served.plan.bundle.version})
+        """The cause of a failure names paths, so only `/info` gives it."""
+        service, status = self._service, "stale" if self._service.reload_error else "ok"
+        health = {"status": status, "version": service.served.plan.bundle.version}
+        if service.recorder:
+            health["log"] = "failing" if service.recorder.error else "ok"
+        return _json(health)
 
     def _info(self, request: Request) -> Response:
         self._service.catch_up()
@@ -158,6 +171,7 @@ class Routes:
                 "promise": promise_of(plan),
                 "limits": _limits(),
                 "reload_error": self._service.reload_error,
+                "log_error": self._service.recorder and self._service.recorder.error,
                 "monitor": monitor,
             }
         )
@@ -221,6 +235,17 @@ def _limits() -> dict[str, Any]:
         "queue_bytes": admission.QUEUE_BYTES,
         "queue_parsed_bytes": admission.QUEUE_PARSED_BYTES,
     }
+
+
+def _with_checked_ids(rows: Rows) -> Rows:
+    for name in rows.kept["id"]:
+        if type(name) not in (str, int) or len(str(name)) > _LONGEST_ID:
+            raise Refusal(
+                400,
+                f"{show(name)} is no id. Send a whole number, or a text of at most {_LONGEST_ID} "
+                "characters.",
+            )
+    return rows
 
 
 def _input_layout(served: Served) -> TensorLayout:

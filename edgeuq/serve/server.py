@@ -5,6 +5,7 @@ import os
 import socket
 import sys
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 from edgeuq.bundle import BundlePath
@@ -38,6 +39,7 @@ def serve(
     port: int = PORT,
     no_auth: bool = False,
     allow_host: str | Sequence[str] = (),
+    log: str | os.PathLike[str] | None = None,
     reading: ReadOptions | None = None,
     false_alarm_every: int = FALSE_ALARM_EVERY,
     every: int = 1,
@@ -49,7 +51,7 @@ def serve(
     `options` are the keywords of `edgeuq.scoring.score` that choose the device, the method and
     the decisions. Port 0 takes any free one. `on_message` hears the address, and then each
     reload and alarm. `allow_host` names the proxies or web pages that may use a server without
-    a token.
+    a token. Each result is appended to any `log`, with an id and the time.
     """
     with needs_extra("serve", "Serving"):
         import uvicorn
@@ -67,7 +69,9 @@ def serve(
     check_host_names(hosts)
     with (
         _bound(host, port, key, no_auth) as listener,
-        Service(bundle, job, reading, sensitivity, on_message) as service,
+        Service(
+            bundle, job, reading, sensitivity, on_message, None if log is None else Path(log)
+        ) as service,
     ):
         listener.listen()
         address, port = listener.getsockname()[:2]

@@ -6,12 +6,13 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 
 from edgeuq.arrays import Array
+from edgeuq.atomic import refuse_to_overwrite
 from edgeuq.backports import cached_property
 from edgeuq.bundle import Bundle, BundlePath, open_snapshot
 from edgeuq.bundle.reader import SUFFIX
@@ -22,7 +23,9 @@ from edgeuq.runtime.plan import ScorePlan
 from edgeuq.scoring.job import Job
 from edgeuq.serve.batcher import Batcher
 from edgeuq.serve.metrics import ServerMetrics
+from edgeuq.serve.recorder import Recorder
 from edgeuq.tables import ReadOptions
+from edgeuq.tables.results.log import now
 
 _NUMBER_BYTES = 24
 _LOOK_SECONDS = 0.5  # between looks at the folder, and at the results since the last look
@@ -57,7 +60,7 @@ class Served:
 
 
 class Service:
-    """Inside `with`, one thread scores and another follows the folder and feeds the monitor."""
+    """Inside `with`, one thread scores, one follows the folder and the monitor, and one logs."""
 
     def __init__(
         self,
@@ -66,12 +69,21 @@ class Service:
         reading: ReadOptions,
         sensitivity: Sensitivity,
         say: Callable[[str], None],
+        log: Path | None = None,
     ) -> None:
         self.job, self._on_message, self._sensitivity = job, say, sensitivity
         self._last_failure = ""
         self.served = self._opened(open_snapshot(bundle), None)
         self.reload_error: str | None = None
-        self.metrics = ServerMetrics(lambda: self.served.watch, lambda: bool(self.reload_error))
+        refuse_to_overwrite(log, *self.served.plan.bundle.places)
+        self.recorder = Recorder(log, self.say) if log else None
+        if self.recorder:
+            reading = replace(reading, keep=tuple(dict.fromkeys((*reading.keep, "id"))))
+            if self.served.watch:
+                self.recorder.resume(self.served.watch)
+        self.metrics = ServerMetrics(
+            lambda: self.served.watch, lambda: bool(self.reload_error), self.recorder
+        )
         self.batcher = Batcher(reading, self._note)
         self._failed: tuple[dict[str, Stamp | None], float] | None = None
         self._unseen: list[dict[str, Array]] = []  # results that the monitor has yet to see
@@ -80,7 +92,7 @@ class Service:
         self._stopping = threading.Event()
         self._threads = [
             threading.Thread(target=contextvars.copy_context().run, args=(work,), daemon=True)
-            for work in (self.batcher.run, self._follow)
+            for work in (self.batcher.run, self._follow, self._record)
         ]
 
     def __enter__(self) -> "Service":
@@ -94,6 +106,13 @@ class Service:
         for thread in self._threads:
             thread.join()
         self.catch_up()
+        if self.recorder:
+            self.recorder.write()
+            self.recorder.save(self.served.watch)
+
+    def _record(self) -> None:
+        if self.recorder:
+            self.recorder.run(self._stopping, lambda: self.served.watch)
 
     def say(self, message: str) -> None:
         with suppress(Exception):  # a log that fails must stop neither scoring nor reloads
@@ -115,7 +134,7 @@ class Service:
             parts, self._unseen, self._unseen_rows = self._unseen, [], 0
             if parts and (watch := self.served.watch):
                 fields = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
-                for alarm in watch.observe_all(fields):
+                for alarm in watch.observe_all(fields, now()):
                     self.say(f"Alarm at row {alarm.row:,}. {alarm.message}")
 
     def _note(self, plan: ScorePlan, fields: dict[str, Array]) -> None:

@@ -18,7 +18,7 @@ from edgeuq.tables.table import Block, show, show_all
 UNKNOWN = -1  # the index of a label that the model lacks
 # What pandas, R, spreadsheets and public data sets write where there is no label.
 _PLACEHOLDERS = {-1.0, -100.0, "", "?", "na", "n/a", "#n/a", "<na>", "nan", "null", "\\n"}
-_PLACEHOLDERS |= {"#ref!", "#value!", "#name?", "#div/0!"}
+_PLACEHOLDERS |= {"none", "nat", "--", "#ref!", "#value!", "#name?", "#div/0!"}
 _NUMBERS = re.compile(r"[-+.,\d\seE\[\]]*\d[\s\]]*")  # one, or a list
 
 
@@ -65,6 +65,13 @@ def match_labels(
             raise RowError(f"{start} is unknown. Write one of {show_all(names)}{also}.{hint}", row)
         indices[label] = found[0]
     return np.array([indices[label] for label in written], np.int64)
+
+
+def is_placeholder(label: str, names: Sequence[str]) -> bool:
+    """Whether it stands for no value. Without `names` it is a target, which may be any number."""
+    if (key := _key(label)) not in _PLACEHOLDERS or (isinstance(key, float) and not names):
+        return False
+    return key not in map(_key, names)
 
 
 def if_a_regressor() -> str:

@@ -11,6 +11,7 @@ from edgeuq.tables.formats.header import Layout
 from edgeuq.tables.numbers import Problems
 from edgeuq.tables.rows import ReadOptions
 from edgeuq.tables.table import Block, Table
+from edgeuq.tables.windows import Window
 
 Converter = Callable[[Block], tuple[list[Any] | Array, Problems]]
 
@@ -19,6 +20,10 @@ class RowReader(Protocol):
     @property
     def noun(self) -> str:
         """What a row is, for messages: `text`."""
+
+    @property
+    def window(self) -> Window | None:
+        """What a row is of a recording, where it could be a part of one."""
 
     def open_own(self, source: Path, form: str) -> AbstractContextManager[Table] | None:
         """The table of a source that is none, such as a folder; None if it holds other rows."""

@@ -4,6 +4,7 @@ import hashlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from numbers import Real
 from pathlib import Path
 from typing import Any, Literal
 
@@ -12,6 +13,7 @@ import numpy as np
 from edgeuq.arrays import Array
 from edgeuq.backports import file_digest
 from edgeuq.errors import BadRowError, OptionError, RowError
+from edgeuq.spelling import option
 from edgeuq.tables.table import FileContent
 
 Inputs = (
@@ -31,6 +33,8 @@ class ReadOptions:
     pair_column: str | None = None
     label_column: str | None = None
     group_column: str | None = None
+    time_column: str | None = None
+    hop: float | None = None  # between a recording's windows: in samples, or for sound in seconds
     header: bool = True
     encoding: str = "utf-8"
     input_format: str | None = None
@@ -43,6 +47,8 @@ class ReadOptions:
         for name, choices in (("on_error", ("stop", "skip")), ("frames", ("rgb", "bgr"))):
             if (chosen := getattr(self, name)) not in choices:
                 raise OptionError(f"`{name}` must be {' or '.join(choices)}, not {chosen!r}.")
+        if self.hop is not None and not (isinstance(self.hop, Real) and 0 < self.hop < 2**53):
+            raise OptionError(f"{option('--hop')} must be a number above 0, not {self.hop!r}.")
 
 
 def named_aside(options: ReadOptions) -> list[str]:
@@ -65,6 +71,7 @@ class Rows:
     columns: tuple[str, ...] = ()  # the names of those that the inputs came from
     groups: Array | None = None  # a number for each row, where the user named them
     unknown: Array | None = None  # with `truth`: a label of each row that the model lacks, or ""
+    moments: Array | None = None  # of `MOMENT`, where the rows are windows of recordings
 
     @classmethod
     def numbered(cls, inputs: Any, labels: list[str] | None = None) -> "Rows":
@@ -85,6 +92,7 @@ class Rows:
             columns=self.columns,
             groups=None if self.groups is None else self.groups[positions],
             unknown=None if self.unknown is None else self.unknown[positions],
+            moments=None if self.moments is None else self.moments[positions],
         )
 
     def pieces(self, size: int) -> Iterator["Rows"]:

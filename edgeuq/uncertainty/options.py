@@ -1,12 +1,13 @@
 """What a caller asks of scoring. `runtime/plan.py` resolves it against a bundle."""
 
+import json
 import math
 from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from numbers import Integral, Real
 from typing import Any
-from urllib.parse import urlencode
+from urllib.parse import parse_qsl, urlencode
 
 from edgeuq.errors import OptionError
 from edgeuq.spelling import option
@@ -83,6 +84,21 @@ class ScoreOptions:
             elif setting and name not in unused:
                 pairs.append((name, "true" if setting is True else setting))
         return urlencode(pairs)
+
+
+def options_in(text: str) -> dict[str, Any]:
+    """The keywords that `ScoreOptions.as_text` wrote."""
+    options: dict[str, Any] = {}
+    for key, written in parse_qsl(text):
+        name, has_label, label = key.partition(".")
+        try:
+            setting = written if name in ("method", "measure") else json.loads(written)
+            options[name] = {**options.get(name, {}), label: setting} if has_label else setting
+        except (ValueError, TypeError, RecursionError) as error:
+            raise OptionError(
+                f"{text[:80]!r} is no policy. Give the results as edgeuq wrote them."
+            ) from error
+    return options
 
 
 def miss_pairs(limits: MissLimits | None) -> tuple[tuple[str, float], ...] | None:

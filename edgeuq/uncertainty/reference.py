@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from edgeuq.arrays import Array
+from edgeuq.uncertainty.evidence import Groups, effective_rows
 
 # A mark's level is the share of the reference on its near side. A negative one looks downward.
 HIGH = (0.5, 0.9, 0.99)
@@ -33,8 +34,11 @@ class Reference:
     rows: int
     calibrated: Profile
     raw: Profile
+    independent_share: float = 1.0  # what its rows are worth, where they came in groups
 
     def __post_init__(self) -> None:
+        if not 0 < self.independent_share <= 1:
+            raise ValueError("it counts rows that it does not have")
         for profile in (self.calibrated, self.raw):
             tables = profile.marks.values()
             if profile.answers.ndim != 1 or any(t.ndim != 2 or len(t) != 3 for t in tables):
@@ -53,11 +57,22 @@ class ProfileRows:
         self._levels = levels
         self._values: dict[str, list[Array]] = {}
         self._answers: list[Array] = []
+        self._first_answers: list[Array] = []
 
     def add(self, fields: Mapping[str, Array], answers: Array) -> None:
         for name in self._levels.keys() & fields.keys():
             self._values.setdefault(name, []).append(fields[name])
         self._answers.append(answers.sum(axis=0))
+        self._first_answers.append(answers.argmax(axis=1) if answers.size else np.zeros(0, int))
+
+    def independent_share(self, groups: Groups) -> float:
+        """The least that the halves of any field show, or the commonest answer."""
+        first = np.concatenate(self._first_answers)
+        halves = [first == np.bincount(first).argmax()] if len(first) else []
+        for values in map(np.concatenate, self._values.values()):
+            halves += [each > np.median(each) for each in np.atleast_2d(values.T)]
+        shares = (effective_rows(e.astype(float), groups) / len(e) for e in halves if e.std())
+        return min(shares, default=1.0)
 
     def profile(self) -> Profile:
         marks = {}

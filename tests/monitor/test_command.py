@@ -5,6 +5,7 @@ import gzip
 import html
 import json
 import re
+import shutil
 import subprocess
 import sys
 import time
@@ -13,6 +14,7 @@ import numpy as np
 import pandas
 import pytest
 
+from edgeuq import EdgeuqError
 from edgeuq.cli import main
 from edgeuq.monitor import Monitor, report
 from edgeuq.scoring.job import Job
@@ -133,7 +135,6 @@ def test_mistakes_with_labels_and_paths_are_named(monitor, deployed, tmp_path):
     (tmp_path / "r.jsonl").write_text(as_lines([*results, *[results[0] | {"label": "z"}] * 9]))
     for flags, message in {
         "--label-column truth": "names 'truth', but the results have only 'label'",
-        "--label-column label": "Row 4: the label 'z' is unknown",
         "-o r.jsonl": "would destroy an input",
         "--state r.jsonl": "Cannot read r.jsonl",
         "--state s -o s": "need a file each",
@@ -141,6 +142,8 @@ def test_mistakes_with_labels_and_paths_are_named(monitor, deployed, tmp_path):
     }.items():
         done = monitor("r.jsonl", "--coverage", 0.9, *flags.split())
         assert done.exit_code == 1 and message in done.stderr, flags
+    lacking = monitor("r.jsonl", "--coverage", 0.9, "--label-column", "label")
+    assert "lacks these labels, so their rows count as mistakes: 'z' (9)" in lacking.stderr
     unlabelled = monitor("--coverage", 0.9, "--label-column", "truth", input=as_lines(results))
     assert "None of 3 results has a label in 'truth'" in unlabelled.stderr
     (tmp_path / "r.jsonl").write_text(as_lines(results))
@@ -178,6 +181,41 @@ def test_a_log_that_grows_is_counted_once(monitor, stream, tmp_path):
         assert f"No alarm in {counts}." in monitor(log, "--state", "s").stderr
 
 
+def test_no_row_is_lost_or_counted_twice_through_rotations(monitor, stream, tmp_path):
+    log = tmp_path / "log.jsonl"
+    log.write_text(as_lines(stream[:100]))
+    assert "100 results" in monitor(log, "--state", "s").stderr
+    (tmp_path / "log.jsonl.3").write_text(as_lines(stream[600:700]))  # from before the first run
+    (tmp_path / "log.jsonl.2.gz").write_bytes(gzip.compress(as_lines(stream[:150]).encode()))
+    (tmp_path / "log.jsonl.1").write_text(as_lines(stream[150:250]))
+    log.write_text(as_lines(stream[250:300]))
+    assert "200 new results, 300 in all" in monitor(log, "--state", "s").stderr
+    assert "100 new results" in monitor(*tmp_path.glob("log*"), "--state", "s").stderr
+    (tmp_path / "copy.jsonl").write_text(as_lines(stream[150:250]))
+    log.write_text(as_lines(stream[700:]))
+    done = monitor(*sorted(tmp_path.glob("log*")), "copy.jsonl")
+    assert "in 550 results" in done.stderr and 350 < json.loads(done.stdout)["row"] < 365
+
+
+def test_half_a_line_of_csv_waits_for_its_end(monitor, stream, tmp_path):
+    table = pandas.DataFrame(stream[:50]).drop(columns="probabilities").to_csv(index=False)
+    for content, counts in ((table[:-4], "49 results"), (table, "1 new result, 50 in all")):
+        (tmp_path / "log.csv").write_text(content)
+        assert counts in monitor("log.csv", "--state", "s").stderr
+
+
+def test_a_full_disk_does_not_end_the_watch(deployed, stream, tmp_path):
+    (folder := tmp_path / "disk").mkdir()
+    (tmp_path / "log.jsonl").write_text(as_lines(stream * 6))
+    watching = Monitor(deployed().bundle, output=folder / "summary.json")
+    alarms = watching.follow(tmp_path / "log.jsonl")
+    next(alarms)
+    shutil.rmtree(folder)
+    with pytest.raises(EdgeuqError, match="Cannot write"):
+        list(alarms)
+    assert watching.rows == 6 * len(stream)
+
+
 def test_a_state_survives_a_kill(monitor, deployed, stream, tmp_path):
     state = tmp_path / "s"
     command = [sys.executable, "-m", "edgeuq", "monitor", "-b", deployed().bundle, "--state", state]
@@ -200,6 +238,7 @@ def test_a_state_survives_a_kill(monitor, deployed, stream, tmp_path):
         lambda text: text[:300],
         lambda text: text.replace('"levels":[', '"levels":[0,'),
         lambda text: text.replace('"tracks":{"novelty"', '"tracks":{"other"'),
+        lambda text: text.replace('"strides":[1', '"strides":[0'),
         lambda text: text.replace('"stretch_rows":8', '"stretch_rows":0'),
         lambda text: text.replace('"hits":[', '"hits":[0,'),
     ],

@@ -40,7 +40,9 @@ def test_any_blocks_give_the_crossings_of_the_recursion(seed):
     hits[rng.random(hits.shape) < 0.2] = np.nan
     sums, found, thresholds = Sums.starting(3), [], thresholds_for(bounds, 100)
     for rows in np.split(np.arange(1, 901), np.sort(rng.choice(900, 5 * seed))):
-        sums, crossings = sums.advanced(rows, hits[rows - 1], bounds, thresholds)
+        sums, crossings = sums.advanced(
+            rows, hits[rows - 1], np.ones(len(rows)), bounds, thresholds
+        )
         found += crossings
     assert len(found) > 3 and found == pages_recursion(hits, bounds, thresholds)
 
@@ -50,7 +52,9 @@ def test_false_alarms_are_as_rare_as_asked_even_at_the_bounds(bounds):
     bounds, rows = np.array(bounds), np.arange(1, 60_001)
     hits = (np.random.default_rng(0).random((len(rows), len(bounds))) < bounds).astype(float)
     thresholds = thresholds_for(bounds, 300)
-    _, crossings = Sums.starting(len(bounds)).advanced(rows, hits, bounds, thresholds)
+    _, crossings = Sums.starting(len(bounds)).advanced(
+        rows, hits, np.ones(len(rows)), bounds, thresholds
+    )
     assert len(rows) / 6000 < len(crossings) < len(rows) / 300
 
 

@@ -4,7 +4,9 @@ import dataclasses
 import json
 
 import numpy as np
+import pandas
 import pytest
+from scipy import stats
 
 import edgeuq
 from edgeuq import BundleError, OptionError, RowError
@@ -139,17 +141,71 @@ def test_coverage_for_each_class_is_tested_for_each(deployed, copy_of):
     labels = ["c" if "c" not in r["set"] and r["row"] % 3 == 0 else r["label"] for r in results]
     alarms = Monitor(model.bundle, coverage=0.9).update(results, labels)
     assert "labelled rows of 'c'" in alarms[0].message
-    with pytest.raises(OptionError, match="`coverage`"):
-        Monitor(model.bundle, coverage=0.97).update(results)
 
 
-def test_every_nth_frame_of_a_video_raises_no_alarm(deployed):
+def test_the_frames_of_a_video_raise_no_alarm_until_the_scenes_change(deployed):
     model = deployed()
-    frames = [result for result in model.results(200, 5) for _ in range(30)]
-    assert Monitor(model.bundle).update(frames)
+    usual, odd = model.results(400, 5), model.results(20, 6, foreign)
+    frames = [result for result in usual + odd for _ in range(30)]
+    whole, in_pieces = Monitor(model.bundle), Monitor(model.bundle)
+    alarms = whole.update(frames)
+    assert 12_000 < alarms[0].row < 12_400 and 32 <= whole.summary().stride <= 64
+    pieces = np.array_split(np.array(frames), [1, 15, 16, 700, 1024, 5000])
+    assert [each for piece in pieces for each in in_pieces.update(list(piece))] == alarms
     monitor = Monitor(model.bundle, every=30)
-    assert monitor.update(frames[:45]) + monitor.update(frames[45:]) == []
-    assert (monitor.rows, monitor.summary().watched) == (6000, 200)
+    assert monitor.update(frames[:45]) + monitor.update(frames[45:6000]) == []
+    assert (monitor.rows, monitor.summary().watched, monitor.summary().stride) == (6000, 200, 1)
+
+
+@pytest.mark.parametrize("hop", [32, 16, 8, 2])
+def test_overlapping_windows_count_as_the_independent_ones_among_them(deployed, hop):
+    model, noise = deployed(), np.random.default_rng(hop).normal(size=(8000 * hop + 32, 4))
+    windows = np.lib.stride_tricks.sliding_window_view(noise, 32, 0)[::hop].sum(2) / 32**0.5
+    # A row of the usual kind for each quantile of the windows' mean.
+    usual = sorted(model.results(4000, 5), key=lambda each: each["novelty"])
+    monitor = Monitor(model.bundle)
+    assert monitor.update([usual[int(4000 * each)] for each in stats.norm.cdf(windows[:, 0])]) == []
+    assert monitor.summary().stride <= 32 // hop
+
+
+def test_a_fleet_is_watched_by_machine(deployed, tmp_path):
+    model = deployed()
+    fleet = [{"unit": f"pump {at % 40}"} | each for at, each in enumerate(model.results(8000, 5))]
+    for at, odd in zip(range(4007, 8000, 40), model.results(100, 6, foreign), strict=True):
+        fleet[at] = {"unit": "pump 7"} | odd
+    settings = {"group_column": "unit", "state": tmp_path / "state"}
+    first = Monitor(model.bundle, **settings)
+    assert first.update(fleet[:4100]) == []
+    first.save()
+    alarms = Monitor(model.bundle, **settings).update(fleet[4100:])
+    assert {each.machine for each in alarms} == {"pump 7"} and alarms[0].row < 4400
+    assert "The novelty rose on 'pump 7'" in alarms[0].message
+    assert alarms == Monitor(model.bundle, group_column="unit").update(fleet)
+    with pytest.raises(RowError, match="names 'line', but the results have only 'unit'"):
+        Monitor(model.bundle, group_column="line").update(fleet)
+
+
+@pytest.mark.parametrize(
+    "missing",
+    [
+        None,
+        np.nan,
+        np.float32("nan"),
+        pandas.NA,
+        pandas.NaT,
+        np.ma.masked,
+        " ",
+        "NaN",
+        "#N/A",
+        "null",
+    ],
+    ids=repr,
+)
+def test_a_missing_label_is_no_mistake(deployed, missing):
+    for model in (deployed(), deployed("numbers")):
+        results, monitor = model.results(200, 5, coverage=0.9), Monitor(model.bundle, coverage=0.9)
+        labels = [missing if each["row"] % 4 else each["label"] for each in results]
+        assert monitor.update(results, labels) == [] and monitor.summary().labelled == 50
 
 
 def test_sensitivity_trades_against_delay(deployed):
@@ -162,29 +218,19 @@ def test_sensitivity_trades_against_delay(deployed):
 @pytest.mark.parametrize(
     ("name", "scored", "watched", "named"),
     [
-        ("classes", {"raw": True}, {}, "raw"),
-        ("classes", {}, {"raw": True}, "raw"),
         ("classes", {"method": "mc"}, {}, "method"),
         ("classes", {}, {"method": "mc"}, "method"),
-        ("classes", {"measure": "entropy"}, {}, "measure"),
         ("classes", {"coverage": 0.9}, {}, "coverage"),
         ("classes", {}, {"coverage": 0.9}, "coverage"),
-        ("classes", {"coverage": 0.9}, {"coverage": 0.92}, "coverage"),
-        ("classes", {"coverage": 0.5}, {"coverage": 0.5, "keep_top": True}, "keep_top"),
-        ("classes", {"max_error": 0.2}, {"max_error": 0.15}, "max_error"),
-        ("classes", {"max_miss": {"a": 0.1}}, {"max_miss": {"b": 0.1}}, "max_miss"),
-        ("classes", {"max_novelty": 0.9}, {"max_novelty": 0.95}, "max_novelty"),
-        ("classes", LIMITS, LIMITS | {"max_novelty": None}, "max_novelty"),
-        ("faults", {"coverage": 0.9}, {"coverage": 0.8}, "coverage"),
-        ("numbers", {"coverage": 0.9}, {"coverage": 0.8}, "coverage"),
         ("numbers", {"method": "gaussian"}, {}, "method"),
-        ("numbers", {"raw": True}, {}, "raw"),
         ("text", {"early_exit": True}, {}, "early_exit"),
         ("text", {}, {"early_exit": True}, "early_exit"),
     ],
     ids=str,
 )
-def test_results_of_other_options_are_refused(deployed, name, scored, watched, named):
+def test_results_with_the_fields_of_other_options_are_refused(
+    deployed, name, scored, watched, named
+):
     model = deployed(name)
     monitor = Monitor(model.bundle, **watched)
     with pytest.raises(OptionError, match=rf"Row \d+ .* does not fit these options.*{named}"):
@@ -192,16 +238,24 @@ def test_results_of_other_options_are_refused(deployed, name, scored, watched, n
     assert monitor.rows == 0
 
 
-def test_results_of_another_calibration_or_model_are_refused(deployed, copy_of):
-    model = dataclasses.replace(deployed(), bundle=copy_of(deployed().bundle))
-    earlier, (rows, labels) = model.results(300, 5), classes(1000, 3)
-    skewed = ["a" if at % 3 == 0 else label for at, label in enumerate(labels)]
-    calibrate((rows, skewed), model.bundle, method="softmax", calibrator="bias")
-    assert Monitor(model.bundle).update(model.results(300, 5)) == []
-    with pytest.raises(OptionError, match="as it was calibrated then"):
-        Monitor(model.bundle).update(earlier)
+def test_results_of_another_model_are_refused(deployed):
     with pytest.raises(RowError, match="Row 1: this model has no label"):
-        Monitor(model.bundle).update(deployed("text").results(5, 5))
+        Monitor(deployed().bundle).update(deployed("text").results(5, 5))
+
+
+def test_the_policy_is_that_of_the_results_and_other_versions_are_passed_over(deployed, copy_of):
+    model = dataclasses.replace(deployed(), bundle=copy_of(deployed().bundle))
+    calibrate(classes(1000, 3), model.bundle, method="softmax", max_error=0.2)
+    earlier = model.results(300, 6, foreign)
+    calibrate(classes(1500, 4), model.bundle)
+    stated = model.results(2000, 5, method="mc", coverage=0.9, max_miss={"b": 0.1})
+    monitor = Monitor(model.bundle)
+    assert monitor.update(earlier + stated + model.results(300, 7)) == []
+    summary = monitor.summary()
+    assert (summary.rows, summary.watched, summary.other_versions) == (2600, 2300, 300)
+    assert "max-miss" in whats(monitor.update(stated, ["b"] * 2000))
+    with pytest.raises(OptionError, match=r"given with .*coverage=0.9.*Leave the options out"):
+        Monitor(model.bundle, coverage=0.8).update(stated)
 
 
 def test_scores_go_in_as_they_are(deployed):

@@ -23,7 +23,7 @@ from edgeuq.export.modalities.plan import (
     tensor_input,
     why_it_fails,
 )
-from edgeuq.export.preprocess_file import ScalingKeys, preprocess_fault
+from edgeuq.export.preprocess_file import ScalingKeys, preprocess_fault, require_positive
 from edgeuq.export.sources.boosters import LIBRARIES
 from edgeuq.export.sources.onnx_files import BOOSTED_TREES, SCIKIT_LEARN
 from edgeuq.export.tracing.source_model import Argument
@@ -36,7 +36,7 @@ from edgeuq.modalities.tabular.cells import Categories, CellRules
 from edgeuq.modalities.tabular.npy import name_of_inputs
 from edgeuq.modalities.tabular.preprocessor import NumberPreprocessor, NumberSettings
 from edgeuq.modalities.tabular.reader import NumberReader
-from edgeuq.modalities.tabular.shapes import RowShape
+from edgeuq.modalities.tabular.shapes import RowShape, window_of
 from edgeuq.modalities.tabular.values import are_feature_names, column_names, number_rows
 from edgeuq.modalities.tensors import row_width
 from edgeuq.spelling import option
@@ -49,8 +49,12 @@ _ROWS_TO_TRACE_WITH = 64
 class NumberKeys(ScalingKeys):
     features: tuple[str, ...] | None = None
     categories: dict[str, tuple[str | int | float | bool, ...]] | None = None
+    window: int | None = None  # its length in samples, where the model does not say
 
     def __post_init__(self) -> None:
+        require_positive(self.window)
+        if self.window and not self.features:
+            raise preprocess_fault('has a "window" but no channels', 'List them in "features"')
         if self.features and len(set(self.features)) < len(self.features):
             raise preprocess_fault(
                 "names a feature twice", "Give each column once, in the model's order"
@@ -129,7 +133,9 @@ def _plan(given: InputEvidence) -> tuple[InputPlan, Any]:
                 raise
             every = replace(plan.settings, gaps=tuple(range(row_width(inputs))))
             rows, names = _read_example(given, replace(plan, settings=every))
-        if not plan.settings.features and are_feature_names(names, row_width(inputs)):
+        if not (plan.settings.features or plan.settings.channels) and are_feature_names(
+            names, row_width(inputs)
+        ):
             plan = _plan_numbers(given, inputs, replace(declared, features=names))
             said = _assumption("the example has its columns in the model's order", '"features"')
             plan = replace(plan, assumed=(said, *plan.assumed))
@@ -220,11 +226,15 @@ def _plan_numbers(
     if is_pipeline and not features and 1 < len(inputs) == width and not given.source.estimator:
         features = tuple(item.name for item in inputs)
         assumed.append(_assumption("the columns are named as the graph's inputs", '"features"'))
+    channels: tuple[str, ...] = ()
     if features and len(features) != width:
-        raise EdgeuqError(
-            f"{option('--preprocess')} names {len(features)} features, but the model takes "
-            f"{width} numbers. List the columns that it was trained on, in order."
-        )
+        if len(inputs) > 1 or not window_of(list(map(int, inputs[0].shape[1:])), features):
+            raise EdgeuqError(
+                f"{option('--preprocess')} names {len(features)} features, but the model takes "
+                f"{width} numbers. List the columns that it was trained on, in order; for windows, "
+                "as many channels as exactly one of their two axes has."
+            )
+        features, channels = (), features
     mean, std = _per_number(declared, inputs, width).scaling(width, "features")
     categories = _categories(given, declared, features)
     if mean and any((mean[each.column], std[each.column]) != (0, 1) for each in categories):
@@ -244,7 +254,9 @@ def _plan_numbers(
         assumed.append(_assumption("no column holds the codes of categories", '"categories"'))
     return NumberPlan(
         tuple(inputs),
-        NumberSettings(features=features, mean=mean, std=std, categories=categories),
+        NumberSettings(
+            features=features, mean=mean, std=std, categories=categories, channels=channels
+        ),
         notes=() if mean or is_pipeline else (_unscaled_note(),),
         assumed=tuple(assumed),
         unbounded=True,
@@ -347,6 +359,18 @@ def _inputs_from_model(
         raise EdgeuqError(
             f"The model takes {names}. Add {option('--example', 'FILE.npz')}, with an array for "
             "each."
+        )
+    if declared.window and declared.features:
+        shape = [declared.window, len(declared.features)]  # as a recurrent layer takes it
+        is_convolved = isinstance(first_layer, torch.nn.Conv1d | torch.nn.BatchNorm1d)
+        return [tensor_input(arguments[0], tuple(shape[:: -1 if is_convolved else 1]), "float32")]
+    if (
+        declared.features
+        and isinstance(first_layer, torch.nn.Conv1d)
+        and first_layer.in_channels == len(declared.features)
+    ):
+        raise preprocess_fault(
+            "names the channels, but not how many samples the model takes", 'Add "window"'
         )
     if declared.features:
         return [tensor_input(arguments[0], (len(declared.features),), "float32")]

@@ -12,6 +12,7 @@ from edgeuq.modalities.files import FileReader
 from edgeuq.modalities.modality import Lengths, Locate, ModelInput
 from edgeuq.modalities.tensors import made_up_shape
 from edgeuq.tables import Inputs, ReadOptions
+from edgeuq.tables.windows import Window
 
 __all__ = ["Audio", "AudioSettings"]
 
@@ -34,7 +35,8 @@ class Audio:
 
     @property
     def reader(self) -> FileReader:
-        return FileReader("audio clip", self.suffixes, USUAL_COLUMNS)
+        window = Window(self.settings.max_samples, rate=self.settings.sample_rate)
+        return FileReader("audio clip", self.suffixes, USUAL_COLUMNS, window)
 
     @property
     def lengths(self) -> Lengths:

@@ -49,15 +49,32 @@ def read_clip(clip: Path | FileContent | Clip, rate: int, most: int) -> Array:
             return _start_of(file.blocks(size), file.rate, rate, most, str(clip))
     samples = clip.samples.reshape(len(clip.samples), -1) if clip.samples.size else np.zeros((0, 1))
     size = _block_size(clip.rate, rate, samples.shape[1])
-    blocks = (_as_floats(samples[at : at + size]) for at in range(0, len(samples), size))
+    blocks = (as_floats(samples[at : at + size]) for at in range(0, len(samples), size))
     return _start_of(blocks, clip.rate, rate, most, "the clip")
+
+
+def read_stream(clip: Path | FileContent, rate: int) -> Iterator[Array]:
+    """A file of any length, in blocks of mono at that rate."""
+    with open_sound(clip) as file:
+        blocks = file.blocks(_block_size(file.rate, rate, file.channels))
+        yield from _in_mono(blocks, file.rate, rate, str(clip))
+
+
+def _in_mono(blocks: Iterable[Array], own_rate: int, rate: int, name: str) -> Iterator[Array]:
+    if max(own_rate / rate, rate / own_rate) > _MOST_STRETCH:
+        raise RowError(
+            f"{name} has a rate of {own_rate:,} Hz, too far from the model's {rate:,} Hz. "
+            "Correct its rate."
+        )
+    mono = (block.mean(axis=1) for block in blocks)
+    return mono if own_rate == rate else _resampled(mono, own_rate, rate)
 
 
 def _block_size(own_rate: int, rate: int, channels: int) -> int:
     return max(1, int(_BLOCK_VALUES * min(own_rate / rate, 1 / channels)))
 
 
-def _as_floats(samples: Array) -> Array:
+def as_floats(samples: Array) -> Array:
     """Integers are scaled as a WAV file's are."""
     floats = samples.astype(np.float32)
     if samples.dtype.kind == "f":
@@ -66,14 +83,8 @@ def _as_floats(samples: Array) -> Array:
 
 
 def _start_of(blocks: Iterable[Array], own_rate: int, rate: int, most: int, name: str) -> Array:
-    if max(own_rate / rate, rate / own_rate) > _MOST_STRETCH:
-        raise RowError(
-            f"{name} has a rate of {own_rate:,} Hz, too far from the model's {rate:,} Hz. "
-            "Correct its rate."
-        )
-    mono = (block.mean(axis=1) for block in blocks)
     parts, count = [np.zeros(0, np.float32)], 0
-    for part in mono if own_rate == rate else _resampled(mono, own_rate, rate):
+    for part in _in_mono(blocks, own_rate, rate, name):
         parts.append(part)
         if (count := count + len(part)) > most:
             break

@@ -11,6 +11,7 @@ from edgeuq.backports import cached_property
 from edgeuq.modalities.modality import Lengths, Locate, ModelInput
 from edgeuq.modalities.tabular.preprocessor import NumberPreprocessor, NumberSettings
 from edgeuq.modalities.tabular.reader import NumberReader
+from edgeuq.modalities.tabular.shapes import window_of
 from edgeuq.modalities.tabular.values import number_rows
 from edgeuq.modalities.tensors import made_up_shape, row_width, tensor_faults
 from edgeuq.tables import Inputs, ReadOptions
@@ -47,6 +48,11 @@ class Tabular:
         lengths = {len(settings.features), len(settings.mean), len(settings.std)}
         if not lengths <= {0, width} or len(settings.mean) != len(settings.std):
             yield f"its feature names and scaling do not cover its {width} inputs"
+        if settings.channels and not (
+            len(self.inputs) == 1
+            and window_of(list(map(int, self.inputs[0].shape[1:])), settings.channels)
+        ):
+            yield "its channels are not those of its input"
         if 0 in settings.std:
             yield "it scales a feature by 0"
         columns = [each.column for each in settings.categories]
@@ -60,6 +66,8 @@ class Tabular:
         settings, width = self.settings, row_width(self.inputs)
         names = f" ({show_some(settings.features)})" if settings.features else ""
         parts = [f"{width:,} {'columns' if settings.categories else 'numbers'}{names}"]
+        if settings.channels and (window := self.reader.window):
+            parts = [f"a window of {window.length:,} samples of {show_some(settings.channels)}"]
         if settings.categories:
             parts.append(f"categories in {len(settings.categories):,}")
         if settings.gaps:

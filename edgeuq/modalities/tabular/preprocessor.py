@@ -21,7 +21,7 @@ from edgeuq.modalities.statistics import (
 )
 from edgeuq.modalities.tabular.cells import Categories, CellRules
 from edgeuq.modalities.tabular.reader import NumberReader
-from edgeuq.modalities.tabular.shapes import column_name
+from edgeuq.modalities.tabular.shapes import column_name, window_of
 from edgeuq.modalities.tabular.values import flat_rows, number_rows
 from edgeuq.modalities.tensors import TensorPreprocessor
 
@@ -40,6 +40,7 @@ class NumberSettings(Preprocess):
     std: tuple[float, ...] = ()
     categories: tuple[Categories, ...] = ()
     gaps: tuple[int, ...] = ()  # the positions of the columns in which a value may be missing
+    channels: tuple[str, ...] = ()  # their names, for a model that takes windows of a recording
 
 
 class NumberPreprocessor(TensorPreprocessor):
@@ -62,7 +63,13 @@ class NumberPreprocessor(TensorPreprocessor):
         self._is_whole = np.concatenate(kinds) if any(map(np.any, kinds)) else None
         self.row_shape = self._layout[0][2][1:] if len(inputs) == 1 else (self._width,)
         cells = CellRules(settings.categories, frozenset(settings.gaps))
-        self.reader = NumberReader(self.row_shape, settings.features, cells)
+        is_flat = settings.features or cells or len(inputs) > 1
+        window = (
+            None
+            if is_flat and len(self.row_shape) < 2
+            else window_of(self.row_shape, settings.channels)
+        )
+        self.reader = NumberReader(self.row_shape, settings.features, cells, window)
         are_columns = {(item.dtype, item.shape[1:]) for item in inputs} == {("float32", (1,))}
         self._one_each = [item.name for item in inputs] if are_columns else []
         is_plain = len(inputs) == 1 and inputs[0].dtype == "float32" and self.row_shape

@@ -14,6 +14,7 @@ from edgeuq.modalities.tabular.cells import CellRules
 from edgeuq.spelling import is_offered, option
 from edgeuq.tables.numbers import NumberParser, Problems, first_unusable, has_underscore
 from edgeuq.tables.table import Cells, show, show_all
+from edgeuq.tables.windows import Window
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,17 @@ class RowShape:
     shape: tuple[int | None, ...] = ()  # None is an axis of any length
     features: tuple[str, ...] = ()  # the numbers' column names, where the bundle stores them
     cells: CellRules = CellRules()  # noqa: RUF009
+    window: Window | None = None
+
+
+def window_of(shape: Sequence[int], channels: Sequence[str]) -> Window | None:
+    """None where a row of that shape is no window. Without names, time is the longer axis."""
+    sizes = [size for size in shape if size > 1]
+    width = len(channels) or (min(sizes) if len(sizes) == 2 else 1)
+    sizes += [1] * (len(sizes) == 1)
+    if len(sizes) != 2 or sizes.count(width) != 1:
+        return None
+    return Window(sizes[sizes[0] == width], width, tuple(channels), sizes[1] == width)
 
 
 def column_count(spec: RowShape) -> int | None:

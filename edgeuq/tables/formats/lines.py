@@ -25,7 +25,14 @@ _REFILL_SECONDS = 0.005
 class Lines:
     """A queue of lines without their line ends. It waits for input only when it is empty."""
 
-    def __init__(self, stream: io.BufferedReader, encoding: str, limited: bool = True) -> None:
+    def __init__(
+        self,
+        stream: io.BufferedReader,
+        encoding: str,
+        limited: bool = True,
+        ended_only: bool = False,
+    ) -> None:
+        self._ended_only = ended_only  # whether a last line without a line end is left out
         self._limited = limited  # whether a line is at most one row
         self._stream = stream
         self._encoding = encoding
@@ -107,7 +114,7 @@ class Lines:
         else:
             lines[0] = "".join(self._unfinished)
             self._unfinished = [lines.pop()]
-            lines += filter(None, self._unfinished) if self._ended else []
+            lines += filter(None, self._unfinished) if self._ended and not self._ended_only else []
         self._queue, self._taken = lines, 0
         self._decoded += len(lines)
         if self._size:

@@ -88,23 +88,23 @@ class Csv:
     def header(self, results: ResultRows) -> list[str]:
         names = flat_names(results.fields, self._labels)
         self._field_count = len(names)
-        return [",".join(map(_csv, ["row", *results.kept, *names] + ["error"] * self._skips))]
+        return [",".join(map(csv_cell, ["row", *results.kept, *names] + ["error"] * self._skips))]
 
     def scored(self, results: ResultRows) -> list[str]:
         pieces = self._leading(results)
         for values in results.fields.values():
             for part in [values] if values.ndim == 1 or values.dtype == bool else values.T:
-                pieces += [",", _column(part, self._labels, _csv, "")]
+                pieces += [",", _column(part, self._labels, csv_cell, "")]
         return _lines([*pieces, "," * self._skips])
 
     def skipped(self, results: ResultRows, errors: list[str]) -> list[str]:
         blanks = "," * (self._field_count + 1)
-        return _lines([*self._leading(results), blanks, list(map(_csv, errors))])
+        return _lines([*self._leading(results), blanks, list(map(csv_cell, errors))])
 
     def _leading(self, results: ResultRows) -> list[Piece]:
         pieces: list[Piece] = [list(map(str, results.rows))]
         for cells in results.kept.values():
-            pieces += [",", list(map(_csv, cells))]
+            pieces += [",", list(map(csv_cell, cells))]
         return pieces
 
 
@@ -171,7 +171,7 @@ def _json(value: Any) -> str:
         )
 
 
-def _csv(value: Any) -> str:
+def csv_cell(value: Any) -> str:
     if isinstance(value, bool | list | dict):
         text = _json(value)
     else:
@@ -179,6 +179,12 @@ def _csv(value: Any) -> str:
     if _FORMULA.match(text) and not _NUMBER.fullmatch(text.strip(" ")):
         text = "'" + text
     return '"' + text.replace('"', '""') + '"' if _NEEDS_QUOTES.search(text) else text
+
+
+def unguarded(cell: Any) -> Any:
+    """As it was before `csv_cell` kept a spreadsheet from running it."""
+    is_guarded = isinstance(cell, str) and cell[:1] == "'" and _FORMULA.match(cell, 1)
+    return cell[1:] if is_guarded else cell
 
 
 def as_records(

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from edgeuq.arrays import Array
-from edgeuq.atomic import atomic_file
+from edgeuq.atomic import atomic_file, growing_file
 from edgeuq.errors import EdgeuqError, OptionError
 from edgeuq.spelling import option
 from edgeuq.tables.results.lines import Csv, JsonLines, ResultRows, flat_names
@@ -112,8 +112,12 @@ def open_results(
     skips: bool = False,
     top_classes: int | None = None,
     origin: Mapping[str, str] | None = None,
+    is_live: bool = False,
 ) -> Iterator[ResultWriter]:
-    """A writer to `path`, or to standard output. `skips` gives CSV its `error` column."""
+    """A writer to `path`, or to standard output. `skips` gives CSV its `error` column.
+
+    The file of `is_live` rows takes its name with the first result, and stays whatever follows.
+    """
     name = output_format or ("jsonl" if top_classes and path is None else _default_format(path))
     if top_classes and name in ("csv", "table"):
         why = "CSV has a column for every label" if name == "csv" else "a table shows none of them"
@@ -133,7 +137,7 @@ def open_results(
         raise OptionError(
             f"{option('--format')} must be one of {', '.join(OUTPUT_FORMATS)}, not {name}."
         )
-    with _destination(path, for_people=name == "table") as send:
+    with _destination(path, name == "table", is_live) as send:
         writer = ResultWriter(send, form, labels, origin)
         yield writer
         writer.finish()
@@ -148,9 +152,11 @@ def _default_format(path: Path | None) -> str:
 
 
 @contextmanager
-def _destination(path: Path | None, for_people: bool) -> Iterator[Callable[[str], object]]:
+def _destination(
+    path: Path | None, for_people: bool, is_live: bool
+) -> Iterator[Callable[[str], object]]:
     if path is not None:
-        with atomic_file(path) as file:
+        with (growing_file if is_live else atomic_file)(path) as file:
             shown = _spelled_out if file.isatty() else str
             yield lambda text: file.write(shown(text).encode("utf-8", "replace"))
         return
