@@ -52,6 +52,8 @@ class Forecast(NamedTuple):
 
 @dataclass(frozen=True)
 class Sample:
+    """What `sample` drew, and how precise each promise's rate will be."""
+
     rows: int
     among: int  # the results of the latest version and policy
     version: str
