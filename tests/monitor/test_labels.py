@@ -92,7 +92,7 @@ def test_a_sheet_calibrates_at_equal_chances(field, tmp_path):
     (bundle, log, logged), path = field, tmp_path / "sheet.csv"
     sheet = filled(log, logged, path, 2000)
     sheet.to_csv(path, index=False)
-    (fit,) = calibrate(path, bundle)
+    fit, *_ = calibrate(path, bundle)
     accuracy = (logged["prediction"] == logged["truth"]).mean()
     assert fit.before["accuracy"] == pytest.approx(accuracy, abs=0.03)
 
