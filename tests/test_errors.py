@@ -15,7 +15,7 @@ from edgeuq.bench import bench
 from edgeuq.calibration import calibrate
 from edgeuq.export import export
 from edgeuq.fit import fit_exits, fit_head
-from edgeuq.monitor import Monitor
+from edgeuq.monitor import Monitor, sample
 from edgeuq.scoring import score
 from edgeuq.serve import serve
 from edgeuq.spelling import option, spelling_flags
@@ -89,6 +89,7 @@ def test_no_message_spells_a_flag_but_in_a_whole_command():
 
 def test_every_flag_in_a_message_is_spelled_as_a_real_argument():
     public = (score, calibrate, bench, export, fit_exits, fit_head, ReadOptions, Monitor, serve)
+    public += (edgeuq.build, sample)
     arguments = {name for each in public for name in inspect.signature(each).parameters}
     flags = calls_and_texts()[0] - {"-c", "-n", "--query-gpu"}  # of other programs
     assert len(flags) > 30

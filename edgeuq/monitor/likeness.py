@@ -73,6 +73,8 @@ class Likeness:
         stride = _stride_of(np.array(codes), usual)
         if self.is_settled:
             strides = (*self.strides, stride)[-_LOOKS_KEPT:] if stride else self.strides
+        elif stride and len(codes) > LONGEST_STRIDE:  # an early change must not pass for likeness
+            strides = (min(stride, 2 * self.stride if self.stride > 1 else 1),) * 2
         else:  # until rows are seen to differ, all so far may be one scene
             strides = (stride or max(self.stride, min(len(codes), LONGEST_STRIDE)),) * 2
         is_settled = self.is_settled or (is_whole and bool(stride))

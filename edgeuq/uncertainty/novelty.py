@@ -8,6 +8,7 @@ import numpy as np
 
 from edgeuq.arrays import Array
 from edgeuq.backports import cached_property
+from edgeuq.errors import BundleError
 from edgeuq.uncertainty.evidence import Groups, effective_rows
 from edgeuq.uncertainty.limits import ENOUGH_CUT_ROWS
 from edgeuq.uncertainty.mixes import GAPS_BELOW, Mixes
@@ -43,6 +44,8 @@ class Clusters:
 
     def log_distance(self, features: Array) -> Array:
         """The log of 1 + each row's least squared Mahalanobis distance to a class mean."""
+        if features.shape[1] != len(self.mean):
+            raise BundleError("The novelty fit is not of this model. Run `fit novelty` again.")
         # Dot products, not `@`: OpenBLAS would start threads that then spin against ONNX
         # Runtime's, and its sums would depend on the batch.
         white = np.vecdot((features - self.mean)[:, None], self.whitening)

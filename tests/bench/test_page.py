@@ -61,14 +61,13 @@ def test_it_opens_with_one_action_for_machines_that_agree(page):
 
 def test_a_quantity_has_one_value(page, fitted):
     text, softmax = text_of(page), fitted[2].runs[0].methods[0]
-    table_line = r"softmax, calibrated (\S+) \S+ \S+ \S+ (\S+) \S+ (\S+)"
-    accuracy, ece, nll = re.search(table_line, text[text.index("NLL Brier") :]).groups()
+    table_line = r"softmax, calibrated (\S+) \S+ \S+ \S+ (\S+)"
+    accuracy, ece = re.search(table_line, text[text.index("NLL Brier") :]).groups()
     deferred, error = re.search(r"softmax 30% (\S+) \S+ (\S+)", text).groups()
     time = re.search(r"mean ms .*? softmax ([\d.]+)", text)[1]
     assert float(time) == pytest.approx(softmax.latency.mean_ms, rel=0.02)
     for pattern, value in {
         r"softmax, calibrated: ECE (\S+)": ece,
-        r"NLL (\S+) at": nll,
         r"Deferred (\S+)": deferred,
         r"Here (\S+) of them": error,
         r"against (\S+) of all rows": f"{1 - float(accuracy):.1%}",

@@ -31,7 +31,7 @@ def fix(g, output, tolerance=0.04, *, leave_out=(), kept=(), unbounded=False):
     layers = fixable_layers(g.graph, (), unbounded)
     scratch = Path(tempfile.gettempdir())
     scales = fix_scales(
-        g.model, shapes, layers, feeds, 100, scratch, kept=kept, unbounded=unbounded
+        g.model, shapes, layers, feeds, 100, scratch, kept=kept, unbounded=unbounded, longest=16
     )
     chosen = [name for at, unit in enumerate(scales.units) if at not in leave_out for name in unit]
     apply_scales(g.model, scales, chosen)

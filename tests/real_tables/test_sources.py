@@ -226,7 +226,7 @@ def test_what_cannot_be_converted_says_what_to_do(tmp_path):
     model = encoded(LogisticRegression(), **IMPUTING)
     with pytest.raises(EdgeuqError, match="does not run on the example"):
         loaded(model, tmp_path, example=whole)
-    with pytest.raises(EdgeuqError, match="Pass a data frame"):
+    with pytest.raises(EdgeuqError, match="Give such rows as `example`"):
         loaded(model.fit(whole, labels), tmp_path)
     with pytest.raises(EdgeuqError, match="lacks the model's columns 'fuel'"):
         loaded(model, tmp_path, example=whole.drop(columns="fuel"))

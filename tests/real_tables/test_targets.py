@@ -98,7 +98,7 @@ def test_the_commands_give_a_column_for_each_target(two, run_cli, tmp_path):
         )
         summary = json.loads((tmp_path / "s.json").read_text())
         assert (watched.exit_code, summary["labelled"], summary["alarms"]) == (0, 600, [])
-        assert "another size" in run_cli("monitor", name, "--coverage", 0.8).stderr
+        assert "has `lower`" in run_cli("monitor", name).stderr
     scores = edgeuq.load(two).score(draw(600, 2)[0], coverage=0.9)
     written = pd.read_csv(tmp_path / "r.csv")
     for field in ("prediction", "std", "lower", "upper"):
@@ -197,7 +197,7 @@ def test_a_width_works_in_a_pack_the_monitor_and_beside_novelty(varying, run_cli
     (alarm, *_) = Monitor(varying, **limits).update(scores, truth + 2)
     assert "accepted rows with a label" in alarm.message
     with pytest.raises(OptionError, match="max_width"):
-        Monitor(varying, **limits | {"max_width": 4}).update(scores)
+        Monitor(varying, **limits | {"max_width": None, "max_novelty": None}).update(scores)
     np.save(tmp_path / "rows.npy", rows)
     done = run_cli(
         "score", "rows.npy", "--coverage", 0.9, "--max-width", 4.5, "--max-novelty", 0.98
