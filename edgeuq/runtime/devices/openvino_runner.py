@@ -56,7 +56,8 @@ class OpenVinoRunner:
         except IndexError:
             request = self._compiled.create_infer_request()
         given = {name: feed[name] for name in self._inputs.intersection(feed)}
-        request.infer(given, share_inputs=True, share_outputs=True)
+        # With shared inputs, some small graphs corrupt the heap.
+        request.infer(given, share_inputs=False, share_outputs=True)
         results = [request.get_tensor(name).data.copy() for name in outputs]
         self._idle.append(request)
         return results
