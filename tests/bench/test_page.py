@@ -69,7 +69,7 @@ def test_a_quantity_has_one_value(page, fitted):
     for pattern, value in {
         r"softmax, calibrated: ECE (\S+)": ece,
         r"Deferred (\S+)": deferred,
-        r"Here (\S+) of them": error,
+        r"Here (\S+) of the accepted": error,
         r"against (\S+) of all rows": f"{1 - float(accuracy):.1%}",
         r"(\S+) ms a row": time,
     }.items():
