@@ -17,9 +17,10 @@ from edgeuq.calibration import calibrate
 from edgeuq.export.shrinking import pipeline
 from edgeuq.export.shrinking.pruning import Moments, rank_units
 from edgeuq.export.shrinking.structure import Group, find_structure, keep_units
-from edgeuq.fit import fit_novelty
+from edgeuq.fit import fit_exits, fit_novelty
 from edgeuq.pack import pack
 from tests.blobs import blobs, leaning_texts
+from tests.hurrying import hurry_exits
 from tests.models import quiet_export, transformer, word_tokenizer
 
 ROWS, CLASSES = blobs(600, 0)
@@ -106,7 +107,7 @@ def test_other_tasks(kind, tmp_path):
     assert (result.agreement is None) == (kind == "value")
 
 
-def test_a_transformer_loses_heads_and_units_and_goes_on_to_int8(tmp_path):
+def test_a_transformer_loses_heads_and_units_and_goes_on_to_int8_and_exits(tmp_path, monkeypatch):
     texts, classes = leaning_texts(300, 0)
     tokenizer, model = (
         word_tokenizer(),
@@ -124,6 +125,11 @@ def test_a_transformer_loses_heads_and_units_and_goes_on_to_int8(tmp_path):
     expected = model(**tokenizer(new, padding=True, return_tensors="pt")).logits.argmax(1).numpy()
     scores = edgeuq.load(result.path).score(new, method="mc")
     assert (scores.probabilities.argmax(1) == expected).mean() > 0.9 < result.agreement
+
+    hurry_exits(monkeypatch)
+    fit_exits(texts, result.path, holdout=leaning_texts(200, 2)[0], agreement=0.9)
+    early = edgeuq.load(result.path, early_exit=True).score(new)
+    assert early.exit.min() < 2 and (early.prediction == scores.prediction).mean() > 0.8
 
 
 def test_a_convolutional_network_of_clips(tmp_path):
