@@ -71,7 +71,7 @@ def test_a_quantity_has_one_value(page, fitted):
         r"Deferred (\S+)": deferred,
         r"Here (\S+) of the accepted": error,
         r"against (\S+) of all rows": f"{1 - float(accuracy):.1%}",
-        r"(\S+) ms a row": time,
+        r"A row takes (\S+) ms": time,
     }.items():
         assert set(re.findall(pattern, text)) == {value}, pattern
     assert "equal-mass" not in text and "encoder ms" not in text

@@ -10,6 +10,7 @@ machine with another version, or none, can say so.
 
 import asyncio
 import functools
+import importlib
 import pickle
 import socket
 from collections import Counter
@@ -114,7 +115,7 @@ class Worker:
         # Not in __init__, so that dying of the model's size counts as an attempt too.
         if self._plan is None and (problem := self._load()):
             return problem
-        from edgeuq import EdgeuqError
+        from edgeuq.errors import EdgeuqError
         from edgeuq.spelling import spelling_flags
 
         try:
@@ -127,7 +128,7 @@ class Worker:
         where = f"The Ray worker on {socket.gethostname()}"
         remedy = f"Install edgeuq {self._version} where Ray runs, on every machine."
         try:
-            import edgeuq
+            edgeuq = importlib.import_module("edgeuq")  # the worker's, of any release
         except ImportError as error:
             return f"{where} cannot import {error.name}. {remedy}"
         if edgeuq.__version__ != self._version:
