@@ -31,7 +31,7 @@ def time_charts(summary: StreamSummary) -> Iterator[Chart]:
     versions = list(
         dict.fromkeys([e.version for e in summary.periods] + [e.version for e in summary.measured])
     )
-    start = summary.periods[0].start
+    start, size = summary.periods[0].start, summary.period_seconds
     span = (start, summary.periods[-1].start + summary.period_seconds)
     step = summary.period_seconds * -(-(span[1] - start) // (summary.period_seconds * _MOST_POINTS))
     axes, highest = _time_axes("deferred", span), 0.0
@@ -59,7 +59,7 @@ def time_charts(summary: StreamSummary) -> Iterator[Chart]:
         for each in found:
             colour, ends = (
                 colour_at(versions.index(each.version)),
-                np.array([each.start, each.end]) / _DAY,
+                np.array([each.start // size, each.end // size + 1]) * size / _DAY,
             )
             axes.plot(ends, [each.limit] * 2, "--", color=_ALARM, linewidth=1)
             if each.rate is not None:
@@ -67,8 +67,12 @@ def time_charts(summary: StreamSummary) -> Iterator[Chart]:
                 axes.plot(ends, [each.rate] * 2, color=colour, linewidth=1.6, marker="|")
         axes.set_ylim(0, min(1.15 * max(max(each.high, each.limit) for each in found), 1.04))
         shown = [keys[versions.index(v)] for v in dict.fromkeys(each.version for each in found)]
-        limit = Key(_ALARM, "\N{BOX DRAWINGS HEAVY DOUBLE DASH HORIZONTAL}", "limit")
-        yield Chart(f"How many of {name}, with a 90% interval", as_svg(axes), [*shown, limit])
+        limit = Key(
+            _ALARM,
+            "\N{BOX DRAWINGS HEAVY DOUBLE DASH HORIZONTAL}",
+            "limit; the band is a 90% interval",
+        )
+        yield Chart(f"How often {name}", as_svg(axes), [*shown, limit])
 
 
 def _time_axes(title: str, span: tuple[int, int]) -> Axes:

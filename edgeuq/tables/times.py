@@ -17,6 +17,7 @@ _STEMS = ("time", "timestamp", "datetime", "date", "t", "ts", "seconds", "elapse
 _UNIT_OF_NAME = {stem + unit: size for stem in _STEMS for unit, size in _UNITS.items()}
 _UNIT_OF_NAME |= {f"{stem}({unit})": size for stem in _STEMS for unit, size in _UNITS.items()}
 _UNIT_OF_NAME["ts"] = 1.0
+_DAY, _SERIAL_DAYS = 86_400, (25_000, 75_000)  # as a spreadsheet counts the years around now
 _LATEST = 1e11  # in seconds since 1970. A larger number counts smaller units.
 
 
@@ -30,15 +31,17 @@ def time_column(names: Sequence[str], named: str | None, channels: Sequence[str]
 def as_seconds(cells: Sequence[Any], name: str) -> Array:
     """NaN for a cell that is neither a number nor a time in ISO 8601."""
     unit = _UNIT_OF_NAME.get(fold(name), 1.0)
-    return np.array([_seconds(cell, unit) for cell in cells], np.float64)
+    is_date = fold(name) in ("date", "datetime")
+    return np.array([_seconds(cell, unit, is_date) for cell in cells], np.float64)
 
 
-def _seconds(cell: Any, unit: float) -> float:
+def _seconds(cell: Any, unit: float, is_date: bool) -> float:
     if (number := as_number(text := str(cell).strip())) is not None:
-        number *= unit
+        number *= _DAY if is_date and _SERIAL_DAYS[0] < number < _SERIAL_DAYS[1] else unit
         while _LATEST < number < math.inf:
             number /= 1000
         return number if math.isfinite(number) else math.nan
+    text = text.replace("/", "-") if text[4:5] == "/" else text  # the year comes first
     whole, point, rest = text.removesuffix("Z").partition(".")
     zone = rest.lstrip("0123456789")  # Python 3.10 reads only 3 or 6 decimals
     with suppress(ValueError):

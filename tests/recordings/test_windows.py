@@ -9,6 +9,7 @@ import pytest
 import edgeuq
 from edgeuq.bench import bench, report
 from edgeuq.calibration import calibrate
+from edgeuq.tables.times import as_seconds
 from tests.export.by_hand import save_graph
 from tests.models import quiet_export
 
@@ -109,3 +110,8 @@ def test_one_fault_is_one_event(bundle, run_cli, tmp_path):
 def test_a_model_without_a_window_takes_no_hop(mlp_bundle, run_cli):
     done = run_cli("score", "-b", mlp_bundle, "--events", input="1,2,3,4\n")
     assert done.exit_code == 1 and "these rows are none" in done.stderr
+
+
+def test_a_spreadsheets_days_are_not_seconds():
+    for cells in (["46090.5", "46090.75"], ["2026/03/09 12:00:00", "2026-03-09T18:00:00Z"]):
+        assert np.diff(as_seconds(cells, "datetime")) == 6 * 3600
