@@ -1,5 +1,6 @@
 """Saved results: from a file or a pipe, as blocks of records."""
 
+import os
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from pathlib import Path
@@ -16,8 +17,13 @@ from edgeuq.tables.sources import standard_input
 from edgeuq.tables.table import show
 
 Record = Mapping[str, Any]
+FilePath = str | os.PathLike[str]
 
 _MOST_WARNINGS = 5
+
+
+def as_paths(given: FilePath | Sequence[FilePath] | None) -> list[Path]:
+    return [Path(given)] if isinstance(given, str | os.PathLike) else list(map(Path, given or ()))
 
 
 def read_results(

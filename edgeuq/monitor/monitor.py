@@ -18,7 +18,7 @@ from edgeuq.errors import EdgeuqError, OptionError, RowError, holding_warnings, 
 from edgeuq.limits import FALSE_ALARM_EVERY
 from edgeuq.monitor import timeline, verdicts
 from edgeuq.monitor.fields import ResultReader, check_names, is_blank, is_error, misfit
-from edgeuq.monitor.logs import Record, read_results
+from edgeuq.monitor.logs import FilePath, Record, as_paths, read_results
 from edgeuq.monitor.rotation import read_unread
 from edgeuq.monitor.saving import read_state, restore, state_of, summary_of
 from edgeuq.monitor.state import (
@@ -43,8 +43,6 @@ from edgeuq.spelling import option
 from edgeuq.tables.table import BLOCK_ROWS, show, show_all
 from edgeuq.uncertainty.options import options_in
 from edgeuq.uncertainty.scores import Scores
-
-FilePath = str | os.PathLike[str]
 
 _VALUES_AT_ONCE = 2**20
 MOST_MACHINES, _MOST_UNKNOWN = 1000, 20
@@ -143,7 +141,7 @@ class Monitor:
 
         With a `state`, a file that was read before is taken up where that run ended.
         """
-        paths = _paths(results)
+        paths = as_paths(results)
         for written in (self._state, self._output):
             refuse_to_overwrite(written, *paths)
         if paths and all(map(Path.is_file, paths)):
@@ -185,11 +183,11 @@ class Monitor:
 
         `encoding` is that of the sheets. The verdicts become part of the summary.
         """
-        if not _paths(logs):
+        if not as_paths(logs):
             raise OptionError(f"{option('--labels')} looks its rows up in log files. Name them.")
         for written in (self._state, self._output):
-            refuse_to_overwrite(written, *_paths(labels))
-        found = verdicts.measure(self._watch, _paths(logs), _paths(labels), encoding)
+            refuse_to_overwrite(written, *as_paths(labels))
+        found = verdicts.measure(self._watch, as_paths(logs), as_paths(labels), encoding)
         self._measured, self._unknown_in_sheets, self._saved = (*found, None)
         return self._measured
 
@@ -362,10 +360,6 @@ class Monitor:
             changes |= dict(zip(("period_seconds", "periods"), periods, strict=True))
             changes |= self._watch.rules.stamp
         return self._watch.observe(new, **changes)
-
-
-def _paths(given: FilePath | Sequence[FilePath] | None) -> list[Path]:
-    return [Path(given)] if isinstance(given, str | os.PathLike) else list(map(Path, given or ()))
 
 
 def _stamp_of(record: Record) -> tuple[str, str] | None:

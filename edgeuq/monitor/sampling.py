@@ -6,7 +6,6 @@ are drawn (Ohlsson 1998). The chances are Neyman's, by the model's own probabili
 
 import heapq
 import math
-import os
 import random
 from collections import Counter
 from collections.abc import Sequence
@@ -22,7 +21,7 @@ from edgeuq.arrays import Array
 from edgeuq.atomic import atomic_file
 from edgeuq.errors import OptionError, RowError, warn
 from edgeuq.monitor.fields import RESULT_FIELDS, is_deferred, is_error
-from edgeuq.monitor.logs import Record
+from edgeuq.monitor.logs import FilePath, Record, as_paths
 from edgeuq.monitor.promises import Promise, promises_in
 from edgeuq.monitor.rotation import read_unread
 from edgeuq.monitor.verdicts import time_hash
@@ -31,8 +30,6 @@ from edgeuq.tables.columns import fold
 from edgeuq.tables.results.lines import csv_cell
 from edgeuq.tables.sheets import DRAW, ID, LABEL, Draw, id_cell, id_hash
 from edgeuq.uncertainty.betting import Draws
-
-FilePath = str | os.PathLike[str]
 
 MOST_ROWS = 100_000
 _LEAST_CHANCE = 0.5  # of a plain sample's, since drift makes a model wrong where it is sure
@@ -113,7 +110,7 @@ def sample(
 
     The rows come in random order, so the top of the sheet is a sample too.
     """
-    paths = [Path(logs)] if isinstance(logs, str | os.PathLike) else list(map(Path, logs))
+    paths = as_paths(logs)
     if not (isinstance(n, Integral) and 1 <= n <= MOST_ROWS):
         raise OptionError(f"{option('-n')} is a whole number from 1 to {MOST_ROWS:,}, not {n!r}.")
     if (target := Path(output)).suffix.lower() != ".csv":

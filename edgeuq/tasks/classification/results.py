@@ -197,9 +197,7 @@ class _FewLogits(Logits):
         raw_information: bool = False,
         keeps_prediction: bool = False,
     ) -> None:
-        self.draws, self.output, self.labels, self.calibrator = draws, output, labels, calibrator
-        self.raw_information = raw_information
-        self.keeps_prediction = keeps_prediction and calibrator is not None
+        super().__init__(draws, output, labels, calibrator, raw_information, keeps_prediction)
         logits: list[float] = draws.samples.tolist()[0][0]
         top = max(logits)
         chosen = logits.index(top)
