@@ -28,7 +28,7 @@ from edgeuq.runtime.loader import LoadOptions, open_engine
 from edgeuq.runtime.plan import ScorePlan, make_plan
 from edgeuq.tables import Rows
 from edgeuq.tables.rows import row_hashes
-from edgeuq.tasks.classification.metrics import accuracy, negative_log_likelihood
+from edgeuq.tasks.classification.metrics import accuracy, log_losses
 from edgeuq.uncertainty.metrics import auroc
 from edgeuq.uncertainty.options import ScoreOptions
 from edgeuq.uncertainty.samplers import Sampling
@@ -93,7 +93,7 @@ def judge(engine: Engine, arguments: argparse.Namespace) -> None:
         )
         print(
             f"{name:9} accuracy {accuracy(chances.argmax(axis=1), labels):.4f}"
-            f"  NLL {negative_log_likelihood(chances, labels):.3f}"
+            f"  NLL {log_losses(chances, labels).mean():.3f}"
             f"  out-of-scope AUROC: {', '.join(aurocs)}"
         )
 

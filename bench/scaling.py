@@ -32,7 +32,7 @@ def command(*arguments) -> tuple[float, float]:
     done = subprocess.run(
         [sys.executable, "-c", MEASURED, *arguments], capture_output=True, check=True
     )
-    return time.perf_counter() - start, int(done.stdout) / 1024
+    return time.perf_counter() - start, int(done.stdout.split()[-1]) / 1024
 
 
 def steps(bundle: Path, data: Path, output: Path) -> dict[str, float]:

@@ -11,7 +11,7 @@ from edgeuq import EdgeuqWarning
 from edgeuq.export import export
 
 
-def export_trained_mlp(data: Path, bundle: Path, *, dropout: float, steps: int = 2000) -> Path:
+def trained_mlp(data: Path, dropout: float, steps: int = 2000) -> tuple[nn.Module, dict]:
     """Fits the last column of a CSV file by least squares, so the model knows nothing of noise."""
     table = np.loadtxt(data, delimiter=",", skiprows=1)
     mean, std = table.mean(axis=0), table.std(axis=0)
@@ -27,5 +27,10 @@ def export_trained_mlp(data: Path, bundle: Path, *, dropout: float, steps: int =
         optimiser.step()
         schedule.step()
     scaling = {"mean": mean[:-1], "std": std[:-1], "target_mean": mean[-1], "target_std": std[-1]}
+    return model, {name: each.tolist() for name, each in scaling.items()}
+
+
+def export_trained_mlp(data: Path, bundle: Path, *, dropout: float, steps: int = 2000) -> Path:
+    model, scaling = trained_mlp(data, dropout, steps)
     with warnings.catch_warnings(action="ignore", category=EdgeuqWarning):
         return export(model, bundle, output_kind="value", preprocess=scaling).path

@@ -49,7 +49,7 @@ def atomic_file(path: Path) -> Iterator[BinaryIO]:
         return
     refuse_mount_point(path)
     target = path.resolve()
-    partial = _partial_path(target)
+    partial = partial_path(target)
     try:
         with _explaining_failure(path):
             # Private from the start: whoever had opened it could go on reading.
@@ -94,7 +94,7 @@ def growing_file(path: Path) -> Iterator[GrowingFile]:
 @contextmanager
 def atomic_folder(target: Path) -> Iterator[Path]:
     """Give an empty folder that then takes the place of `target`. Use it inside `sole_writer`."""
-    partial = _partial_path(target)
+    partial = partial_path(target)
     try:
         # On Windows, mode 700 sets an access list that no later mode takes back.
         partial.mkdir(0o700 if target.exists() and sys.platform != "win32" else 0o777)
@@ -162,7 +162,7 @@ def partial_files(folder: Path) -> list[Path]:
 
 def _recover(folder: Path) -> None:
     for previous in set_aside(folder):
-        previous.rename(_partial_path(folder) if folder.exists() else folder)
+        previous.rename(partial_path(folder) if folder.exists() else folder)
     for partial in list(folder.parent.glob(f".{glob.escape(folder.name)}.{_ANY_TOKEN}.partial")):
         shutil.rmtree(partial, ignore_errors=True)
 
@@ -181,7 +181,7 @@ def copy_access(old: Path, new: Path) -> None:
         new.chmod(stat.S_IMODE(status.st_mode))
 
 
-def _partial_path(path: Path) -> Path:
+def partial_path(path: Path) -> Path:
     """A hidden sibling, so that the final rename stays within one file system."""
     return path.with_name(f".{path.name}.{secrets.token_hex(_TOKEN_BYTES)}.partial")
 

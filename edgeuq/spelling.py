@@ -11,6 +11,7 @@ _AS_FLAGS = ContextVar("as_flags", default=False)
 # Every other flag is its argument's name, with hyphens.
 _ARGUMENTS = {
     "-b": "bundle",
+    "-n": "n",
     "-o": "output",
     "--format": "output_format",
     "--no-anchor": "anchored",

@@ -7,7 +7,7 @@ from edgeuq.bench.results import Footprint
 def hurry(patch):
     patch.setattr(intervals, "_MOST_RESAMPLES", 200)
     patch.setattr(latency, "_MOST_ROUNDS", 20)
-    patch.setattr("edgeuq.runtime.loader.devices", list)  # so the CPU's alone is tried
+    patch.setattr("edgeuq.bench.pipeline.devices", list)  # so the CPU's alone is tried
     footprint = Footprint(load_ms=1.0, peak_memory_bytes=None)
     patch.setattr(device_run, "measure_footprint", lambda job: footprint)
 

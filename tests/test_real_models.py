@@ -8,8 +8,8 @@ import pytest
 
 import edgeuq
 from edgeuq.calibration import calibrate
-from edgeuq.tasks.classification.metrics import expected_calibration_error
 from tests.manual import ROOT
+from tests.metrics import ece
 
 pytestmark = pytest.mark.slow
 
@@ -53,7 +53,7 @@ def test_sst2_gets_794_right_with_pytorchs_logits(model, validation):
     texts, encoded, labels = validation
     scores = model.score(encoded)
     assert (scores.probabilities.argmax(axis=1) == labels).sum() == 794
-    assert round(expected_calibration_error(scores.probabilities, labels), 3) == 0.080
+    assert round(ece(scores.probabilities, labels), 3) == 0.080
     expected = pytorch_logits(SST2, [(text,) for text in texts[:40]])
     np.testing.assert_allclose(scores.samples[:40, 0], expected, atol=1e-4, rtol=0)
     alone = [model.score(text, method="mc").probabilities[0] for text in texts[:40]]
@@ -66,7 +66,7 @@ def test_sst2_calibrated_on_validation_holds_on_test(sst2_bundle, validation, co
     calibrate(validation[1:], bundle, method="softmax")
     texts, truth = labelled(data_folder / "sst2/test.csv")
     scores = edgeuq.load(bundle).score(texts, coverage=0.95, max_error=0.05)
-    assert expected_calibration_error(scores.probabilities, truth) <= 0.035
+    assert ece(scores.probabilities, truth) <= 0.035
     assert scores.set[np.arange(len(truth)), truth].mean() >= 0.94
     assert scores.set.sum(axis=1).mean() <= 1.3
     assert scores.defer.mean() <= 0.3

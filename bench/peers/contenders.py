@@ -28,6 +28,19 @@ def edgeuq_mc(path, threads, k=K, early_exit=False, device="cpu"):
     return lambda rows: predict(rows)[-1]
 
 
+def edgeuq_built(path, threads):
+    """With no option, and all that a result holds."""
+    import edgeuq
+
+    model = edgeuq.load(path, threads=threads)
+
+    def predict(rows):
+        scores = model.score(rows)
+        return scores.prediction, scores.defer, scores.novelty, scores.probabilities
+
+    return lambda rows: predict(rows)[-1]
+
+
 def edgeuq_uncertainty(path, threads):
     import edgeuq
 

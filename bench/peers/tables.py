@@ -45,7 +45,8 @@ def _ratios(result: dict) -> Iterator[tuple[str, float]]:
         if any("held to fp32" in name for name in rivals):  # so OpenVINO's own choice is bf16
             rivals = [name for name in rivals if "OpenVINO" not in name or "fp32" in name]
         if ours in found and rivals:
-            for own in found.keys() & {ours, ours + names.ON_OPENVINO}:
+            built = [names.BUILT] if ours == names.OURS_INT8 else []
+            for own in filter(found.__contains__, [ours, ours + names.ON_OPENVINO, *built]):
                 for key in ("p50", "p95"):
                     fastest = min(row[name][key] for name in rivals)
                     yield f"{own}: speed-up at its precision, row {key}", fastest / row[own][key]

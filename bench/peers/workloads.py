@@ -17,6 +17,7 @@ OURS, OURS_INT8 = "edgeuq", "edgeuq int8"
 SOFTMAX, MANY = "edgeuq, softmax", "edgeuq, K = 1,000"
 UNCERTAINTY, BARE = "edgeuq, `uncertainty` alone", "Encoder and head as two bare calls"
 DECISION, CALL = "edgeuq, `prediction` and `defer`", "ONNX Runtime, logits alone"
+BUILT = "edgeuq build"
 ON_OPENVINO = ", on openvino"
 O2_UNSORTED = "Optimum O2, default use"
 STREAMS = "a stream a core"
@@ -106,7 +107,10 @@ def text_workload(texts, contenders, one_by_one, rows_a_turn, tuning_rows):
 def sst2(work: Path, data: Path) -> Workload:
     preparation.prepare_text(work, "sst2", preparation.TEXT_MODEL, data / "sst2/train.csv")
     texts = read_all(data / "sst2/test.csv", TextReader()).inputs
-    return text_workload(texts, text_contenders(work, "sst2", [256, 768]), 240, 4, 40)
+    contenders = text_contenders(work, "sst2", [256, 768])
+    if (built := work / "sst2-built.edgeuq").exists():  # by bench/builds.py
+        contenders.append(Contender(BUILT, sys.executable, "edgeuq_built", {"path": str(built)}))
+    return text_workload(texts, contenders, 240, 4, 40)
 
 
 def sampling(work: Path, data: Path) -> Workload:

@@ -48,7 +48,6 @@ class _Measured:
     name: str
     options: tuple[str, ...]
     sampling: Sampling
-    draws: int
     latency: Latency
     raw: Judgement | None
     calibrated: Judgement | None
@@ -156,7 +155,6 @@ def _measure(
             variant.name,
             variant.options,
             variant.sampling,
-            variant.raw.method.draws,
             latency,
             judged.get((variant.name, False)),
             judged.get((variant.name, True)),

@@ -8,7 +8,6 @@ from edgeuq.bench.results import Estimate, Machine, MeasureQuality, Quality, Res
 from edgeuq.bench.tasks import JUDGES
 from edgeuq.runtime.fitted_parts import CHANCE_OVERLAP
 from edgeuq.spelling import option
-from edgeuq.uncertainty.event_quality import EventFigures
 
 # Shares that a user compares with a limit, which is given in percent too.
 _PERCENTS = {"coverage", "interval_coverage", "deferred", "accepted_error", "events_missed"}
@@ -178,14 +177,3 @@ def machine_text(machine: Machine) -> str:
 
 def exit_title(depth: int, full_depth: int) -> str:
     return {0: "the student", full_depth: "the full model"}.get(depth, f"after block {depth}")
-
-
-def event_cells(found: EventFigures) -> list[str]:
-    """The events missed, the false alarms an hour and the delay, each with its interval."""
-    styles = zip(
-        (found.missed, found.false_alarms, found.delay), (".0%", ".1f", ".3g"), strict=True
-    )
-    return [
-        f"{each.value:{style}} ({each.low:{style}} to {each.high:{style}})" if each else "-"
-        for each, style in styles
-    ]

@@ -1,11 +1,11 @@
 """The bench: every bundle on every device, and then the advice."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from datetime import datetime, timezone
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from edgeuq.atomic import refuse_to_overwrite
 from edgeuq.bench.advice import recommendations
@@ -15,20 +15,21 @@ from edgeuq.bench.formatting import cautions
 from edgeuq.bench.machine import describe_machine
 from edgeuq.bench.replacement import answers_of, compare_answers
 from edgeuq.bench.results import FilePath, Results, Run, Settings, write_results
-from edgeuq.bench.variants import BASELINE
 from edgeuq.bundle import Bundle, Policy, open_bundle
-from edgeuq.errors import OptionError, RowError, warn
+from edgeuq.errors import DeviceError, OptionError, RowError, warn
 from edgeuq.runtime.devices.discovery import find_device
+from edgeuq.runtime.devices.status import devices
 from edgeuq.runtime.early_exit import STAGED_METHODS
 from edgeuq.runtime.inputs import (
     GivenGroups,
     GivenRows,
     ShowStep,
+    as_list,
     file_of,
     name_of_rows,
     with_groups,
 )
-from edgeuq.runtime.loader import LoadOptions, working_devices
+from edgeuq.runtime.loader import LoadOptions, open_engine
 from edgeuq.runtime.policy import LIMITS, Asked, as_policy, asked_among, policy_for
 from edgeuq.spelling import option
 from edgeuq.tables import ReadOptions
@@ -76,13 +77,13 @@ def bench(
     target = None if output is None else Path(output)
     if ood is not None and data is None:
         raise OptionError(f"{option('--ood')} needs ordinary rows to compare with. Give DATA too.")
-    opened = open_bundles(_several(bundle))
+    opened = open_bundles(as_list(bundle))
     for each in opened.values():
         each.hold()  # now, since the last one's turn may be hours away
         refuse_to_overwrite(target, file_of(data), file_of(ood), *each.places)
     if target and (target.is_dir() or not target.absolute().parent.is_dir()):
         raise OptionError(f"Cannot write {target}. Name a file in a folder that exists.")
-    device_names = _distinct_devices(_several(device))
+    device_names = _distinct_devices(as_list(device))
     stored = next(
         (own for each in opened.values() if (own := policy_for(each.manifest, asked))), None
     )
@@ -93,8 +94,8 @@ def bench(
     usual = replace(
         stored or Policy(), **{n: asked[n] for n in ("seed", "dropout_rate") if n in asked}
     )
-    ks = _several(() if k is None else k) or [usual.k]
-    samplings = _samplings(opened, _several(method), ks, usual.seed, usual.dropout_rate)
+    ks = as_list(() if k is None else k) or [usual.k]
+    samplings = _samplings(opened, as_list(method), ks, usual.seed, usual.dropout_rate)
     if early_exit is not False:
         _add_early_exit(samplings, opened, required=bool(early_exit))
     entrants = _entrants(opened, samplings, data, ood, *with_groups(reading, groups))
@@ -102,13 +103,13 @@ def bench(
     runs: list[Run] = []
     for entrant in entrants:
         show = partial(_show_step, on_progress, entrant.name)
-        for name in device_names or working_devices(entrant.bundle):
+        for name in device_names or _working_devices(entrant.bundle):
             runs.append(run_on_device(entrant, name, settings, show))
     replacement = None
     if len(entrants) == 2 and entrants[0].data.truth is not None:
         on_progress("comparing", None)
-        loading = LoadOptions(runs[0].device, threads, max_batch_tokens)
-        old, new = (answers_of(each.bundle, each.data, asked, loading) for each in entrants)
+        on = {run.bundle: LoadOptions(run.device, threads, max_batch_tokens) for run in runs[::-1]}
+        old, new = (answers_of(each.bundle, each.data, asked, on[each.name]) for each in entrants)
         names = entrants[0].name, entrants[1].name
         replacement = compare_answers(names, old, new, entrants[0].data)
     on_progress("", None)
@@ -127,6 +128,15 @@ def bench(
     for caution in cautions(results):
         warn(caution)
     return results
+
+
+def _working_devices(bundle: Bundle) -> list[str]:
+    """Those here that load this bundle and pass its check. That of `auto` comes first."""
+    found = [str(open_engine(bundle, LoadOptions()).device)]
+    for name in (each.name for each in devices() if each.problem is None):
+        with suppress(DeviceError):
+            found += [] if name in found else [str(open_engine(bundle, LoadOptions(name)).device)]
+    return found
 
 
 def _settings(
@@ -153,11 +163,6 @@ def open_bundles(paths: Sequence[FilePath]) -> dict[str, Bundle]:
     return named
 
 
-def _several(given: Any) -> list[Any]:
-    is_one = isinstance(given, str) or not isinstance(given, Sequence)
-    return [given] if is_one else list(given)
-
-
 def _show_step(on_progress: ShowStep, bundle: str, step: str, fraction: float | None) -> None:
     on_progress(f"{bundle}: {step}", fraction)
 
@@ -179,7 +184,7 @@ def _samplings(
     seed: int,
     dropout_rate: float | None,
 ) -> dict[str, list[Sampling]]:
-    asked = [BASELINE if method == "plain" else method for method in methods]
+    asked = [Sampling(method).method for method in methods]
     offered = {method for bundle in bundles.values() for method in bundle.manifest.heads}
     samplings: dict[str, list[Sampling]] = {name: [] for name in bundles}
     for name, bundle in bundles.items():

@@ -1,6 +1,5 @@
 """How good the answers are, whatever their task: those of some plans, or scores at hand."""
 
-import dataclasses
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -100,14 +99,13 @@ def _with_limits(
 
 
 def _with_ood(judgement: Judgement, known: Outcomes, novel: Outcomes) -> Judgement:
-    measures, resampled = dict(judgement.quality.measures), dict(judgement.resampled)
+    measures = dict(judgement.quality.measures)
     for name, uncertainty in known.measures.items():
         found = _finding_novel_rows(uncertainty, novel.measures[name], known.groups)
-        resampled |= {(metric, name): each for metric, each in found.items()}
         before = measures.get(name, MeasureQuality())
         figures = before.metrics | {metric: each.estimate() for metric, each in found.items()}
-        measures[name] = dataclasses.replace(before, metrics=figures)
-    return Judgement(dataclasses.replace(judgement.quality, measures=measures), resampled)
+        measures[name] = replace(before, metrics=figures)
+    return replace(judgement, quality=replace(judgement.quality, measures=measures))
 
 
 def _finding_novel_rows(known: Array, novel: Array, groups: Groups) -> dict[str, Resampled]:

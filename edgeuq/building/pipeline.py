@@ -20,12 +20,13 @@ from edgeuq.bundle import (
 from edgeuq.errors import EdgeuqError, OptionError, holding_warnings, needs_extra, warn
 from edgeuq.runtime.inputs import GivenGroups, GivenRows, ShowStep, with_groups, with_stored_hop
 from edgeuq.runtime.loader import LoadOptions
-from edgeuq.runtime.policy import LIMITS, asked_among, rules_for, settled_options
+from edgeuq.runtime.policy import LIMITS, asked_among, needs_novelty, rules_for, settled_options
 from edgeuq.runtime.promise import expected_deferral, promise_of
 from edgeuq.spelling import option
 from edgeuq.tables import ReadOptions
 from edgeuq.uncertainty.calibration import CalibrationOptions
 from edgeuq.uncertainty.options import MissLimits, WidthLimits
+from edgeuq.uncertainty.samplers import Sampling
 
 _REPORT_MARK = b"Drawn by edgeuq"
 _OF_THE_SOURCE = (
@@ -74,6 +75,7 @@ def build(
     """
     asked = asked_among(arguments := locals())
     asked |= {n: arguments[n] for n in CalibrationOptions._fields if arguments[n] is not None}
+    asked |= {"method": Sampling(method).method} if method else {}
     on_progress("Loading PyTorch", None)
     with needs_extra("export", "Building a bundle"):
         from edgeuq.building.search import Candidate, Search
@@ -148,7 +150,7 @@ def _check_request(asked: Mapping[str, Any], exporting: Mapping[str, Any], train
             f"Say what the bundle is to promise, such as {option('--max-error', 0.05)}, or "
             f"{option('--coverage', 0.9)} for a model that predicts a number."
         )
-    if train is None and ("max_novelty" in asked or asked.get("measure") in ("novelty", "hybrid")):
+    if train is None and needs_novelty(asked):
         raise OptionError(
             f"Novelty is fitted to the model's training rows. Add {option('--train')}."
         )

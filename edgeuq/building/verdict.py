@@ -16,7 +16,7 @@ from edgeuq.calibration.pipeline import carry_out
 from edgeuq.calibration.request import make_request
 from edgeuq.errors import EdgeuqError, OptionError, holding_warnings
 from edgeuq.runtime.inputs import GivenGroups, GivenRows
-from edgeuq.runtime.policy import rules_for
+from edgeuq.runtime.policy import needs_novelty, rules_for
 from edgeuq.runtime.promise import expected_deferral
 from edgeuq.tables import ReadOptions
 from edgeuq.uncertainty.evidence import RISK
@@ -67,7 +67,7 @@ class LimitTests:
         try:
             bundle = workshop.with_novelty(candidate.recipe)
         except EdgeuqError as error:
-            if self._needs_novelty:
+            if needs_novelty(self.asked):
                 raise
             if (reason := f"Novelty: {error}") not in self.search.left_out:
                 self.search.left_out.append(reason)
@@ -96,13 +96,9 @@ class LimitTests:
             is_chosen=is_chosen,
         )
 
-    @property
-    def _needs_novelty(self) -> bool:
-        return "max_novelty" in self.asked or self.asked.get("measure") in ("novelty", "hybrid")
-
     def _without_novelty(self, candidate: Candidate) -> dict[str, Any]:
         """Which only the chosen variant is given."""
-        left_out = ("max_novelty", "measure") if self._needs_novelty else ()
+        left_out = ("max_novelty", "measure") if needs_novelty(self.asked) else ()
         asked = {name: each for name, each in self.asked.items() if name not in left_out}
         return asked | _way_of(candidate)
 

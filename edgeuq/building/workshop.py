@@ -1,9 +1,10 @@
 """Making each variant's bundle, in a folder that outlasts an interruption."""
 
 import hashlib
+import json
 import shutil
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -128,8 +129,11 @@ class Workshop:
             return self.original
         path = self._kept / hashlib.sha256(repr(recipe).encode()).hexdigest()[:8]
         if not path.exists():  # each step writes a bundle whole or not at all
-            with holding_warnings() as self._notes[recipe]:
+            with holding_warnings() as notes:
                 self._make(recipe, path, partial(self.step, recipe.name))
+            path.with_suffix(".notes").write_text(json.dumps(notes))
+        with suppress(OSError, ValueError):  # a kill may have come in between
+            self._notes[recipe] = json.loads(path.with_suffix(".notes").read_text())
         return open_bundle(path)
 
     def _make(self, recipe: Recipe, path: Path, show: ShowStep) -> None:
@@ -161,7 +165,8 @@ class Workshop:
         rows = self._train if self.train.labels or file_of(self._train) else _inputs(self._train)
         if isinstance(self.train.inputs, list) and self.train.moments is None:
             some = _some(self.train, _MOST_FITTED_ROWS)
-            rows = some.inputs if some.labels is None else (some.inputs, some.labels)
+            is_bare = some.labels is None or self.original.manifest.targets
+            rows = some.inputs if is_bare else (some.inputs, some.labels)
         # No promise rests on these fits, so they need not know the groups.
         column = self._reading.group_column
         is_kept = column and file_of(rows) and column in self.train.kept

@@ -2,7 +2,6 @@
 
 import dataclasses
 import hashlib
-import secrets
 import stat
 from collections.abc import Callable, Container, Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -13,6 +12,7 @@ from edgeuq.atomic import (
     atomic_folder,
     copy_access,
     partial_files,
+    partial_path,
     refuse_mount_point,
     sole_writer,
 )
@@ -158,8 +158,7 @@ def _write_file(path: Path, content: bytes) -> None:
     """It takes the permissions of the file that it replaces, or else of the manifest."""
     earlier = path if path.exists() else path.with_name(MANIFEST_FILE)
     # A link is replaced and never written through: what it leads to is a cache's, or shared.
-    beside = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
-    written = beside if path.is_symlink() else path
+    written = partial_path(path) if path.is_symlink() else path
     with atomic_file(written) as stream:
         copy_access(earlier, Path(stream.name))
         stream.write(content)

@@ -18,7 +18,6 @@ from edgeuq.errors import RowError, warn
 from edgeuq.runtime import fitted_parts
 from edgeuq.runtime.encoded import hashes_of
 from edgeuq.runtime.engine import Engine, Method
-from edgeuq.runtime.fitted_parts import read_exit_novelty
 from edgeuq.runtime.inputs import (
     GivenGroups,
     GivenRows,
@@ -106,7 +105,7 @@ def carry_out(
     methods = _methods(engine, request)
     rows, hashes, is_common = _read(data, groups, opened, reading)
     assert rows.truth is not None and rows.unknown is not None
-    novelty = read_exit_novelty(opened) if early_exit else fitted_parts.read_novelty(opened)
+    novelty = fitted_parts.read_novelty(opened, early_exit)
     if novelty and not is_common:
         _refuse_rows_that_shaped(novelty, hashes, opened, early_exit)
     views = (*(novelty.reads if novelty else ()), *(EXIT, DISSENT) * early_exit)

@@ -6,8 +6,7 @@ from typing import Any
 
 from edgeuq.bundle import Bundle, Manifest, Policy
 from edgeuq.errors import OptionError
-from edgeuq.runtime.fitted_parts import method_name
-from edgeuq.runtime.inputs import with_stored_hop
+from edgeuq.runtime.inputs import as_list, with_stored_hop
 from edgeuq.runtime.policy import (
     LIMITS,
     Asked,
@@ -20,7 +19,7 @@ from edgeuq.runtime.policy import (
 )
 from edgeuq.spelling import option
 from edgeuq.uncertainty.calibration import CalibrationOptions
-from edgeuq.uncertainty.samplers import Sampling
+from edgeuq.uncertainty.samplers import SAMPLERS, Sampling
 
 _ONLY_FOR_A_POLICY = ("measure", "keep_top", "top_classes")
 
@@ -47,12 +46,12 @@ class Request:
 
 def make_request(manifest: Manifest, arguments: Mapping[str, Any]) -> Request:
     asked = asked_among(arguments)
-    methods, ks = (_several(asked.pop(name, ())) for name in ("method", "k"))
+    methods, ks = (as_list(asked.pop(name, ())) for name in ("method", "k"))
     own = {n: arguments[n] for n in CalibrationOptions._fields if arguments.get(n) is not None}
     shaping = [name for name in _ONLY_FOR_A_POLICY if asked.get(name)]
     sets_policy = bool(shaping) or any(name in asked for name in LIMITS)
     drops_policy, earlier = not asked.get("policy", True), policy_for(manifest, asked)
-    if earlier and not sets_policy and not _is_among(earlier, methods, ks, asked):
+    if earlier and not sets_policy and not _is_among(earlier, manifest, methods, ks, asked):
         asked["policy"], earlier = False, None  # other methods are calibrated beside it
     stored = {name: getattr(earlier or Policy(), name) for name in CalibrationOptions._fields}
     manifest.task.check_calibration(options := CalibrationOptions(**stored | own))
@@ -76,21 +75,20 @@ def make_request(manifest: Manifest, arguments: Mapping[str, Any]) -> Request:
         )
     asked |= {name: given[0] for name, given in (("method", methods), ("k", ks)) if given}
     manifest.task.check_scoring(scoring := settled_options(manifest, asked))
-    sampling = replace(scoring.sampling, method=method_name(scoring.sampling))
-    policy = as_policy(replace(scoring, sampling=sampling), options, hop)
+    sampling, policy = scoring.sampling, as_policy(scoring, options, hop)
     return Request(methods, [sampling.k], sampling, options, True, policy)
 
 
-def _is_among(policy: Policy, methods: Sequence[str], ks: Sequence[int], asked: Asked) -> bool:
+def _is_among(
+    policy: Policy, manifest: Manifest, methods: Sequence[str], ks: Sequence[int], asked: Asked
+) -> bool:
     """Whether this call calibrates the policy's own way of sampling."""
-    names = ("seed", "dropout_rate", "early_exit")
+    sampler = manifest.heads[policy.method].sampler
+    is_random = SAMPLERS[sampler].random
+    names = ["early_exit", *["seed"] * is_random, *["dropout_rate"] * (sampler == "dropout")]
     is_alike = all(
         asked.get(name, getattr(policy, name)) == getattr(policy, name) for name in names
     )
-    named = [method_name(Sampling(name)) for name in methods]
-    is_drawn = not ks or policy.k in ks or policy.method == "softmax"
+    named = [Sampling(name).method for name in methods]
+    is_drawn = not ks or policy.k in ks or not is_random
     return is_alike and is_drawn and (not named or policy.method in named)
-
-
-def _several(given: Any) -> list[Any]:
-    return list(given) if isinstance(given, Sequence) and not isinstance(given, str) else [given]

@@ -11,6 +11,7 @@ from edgeuq.cli.terminal import print_table, progress
 
 if TYPE_CHECKING:
     from edgeuq.calibration import CalibratedMethod
+    from edgeuq.uncertainty.event_quality import EventFigures
 
 
 @click.command(cls=Command)
@@ -74,13 +75,11 @@ def _worth(fit: "CalibratedMethod") -> str:
 
 
 def _print_events(fits: "Sequence[CalibratedMethod]") -> None:
-    from edgeuq.bench.formatting import event_cells
-
     rows = [
         [
             fit.method,
             f"{own.votes} of {own.among} windows, until {own.quiet} are quiet",
-            *event_cells(fit.events),
+            *_event_cells(fit.events),
         ]
         for fit in fits
         if fit.events and (own := fit.smoothing)
@@ -93,3 +92,14 @@ def _print_events(fits: "Sequence[CalibratedMethod]") -> None:
             text_columns=2,
         )
         click.echo("Ranges are 95% intervals. Without times, a sample counts as a second.")
+
+
+def _event_cells(found: "EventFigures") -> list[str]:
+    """The events missed, the false alarms an hour and the delay, each with its interval."""
+    styles = zip(
+        (found.missed, found.false_alarms, found.delay), (".0%", ".1f", ".3g"), strict=True
+    )
+    return [
+        f"{each.value:{style}} ({each.low:{style}} to {each.high:{style}})" if each else "-"
+        for each, style in styles
+    ]

@@ -31,20 +31,17 @@ def _command(method: str, summary: str, *own_options: options.Decorator) -> clic
             title=f"--method {method}",
         )
 
-    decorators: tuple[options.Decorator, ...] = (
-        stores_a_fit,
-        click.option("--seed", default=0, show_default=True, help="Seeds the training."),
+    callback = options.stacked(
+        click.argument("data", metavar="TRAIN", type=options.PATH),
+        *own_options,
         click.option(
             "--holdout",
             type=options.PATH,
             help="Stop training by these rows, best new to the model. Default: a part of TRAIN.",
         ),
-        *reversed(own_options),
-        click.argument("data", metavar="TRAIN", type=options.PATH),
-    )
-    callback: options.Callback = run
-    for decorator in decorators:
-        callback = decorator(callback)
+        click.option("--seed", default=0, show_default=True, help="Seeds the training."),
+        stores_a_fit,
+    )(run)
     return click.command(method, cls=Command, help=f"{summary}\n\n{_ROWS}")(callback)
 
 

@@ -18,19 +18,20 @@ def options_of_score(*without: str) -> list[click.Parameter]:
     return [each for each in score.params if each.name not in left_out]
 
 
-def sensitivity(callback: options.Callback) -> options.Callback:
-    callback = click.option(
-        "--every",
-        metavar="N",
-        type=click.IntRange(1),
-        default=1,
-        help="Watch only every Nth row, to save time or where hundreds in a row are alike.",
-    )(callback)
-    return click.option(
+sensitivity = options.stacked(
+    click.option(
         "--false-alarm-every",
         metavar="ROWS",
         type=click.IntRange(2),
         default=FALSE_ALARM_EVERY,
         show_default=True,
         help="While nothing changes, false alarms lie at least this far apart, on average.",
-    )(callback)
+    ),
+    click.option(
+        "--every",
+        metavar="N",
+        type=click.IntRange(1),
+        default=1,
+        help="Watch only every Nth row, to save time or where hundreds in a row are alike.",
+    ),
+)

@@ -46,10 +46,12 @@ def monitor(
     standard input. Where they name no policy, give the options that `score` was given. The exit
     status is 3 after an alarm or a broken promise.
     """
+    from edgeuq.atomic import refuse_to_overwrite
     from edgeuq.monitor import Monitor
     from edgeuq.monitor.verdicts import rate_text, unknown_text, verdict_text
 
     results = () if results == (Path("-"),) else results
+    refuse_to_overwrite(arguments["output"], *labels)
     watching = Monitor(**arguments)
     before, alarms = watching.summary(), 0
     for alarm in watching.follow(results, encoding="utf-8" if labels else encoding):

@@ -16,7 +16,7 @@ PATH = click.Path(path_type=Path)
 SHARE = click.FloatRange(0, 1, min_open=True, max_open=True)
 
 
-def _all(*decorators: Decorator) -> Decorator:
+def stacked(*decorators: Decorator) -> Decorator:
     return lambda callback: functools.reduce(lambda f, d: d(f), reversed(decorators), callback)
 
 
@@ -36,7 +36,7 @@ def bundle(many: bool = False) -> Decorator:
 def device(many: bool = False) -> Decorator:
     text = "auto, cpu, cuda, cuda:N, or another that `edgeuq devices` lists."
     text += " Default: every one that works." if many else " Default: auto."
-    return _all(
+    return stacked(
         _repeatable(["--device"], many, text, default=None if many else "auto"),
         click.option(
             "--threads",
@@ -53,7 +53,7 @@ def device(many: bool = False) -> Decorator:
 
 def sampling(many: bool = False, default: str = "softmax") -> Decorator:
     methods = "softmax (also spelled plain), mc, or another that `edgeuq info` lists."
-    return _all(
+    return stacked(
         _repeatable(
             ["--method"], many, f"{methods} Default: {'all of them' if many else default}."
         ),
@@ -96,7 +96,7 @@ def _width_limits(
     return named.get("", named or None)
 
 
-limits = _all(
+limits = stacked(
     click.option(
         "--coverage",
         type=SHARE,
@@ -130,7 +130,7 @@ limits = _all(
     ),
 )
 
-deciding = _all(
+deciding = stacked(
     limits,
     click.option(
         "--keep-top", is_flag=True, default=None, help="Put the predicted class in every `set`."
@@ -155,7 +155,7 @@ no_policy = click.option(
     help="Drop the options that the bundle stores, which otherwise replace the defaults.",
 )
 
-calibrating = _all(
+calibrating = stacked(
     click.option(
         "--calibrator",
         type=click.Choice(["auto", "temperature", "bias"]),
@@ -205,7 +205,7 @@ def reading(callback: Callback) -> Callback:
         options = ReadOptions(**{name: arguments.pop(name) for name in names})
         return callback(reading=options, **arguments)
 
-    return _all(
+    return stacked(
         click.option("--text-column", metavar="NAME", help="The column that holds the text."),
         click.option("--pair-column", metavar="NAME", help="The second text of a pair."),
         click.option("--label-column", metavar="NAME", help="The column that holds the label."),
@@ -236,18 +236,15 @@ groups = click.option(
 )
 
 
-def stores_a_fit(callback: Callback) -> Callback:
-    for decorator in (
-        device(),
-        reading,
-        groups,
-        click.option(
-            "--force",
-            is_flag=True,
-            help="Let -o replace an existing bundle, or a doubtful calibration a working one.",
-        ),
-        click.option("-o", "--output", type=PATH, help="Write a new bundle, and leave this one."),
-        bundle(),
-    ):
-        callback = decorator(callback)
-    return callback
+stores_a_fit = stacked(
+    bundle(),
+    click.option("-o", "--output", type=PATH, help="Write a new bundle, and leave this one."),
+    click.option(
+        "--force",
+        is_flag=True,
+        help="Let -o replace an existing bundle, or a doubtful calibration a working one.",
+    ),
+    groups,
+    reading,
+    device(),
+)

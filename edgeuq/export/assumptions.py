@@ -8,7 +8,7 @@ from edgeuq.spelling import option, spelling_flags
 
 class Assumption(NamedTuple):
     what: str  # such as "one label a row"
-    flag: str  # that changes it
+    flag: str = "--preprocess"  # that changes it
     value: str | None = None
     keys: str = ""  # of --preprocess, such as '"mean" and "std"'
 

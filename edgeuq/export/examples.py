@@ -1,7 +1,7 @@
 """`--example`: rows that the model takes, from a file or from Python."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +27,7 @@ def example_arrays(example: Any) -> dict[str, Array] | None:
         return {str(position): _array(value) for position, value in enumerate(example)}
     if example is None or hasattr(example, "columns"):
         return None
-    if isinstance(example, list | tuple) and example and not _is_numeric(example[0]):
+    if isinstance(example, list | tuple) and example and not _are_numbers(example):
         return None
     array = _array(example)
     return {"0": array} if array.dtype.kind in "biuf" else None
@@ -37,7 +37,7 @@ def is_given_as_arrays(example: Any) -> bool:
     """Whether it is tensors or arrays in memory, and not a file, a table, texts or pictures."""
     if isinstance(example, str | os.PathLike) or hasattr(example, "columns"):
         return False
-    return not isinstance(example, list | tuple) or _is_numeric(example[0])
+    return not isinstance(example, list | tuple) or _are_numbers(example)
 
 
 def example_rows(example: Any, reader: RowReader, reading: ReadOptions) -> Any:
@@ -46,8 +46,12 @@ def example_rows(example: Any, reader: RowReader, reading: ReadOptions) -> Any:
     return example[:EXAMPLE_ROWS]
 
 
-def _is_numeric(row: Any) -> bool:
-    return hasattr(row, "shape") or np.asarray(row).dtype.kind in "biuf"
+def _are_numbers(rows: Sequence[Any]) -> bool:
+    """Of one shape. Pillow's images are not, nor are pictures or clips of several sizes."""
+    if hasattr(first := rows[0], "getbands"):
+        return False
+    is_numeric = hasattr(first, "shape") or np.asarray(first).dtype.kind in "biuf"
+    return is_numeric and len({tuple(np.shape(each)) for each in rows}) == 1
 
 
 def _array(value: Any) -> Array:

@@ -124,7 +124,6 @@ def export_model(
         finish_bundle(engine, inputs, checks | fixed.checks, smaller.taught if smaller else None),
         converted.choices,
         (
-            *model.notes,
             *(f"Assumed: {each}." for each in model.assumed),
             *inputs.notes,
             *fixed.notes,

@@ -194,17 +194,11 @@ def _show_member(on_progress: ShowStep, member: str, step: str, fraction: float 
 
 
 def default_output(source: Any) -> Path:
-    return Path(_default_name(_sources(source)))
-
-
-def _default_name(sources: Sequence[Model]) -> str:
-    source, *others = sources
-    if others:
-        return "ensemble" + SUFFIX
-    if not isinstance(source, str | os.PathLike):
-        return type(source).__name__.lower() + SUFFIX
+    source, *others = _sources(source)
+    if others or not isinstance(source, str | os.PathLike):
+        return Path(("ensemble" if others else type(source).__name__.lower()) + SUFFIX)
     path = Path(os.path.abspath(source))  # noqa: PTH100 (a link keeps its own name)
-    return model_name(path).removeprefix(TORCHVISION) + SUFFIX
+    return Path(model_name(path).removeprefix(TORCHVISION) + SUFFIX)
 
 
 def _notes(manifest: Manifest, add_dropout: float | None) -> Iterator[str]:
@@ -231,5 +225,6 @@ def _notes(manifest: Manifest, add_dropout: float | None) -> Iterator[str]:
 def no_dropout_note() -> str:
     return (
         f"The model has no dropout to sample, so {option('--method', 'mc')} is not available. "
-        "Add another method with `edgeuq fit`, or export with --add-dropout RATE."
+        "Add another method with `edgeuq fit`, or export with "
+        f"{option('--add-dropout', 'RATE')}."
     )

@@ -172,7 +172,9 @@ def _read(
 ) -> tuple[Rows, Rows, bool]:
     """The rows that shape the distances, those that rank them, and whether these are new."""
     manifest = engine.bundle.manifest
-    known, held_out = read_with_holdout(data, holdout, groups, manifest, reading, held_labels=False)
+    known, held_out = read_with_holdout(
+        data, holdout, groups, manifest, reading, needs_labels=False
+    )
     hashes = hashes_of(known.inputs)
     if held_out is not None and len(held_out) >= MIN_ROWS:
         theirs = hashes_of(held_out.inputs)

@@ -70,6 +70,11 @@ def producer(value: ir.Value) -> ir.Node:
     return node
 
 
+def only_reader(value: ir.Value) -> ir.Node | None:
+    readers = value.consumers()
+    return readers[0] if len(readers) == 1 and not value.is_graph_output() else None
+
+
 def constant_of(value: ir.Value | None) -> Array | None:
     tensor = None if value is None else ir.convenience.get_const_tensor(value)
     return None if tensor is None else tensor.numpy()

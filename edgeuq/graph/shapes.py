@@ -27,7 +27,7 @@ Sizes = tuple[int, ...]
 @dataclass(frozen=True)
 class Probe:
     rows: int
-    tokens: int  # 0 for inputs that are not text
+    tokens: int  # of a text, or a clip's frames; 0 where rows have one length
     feed: Mapping[str, Array]
 
 

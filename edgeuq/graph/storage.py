@@ -16,7 +16,7 @@ _EXTERNAL_FROM_BYTES = 2**23
 
 
 def save_graph(model: ir.Model, path: Path, *, shared: bool = False) -> None:
-    """Weights of any size, or that other graphs will share, go to `NAME.data` beside the file."""
+    """Weights of 8 MB or more, or that other graphs share, go to `NAME.data` beside the file."""
     model = model.clone()
     settle_signs(model.graph)
     passes.ClearMetadataAndDocStringPass()(model)  # tracebacks hold the exporter's paths

@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from edgeuq.arrays import Array
 from edgeuq.errors import OptionError, RowError, warn
 from edgeuq.modalities.audio.clips import Clip, read_stream
 from edgeuq.modalities.files import walk
@@ -115,21 +114,20 @@ def as_samples(
     rows: Rows, width: int, time: str | None, cells: Mapping[str, Sequence[Any]]
 ) -> Samples:
     """`rows` are of one sample each, with the bad ones skipped. `cells` cover those too."""
-    every = np.sort(np.append(rows.numbers, list(rows.errors)))
-    good, values = np.isin(every, rows.numbers), np.full((len(every), width), np.nan)
+    values = np.full((len(good := rows.is_good), width), np.nan)
     values[good] = np.reshape(rows.inputs, (len(rows), width))
     own = {TIME if name == time else name: each for name, each in cells.items()}
     if rows.labels is not None:
-        labels = np.full(len(every), "", object)
+        labels = np.full(len(good), "", object)
         labels[good] = rows.labels
         own[LABEL] = labels.tolist()
     if time is None:
         return Samples(values, None, own)
-    if np.isnan(seconds := as_seconds(own[TIME], time)).all() and len(seconds) > 1:
+    if np.isnan(seconds := as_seconds(own[TIME], time))[good].all() and good.sum() > 1:
         raise RowError(
-            f"The time {show(own[TIME][0])} in column {show(time)} is neither a number nor written "
-            "as 2026-03-09 10:14:33, and so may be ambiguous. Write it so, or name another column "
-            f"with {option('--time-column')}."
+            f"The time {show(own[TIME][good.argmax()])} in column {show(time)} is neither a number "
+            "nor written as 2026-03-09 10:14:33, and so may be ambiguous. Write it so, or name "
+            f"another column with {option('--time-column')}."
         )
     own[TIME] = [_as_written(cell) for cell in own[TIME]]
     return Samples(values, seconds, own)
@@ -217,23 +215,18 @@ def sound_windows(
 ) -> Iterator[Rows]:
     """`chunks` list the files. Each window has its file's label and kept cells."""
     cutter = Cutter(reader, options.hop)
-    assert cutter.window.rate is not None
     for chunk in chunks:
-        every = sorted([*chunk.numbers.tolist(), *chunk.errors])
-        cutter.first_fault = cutter.first_fault or next(iter(chunk.errors.values()), "")
-        for at, (number, file) in enumerate(zip(chunk.numbers.tolist(), chunk.inputs, strict=True)):
-            cutter.begin()
+        for why in chunk.errors.values():
+            warn(f"Left out a recording. {why}")
+        for at, place in enumerate(np.flatnonzero(chunk.is_good).tolist()):
             try:
-                for block in _at_least_a_window(
-                    read_stream(file, cutter.window.rate), cutter.window
-                ):
-                    for rows in cutter.add(Samples(block[:, None])):
-                        kept = {
-                            n: [cells[every.index(number)]] * len(rows)
-                            for n, cells in chunk.kept.items()
-                        }
-                        labels = chunk.labels and [chunk.labels[at]] * len(rows)
-                        yield replace(rows, labels=labels, kept=kept | rows.kept)
+                for rows in _of_sound(chunk.inputs[at], cutter):
+                    kept = {
+                        f"input_{n}" if n in rows.kept else n: [cells[place]] * len(rows)
+                        for n, cells in chunk.kept.items()
+                    }
+                    labels = chunk.labels and [chunk.labels[at]] * len(rows)
+                    yield replace(rows, labels=labels, kept=kept | rows.kept)
             except RowError as error:
                 if options.on_error == "stop":
                     raise
@@ -241,11 +234,14 @@ def sound_windows(
     cutter.finish(name)
 
 
-def _at_least_a_window(blocks: Iterator[Array], window: Window) -> Iterator[Array]:
-    """A short file is filled with silence, as it is without a hop."""
-    count = 0
-    for block in blocks:
+def _of_sound(file: Any, cutter: Cutter) -> Iterator[Rows]:
+    """A file that is shorter than the window is one row, as it is without a hop."""
+    length, rate, count = cutter.window.length, cutter.window.rate, 0
+    assert rate is not None
+    cutter.begin()
+    for block in read_stream(file, rate):
         count += len(block)
-        yield block
-    if 0 < count < window.length:
-        yield np.zeros(window.length - count, np.float32)
+        yield from cutter.add(Samples(block[:, None]))
+    if 0 < count < length:
+        for rows in cutter.add(Samples(np.zeros((length - count, 1), np.float32))):
+            yield replace(rows, inputs=[Clip(rows.inputs[0].samples[:count], rate)])

@@ -79,7 +79,8 @@ def _csv(
             "header unchanged."
         )
     names = layout.names
-    for block in read_delimited(lines, layout, EmptyRows(False)).blocks:
+    blocks = read_delimited(lines, layout, EmptyRows(False)).blocks
+    for block in (each for each in blocks if each.row_count):
         records: list[Record] = []
         for at, cells in enumerate(
             zip(*(block.columns[n] for n in range(len(names))), strict=True)

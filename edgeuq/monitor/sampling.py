@@ -20,6 +20,7 @@ import numpy as np
 from edgeuq.arrays import Array
 from edgeuq.atomic import atomic_file
 from edgeuq.errors import OptionError, RowError, warn
+from edgeuq.monitor.betting import Draws
 from edgeuq.monitor.fields import RESULT_FIELDS, is_deferred, is_error
 from edgeuq.monitor.logs import FilePath, Record, as_paths
 from edgeuq.monitor.promises import Promise, promises_in
@@ -29,7 +30,6 @@ from edgeuq.spelling import option
 from edgeuq.tables.columns import fold
 from edgeuq.tables.results.lines import csv_cell
 from edgeuq.tables.sheets import DRAW, ID, LABEL, Draw, id_cell, id_hash
-from edgeuq.uncertainty.betting import Draws
 
 MOST_ROWS = 100_000
 _LEAST_CHANCE = 0.5  # of a plain sample's, since drift makes a model wrong where it is sure
@@ -119,7 +119,9 @@ def sample(
         )
     if target.exists():
         raise OptionError(f"{target} exists, and may hold labels. Name another file, or delete it.")
-    numbers = random.Random(seed)
+    # One seed must not draw the same rows again for a longer sheet, or from a longer log.
+    lengths = [each.is_file() and each.stat().st_size for each in paths]
+    numbers = random.Random(None if seed is None else f"{seed} {n} {lengths}")
     version, own = _latest_version(paths, n, numbers)
     strata = list(own.strata.values())
     sizes = np.array([each.rows for each in strata], float)
@@ -226,12 +228,13 @@ def _forecast(
 def _write_sheet(path: Path, rows: Sequence[tuple[Record, Draw]]) -> None:
     """Kept columns are those before `prediction`. The mark tells Excel that it is UTF-8."""
     found = (name for record, _ in rows for name in takewhile("prediction".__ne__, record))
-    kept = [n for n in dict.fromkeys(found) if n not in ("row", ID, "time", *RESULT_FIELDS)]
+    kept = [n for n in dict.fromkeys(found) if n not in ("row", ID, "time")]
+    own = {f"input_{name}": name for name in RESULT_FIELDS}  # as the model knows them
     given = rows[0][0]["prediction"]
     labels = list(given) if isinstance(given, dict) else [LABEL]
     taken = {*map(fold, labels), ID, DRAW}
     lines: list[Sequence[Any]] = [
-        [ID, *(f"input_{n}" if fold(n) in taken else n for n in kept), *labels, DRAW]
+        [ID, *(f"input_{n}" if fold(n) in taken else own.get(n, n) for n in kept), *labels, DRAW]
     ]
     for record, draw in rows:
         lines.append(

@@ -12,6 +12,7 @@ from edgeuq.bundle import Manifest
 from edgeuq.errors import RowError, warn
 from edgeuq.modalities.text.reader import TextReader
 from edgeuq.monitor import tasks
+from edgeuq.monitor.betting import Draws
 from edgeuq.monitor.fields import ResultReader, is_blank
 from edgeuq.monitor.logs import Record
 from edgeuq.monitor.promises import Promise, promises_in
@@ -35,7 +36,6 @@ from edgeuq.tables.sheets import (
 )
 from edgeuq.tables.sources import open_table, stated_format
 from edgeuq.tables.table import show
-from edgeuq.uncertainty.betting import Draws
 from edgeuq.uncertainty.evidence import CONFIDENCE, as_percent, rounded_up
 
 

@@ -67,9 +67,6 @@ class StagedEngine(Engine):
         self.novelty = read_exit_novelty(bundle) if reads_novelty else None
         if self.novelty:
             check_statistics(bundle, self.novelty, self.prepare.statistics.width)
-        masks = {item.name for item in manifest.inputs if item.role == "attention_mask"}
-        if masks.isdisjoint(self.plan.stages[0].inputs):
-            self._padding = 0  # an exit could not tell padding from text
 
     @property
     def methods(self) -> tuple[str, ...]:
@@ -187,7 +184,7 @@ class StagedEngine(Engine):
         return _in_batch_order(values, samples)
 
     def _open_encoder(self, encoder: int) -> list[tuple[Graph, Session]]:
-        return [(stage, self.session(stage)) for stage in self.plan.stages]
+        return _open_stages(self)
 
     def view(self, values: Values, view: str, tokens: int) -> Array:
         """The dissent is known once a method has been sampled."""
@@ -232,12 +229,7 @@ class EveryExitEngine(Engine):
     """Takes all rows through all stages. Any output of a stage is then a view, by its name."""
 
     def _open_encoder(self, encoder: int) -> list[tuple[Graph, Session]]:
-        plan = self.bundle.manifest.early_exit
-        assert plan is not None
-        masks = {item.name for item in self.bundle.manifest.inputs if item.role == "attention_mask"}
-        if masks.isdisjoint(plan.stages[0].inputs):
-            self._padding = 0
-        return [(stage, self.session(stage)) for stage in plan.stages]
+        return _open_stages(self)
 
     def view(self, values: Values, view: str, tokens: int) -> Array:
         if view == INPUT or view in self.bundle.manifest.encoders[0].views:
@@ -251,3 +243,12 @@ def _in_batch_order(groups: Values, results: list[Array]) -> Array:
     # A row that was repeated to fill a group is taken once.
     _, firsts = np.unique(np.concatenate([each[_ROWS] for each in groups]), return_index=True)
     return np.concatenate(results)[firsts]
+
+
+def _open_stages(engine: Engine) -> list[tuple[Graph, Session]]:
+    manifest = engine.bundle.manifest
+    assert manifest.early_exit is not None
+    masks = {item.name for item in manifest.inputs if item.role == "attention_mask"}
+    if masks.isdisjoint(manifest.early_exit.stages[0].inputs):
+        engine._padding = 0  # an exit could not tell padding from text
+    return [(stage, engine.session(stage)) for stage in manifest.early_exit.stages]

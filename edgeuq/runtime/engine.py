@@ -89,7 +89,6 @@ class Engine:
         if device.kind == "tensorrt":  # whose one range of shapes spans all rows at all lengths
             self._most_rows = self._rows_that_fit((), self.modality.lengths.most)
         self.session = Sessions(bundle, device, threads, self._most_rows)
-        self._sessions = self.session.by_file
         # An ensemble's other encoders are loaded only for a method that reads them.
         self._stages = functools.cache(weakly(self._open_encoder))
         self.method: Callable[[Sampling], Method] = functools.lru_cache(8)(weakly(self._method))
@@ -237,7 +236,7 @@ class Engine:
 
     def _method(self, sampling: Sampling) -> Method:
         heads = self.bundle.manifest.heads
-        name = "softmax" if sampling.method == "plain" else sampling.method
+        name = sampling.method
         if name not in heads:
             raise OptionError(_missing_method(name, self.bundle))
         head = heads[name]

@@ -49,7 +49,7 @@ class EventFinder:
                 f"Add {option('--hop')}, or leave it out."
             )
         self._names = list(chunk.kept)
-        places = np.sort(np.append(chunk.numbers, list(chunk.errors))).searchsorted(chunk.numbers)
+        places = np.flatnonzero(chunk.is_good)
         marks = [{name: cells[at] for name, cells in chunk.kept.items()} for at in places.tolist()]
         defer = fields.get("defer", np.zeros(len(chunk), bool))
         labels, chances = self._manifest.labels, fields["probabilities"]

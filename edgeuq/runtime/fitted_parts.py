@@ -43,7 +43,7 @@ def parts_of(bundle: Bundle, kind: str) -> list[Part]:
 
 def calibration_key(bundle: Bundle, sampling: Sampling) -> dict[str, Any]:
     """All that decides a method's draws. A calibration applies only where all of it is the same."""
-    method = method_name(sampling)
+    method = sampling.method
     head = bundle.manifest.heads[method]
     graphs = [bundle.manifest.files[graph.file].sha256[:16] for graph in head.graphs]
     key: dict[str, Any] = {"weights": bundle.weights_id, "head": graphs, "method": method}
@@ -121,13 +121,15 @@ def read_chances(bundle: Bundle, sampling: Sampling, fit: Calibration) -> Chance
 
 
 def read_smoothing(bundle: Bundle, sampling: Sampling) -> Smoothing | None:
+    if not is_calibrated(bundle, sampling):
+        sampling = nearest_calibrated(bundle, sampling) or sampling
     part = _find(bundle, SMOOTHING, calibration_key(bundle, sampling))
     return read_part(bundle, part, Smoothing) if part else None
 
 
 def require_reference(bundle: Bundle, sampling: Sampling) -> tuple[Calibration, Reference]:
     manifest = bundle.manifest
-    if method_name(sampling) not in manifest.heads:
+    if sampling.method not in manifest.heads:
         raise OptionError(
             f"{bundle.name} has no method {sampling.method!r}. Choose one of: "
             f"{', '.join(manifest.heads)}."
@@ -202,7 +204,9 @@ def without_lapsed_gates(manifest: Manifest, new: Sequence[Part]) -> Manifest:
     return dataclasses.replace(manifest, parts=tuple(filterfalse(has_lapsed, manifest.parts)))
 
 
-def read_novelty(bundle: Bundle) -> Novelty | None:
+def read_novelty(bundle: Bundle, early_exit: bool = False) -> Novelty | None:
+    if early_exit:
+        return read_exit_novelty(bundle)
     if (part := novelty_part(bundle)) is None:
         return None
     fit = read_part(bundle, part, Novelty)
@@ -241,12 +245,8 @@ def are_training_rows(bundle: Bundle, hashes: Array, apart_from: str = "") -> Ar
     return np.isin(hashes, _hashes(bundle, *parts))
 
 
-def method_name(sampling: Sampling) -> str:
-    return "softmax" if sampling.method == "plain" else sampling.method
-
-
 def _calibration_part(bundle: Bundle, sampling: Sampling) -> Part | None:
-    if method_name(sampling) not in bundle.manifest.heads:
+    if sampling.method not in bundle.manifest.heads:
         return None
     return _find(bundle, CALIBRATION, calibration_key(bundle, sampling))
 

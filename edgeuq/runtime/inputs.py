@@ -108,15 +108,23 @@ def read_with_holdout(
     manifest: Manifest,
     reading: ReadOptions | None,
     *,
-    held_labels: bool = True,
+    needs_labels: bool = True,
 ) -> tuple[Rows, Rows | None]:
     """The second by the first's names. Both have a column of groups, but values are the first's."""
     reading, groups = with_groups(reading, groups)
-    rows = read_given(data, manifest, reading, groups=groups)
+    try:
+        rows = read_given(data, manifest, reading, groups=groups)
+    except RowError as error:
+        if needs_labels or not file_of(data):
+            raise
+        rows = read_given(
+            data, manifest, reading, labelled=False, groups=groups
+        )  # or it is no label's
+        warn(f"The labels of {name_of_rows(data)} are not used. {error}")
     if holdout is None:
         return rows, None
     named, column = manifest.with_columns(rows.columns), reading.group_column
-    return rows, read_given(holdout, named, reading, labelled=held_labels, groups=column)
+    return rows, read_given(holdout, named, reading, labelled=needs_labels, groups=column)
 
 
 def read_groups(groups: str | Sequence[Any] | Array, rows: Rows, given: GivenRows) -> Array:
@@ -135,8 +143,7 @@ def read_groups(groups: str | Sequence[Any] | Array, rows: Rows, given: GivenRow
                 "name of its own.",
                 row,
             )
-    places = {name: at for at, name in enumerate(dict.fromkeys(names))}
-    return np.array([places[name] for name in names])
+    return numbered(np.array(names))
 
 
 def _column(name: str, rows: Rows, given: GivenRows) -> Any:
@@ -322,3 +329,8 @@ def _plain(value: Any) -> Any:
         items = [_plain(each) for each in value]
         return sorted(items, key=str) if isinstance(value, Set) else items
     return value
+
+
+def as_list(given: Any) -> list[Any]:
+    """Of an option that may repeat."""
+    return list(given) if isinstance(given, Sequence) and not isinstance(given, str) else [given]

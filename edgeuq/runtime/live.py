@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from edgeuq.errors import OptionError, RowError
-from edgeuq.modalities.audio.clips import as_floats
+from edgeuq.modalities.audio.clips import as_floats, checked_samples
 from edgeuq.modalities.recordings import Cutter, as_samples, sample_reader
 from edgeuq.modalities.sources import with_bad_rows_skipped
 from edgeuq.modalities.tabular.values import number_rows
@@ -51,7 +51,8 @@ class Stream:
         if window.rate:
             if times is not None:
                 raise OptionError("Sound is timed by its samples. Leave out `times`.")
-            sound = as_floats(np.atleast_1d(given))
+            sound = np.atleast_1d(given)
+            sound = as_floats(checked_samples(sound, 0)) if sound.size else np.zeros(0)
             return Samples((sound.mean(axis=1) if sound.ndim > 1 else sound)[:, None])
         name, named = None if times is None else "time", as_named(given, None)
         if times is None and named and (name := time_column(named.names, None, window.channels)):

@@ -26,7 +26,6 @@ from edgeuq.runtime.devices.discovery import (
     is_built_in,
     wheel_conflict,
 )
-from edgeuq.runtime.devices.status import devices
 from edgeuq.runtime.early_exit import StagedEngine
 from edgeuq.runtime.engine import Engine
 from edgeuq.runtime.sessions import TOLERANCES
@@ -87,15 +86,6 @@ def open_engine(bundle: Bundle, options: LoadOptions) -> Engine:
         ):  # bf16 has fewer digits
             return _checked_engine(bundle, replace(found, is_exact=False), options)
     return _checked_engine(bundle, found, options)
-
-
-def working_devices(bundle: Bundle) -> list[str]:
-    """Those here that load this bundle and pass its check. That of `auto` comes first."""
-    found = [str(open_engine(bundle, LoadOptions()).device)]
-    for name in (each.name for each in devices() if each.problem is None):
-        with suppress(DeviceError):
-            found += [] if name in found else [str(open_engine(bundle, LoadOptions(name)).device)]
-    return found
 
 
 def _checked_engine(bundle: Bundle, device: Device, options: LoadOptions) -> Engine:

@@ -16,7 +16,7 @@ from edgeuq.modalities.tabular.shapes import unseen_categories
 from edgeuq.runtime import fitted_parts
 from edgeuq.runtime.encoded import EncodedRows, OnRows, draw
 from edgeuq.runtime.engine import Engine, Method
-from edgeuq.runtime.fitted_parts import read_exit_novelty, refuse_deep_measure
+from edgeuq.runtime.fitted_parts import refuse_deep_measure
 from edgeuq.runtime.thresholds import make_deferral, refuse_training_rows, with_widths
 from edgeuq.spelling import option
 from edgeuq.tasks import OUTPUT_KINDS
@@ -173,8 +173,7 @@ def make_plan(engine: Engine, options: ScoreOptions) -> ScorePlan:
 
 def make_rules(bundle: Bundle, sampling: Sampling, options: ScoreOptions) -> ResultRules:
     """`sampling` is that of the options, for a method that the bundle has."""
-    manifest, name = bundle.manifest, fitted_parts.method_name(sampling)
-    sampling = replace(sampling, method=name)
+    manifest, name = bundle.manifest, sampling.method
     head = manifest.heads[name]
     if sampling.early_exit:  # an exit's logits have no scale of their own, and so no energy
         head = replace(head, output=replace(head.output, normalised=True))
@@ -188,9 +187,7 @@ def make_rules(bundle: Bundle, sampling: Sampling, options: ScoreOptions) -> Res
     calibrator = fit.calibrator if fit and fit.calibrator.size else None
     if sampling.early_exit:
         refuse_deep_measure(bundle, "novelty" if options.max_novelty else options.measure)
-    novelty = (
-        read_exit_novelty(bundle) if sampling.early_exit else fitted_parts.read_novelty(bundle)
-    )
+    novelty = fitted_parts.read_novelty(bundle, sampling.early_exit)
     novelty_file = fitted_parts.novelty_file(bundle, sampling.early_exit)
     knows_novelty = fit is not None and fit.novelty_file == novelty_file
     own_measures = head.measures(calibrator is not None)
@@ -202,7 +199,9 @@ def make_rules(bundle: Bundle, sampling: Sampling, options: ScoreOptions) -> Res
     deferral = make_deferral(bundle, sampling, options, fit, novelty, measure, knows_novelty)
     if fit and cover and cover.widest is not None:
         deferral = with_widths(deferral, cover, fit, knows_novelty)
-    text = replace(options, sampling=sampling).as_text(SAMPLERS[head.sampler].random)
+    # By the model's own names, which are those of the results.
+    misses = {manifest.labels[n]: m for n, m in (deferral.miss_limits if deferral else {}).items()}
+    named = replace(options, sampling=sampling, max_miss=misses)
     return ResultRules(
         bundle=bundle,
         options=options,
@@ -224,7 +223,7 @@ def make_rules(bundle: Bundle, sampling: Sampling, options: ScoreOptions) -> Res
         measure=measure,
         cover=cover,
         deferral=deferral,
-        stamp={"version": bundle.version, "policy": text},
+        stamp={"version": bundle.version, "policy": named.as_text(SAMPLERS[head.sampler].random)},
     )
 
 
@@ -264,7 +263,7 @@ def _choose_measure(
         return field
     others = [name for name, head in heads.items() if field in head.measures()]
     choices = ", ".join(name.replace("_", "-") for name in supported) or "none"
-    remedy = f" For {measure}, add --method {others[0]}." if others else ""
+    remedy = f" For {measure}, add {option('--method', others[0])}." if others else ""
     if field in heads[method].measures(calibrated=True):
         remedy = " It comes with a calibration, from: edgeuq calibrate DATA"
     if field == "novelty" or (field == "hybrid" and heads[method].measures()):

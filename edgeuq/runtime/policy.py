@@ -116,3 +116,7 @@ def flags_of(rules: ResultRules) -> str:
         elif value and name != "sampling":
             words.append(flag if value is True else f"{flag} {value}")
     return " ".join(words)
+
+
+def needs_novelty(asked: Asked) -> bool:
+    return "max_novelty" in asked or asked.get("measure") in ("novelty", "hybrid")

@@ -25,8 +25,8 @@ from edgeuq.scoring.cluster.connection import check_address, import_ray
 from edgeuq.scoring.job import Job
 from edgeuq.spelling import option
 from edgeuq.tables import ReadOptions, Rows
-from edgeuq.tables.results.log import Log, as_lines
-from edgeuq.tables.results.writer import open_results
+from edgeuq.tables.results.log import Log
+from edgeuq.tables.results.writer import as_lines, open_results
 from edgeuq.uncertainty.options import MissLimits, WidthLimits
 
 READING = "Reading"  # the step that begins once the options have been accepted

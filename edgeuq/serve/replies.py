@@ -10,8 +10,7 @@ from edgeuq.serve.admission import Visit
 from edgeuq.serve.recorder import Recorder
 from edgeuq.serve.requests import Answer
 from edgeuq.serve.service import Served
-from edgeuq.tables.results.lines import JsonLines
-from edgeuq.tables.results.writer import ResultWriter
+from edgeuq.tables.results.writer import as_lines
 
 _PIECE_BYTES = 2**19
 
@@ -38,19 +37,15 @@ class Reply(Response):
 
 def result_pieces(answer: Answer, served: Served, recorder: Recorder | None) -> list[bytes]:
     """Each result is the line that `score` would write, which any log gets too."""
-    labels, pieces = served.plan.bundle.manifest.labels, list[bytes]()
-
-    def add(text: str) -> None:
-        lines, start = text.encode(errors="replace"), b", " if pieces else b'{"results": ['
+    plan, pieces, end = served.plan, list[bytes](), 0
+    stamp = plan.stamp if recorder else plan.origin
+    how = plan.bundle.manifest.labels, plan.options.top_classes, stamp
+    for rows in answer.rows.pieces(max(_PIECE_BYTES // served.bytes_a_row, 1)):
+        own = slice(end, end := end + len(rows))
+        lines = as_lines(rows, {name: each[own] for name, each in answer.fields.items()}, *how)
+        start = b", " if pieces else b'{"results": ['
         pieces.append(start + lines.rstrip(b"\n").replace(b"\n", b", "))
         if recorder:
             recorder.add(lines)
-
-    lines = JsonLines(labels, served.plan.options.top_classes)
-    writer = ResultWriter(add, lines, labels, served.plan.stamp if recorder else served.plan.origin)
-    end = 0
-    for rows in answer.rows.pieces(max(_PIECE_BYTES // served.bytes_a_row, 1)):
-        own = slice(end, end := end + len(rows))
-        writer.write(rows, {name: values[own] for name, values in answer.fields.items()})
     warnings = f', "warnings": {json.dumps(answer.warnings)}' if answer.warnings else ""
     return [*pieces, f"]{warnings}}}\n".encode()]

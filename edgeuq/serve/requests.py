@@ -101,7 +101,7 @@ def read_asked(asked: Asked, modality: Modality, reading: ReadOptions) -> Rows:
     if len(rows) + len(rows.errors) != len(values):  # bare numbers, which made up one row
         if errors:
             raise RowError(errors[min(errors)], min(errors))
-        return replace(rows, kept={name: [None] for name in kept})
+        return replace(rows, kept={name: [_by_name(values, modality).get(name)] for name in kept})
     return replace(rows, kept=kept, errors=rows.errors | errors) if kept or errors else rows
 
 

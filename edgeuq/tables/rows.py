@@ -80,6 +80,11 @@ class Rows:
     def __len__(self) -> int:
         return len(self.numbers)
 
+    @property
+    def is_good(self) -> Array:
+        """For these rows and the skipped ones, in the order of their kept cells."""
+        return np.isin(np.sort(np.append(self.numbers, list(self.errors))), self.numbers)
+
     def take(self, positions: Array) -> "Rows":
         """The good rows at these positions."""
         inputs = self.inputs

@@ -74,7 +74,7 @@ def cells_of(table: Table) -> dict[str, list[Any]]:
     """All of them, by column."""
     table.used.update(range(table.width))
     columns: list[list[Any]] = [[] for _ in table.names or ()]
-    for block in table.blocks:
+    for block in (each for each in table.blocks if each.row_count):
         for at, why in block.broken.items():
             raise RowError(f"Row {len(columns[0]) + at + 1}: {why}.", len(columns[0]) + at + 1)
         for at, cells in enumerate(columns):
@@ -125,7 +125,7 @@ def _is_chosen(draws: Sequence[Draw]) -> bool:
 
 
 def at_equal_chances(table: Table) -> Table:
-    """A sheet's labelled rows, thinned to a plain random sample. Any other table stays as it is."""
+    """A sheet's labelled rows, thinned to a plain random sample. Any other table keeps its rows."""
     cells = cells_of(table)
     names, columns = list(cells), list(cells.values())
     if any(map(_read_draw, cells[DRAW])):

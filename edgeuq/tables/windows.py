@@ -67,7 +67,7 @@ class Slider:
         """The windows that end among these samples."""
         self._count += len(new.values)
         both = _joined(self._held, new)
-        if self._count < self._length:
+        if self._count < self._length or not len(new.values):
             self._held = both
             return
         fresh, kept = self._count - self._judged, slice(len(both.values) - self._length + 1, None)

@@ -17,6 +17,8 @@ from edgeuq.uncertainty.limits import (
 )
 from edgeuq.uncertainty.novelty import EVEN_MIX
 
+FAMILIES = ("auto", "temperature", "bias")  # of calibrators
+
 
 class CalibrationOptions(NamedTuple):
     """Each field is the argument of `calibrate` with the same name."""

@@ -63,10 +63,6 @@ def risk_coverage(uncertainty: Array, wrong: Array) -> Array:
     return tally(tie_levels(uncertainty), wrong).risks()
 
 
-def area_under_risk_coverage(uncertainty: Array, wrong: Array) -> float:
-    return float(risk_coverage(uncertainty, wrong).mean())
-
-
 def rows_kept(count: int, percent: int) -> int:
     return count - count * percent // 100
 

@@ -45,6 +45,8 @@ class Sampling:
     early_exit: bool = False  # set by the engine that runs in stages
 
     def __post_init__(self) -> None:
+        if self.method == "plain":
+            object.__setattr__(self, "method", "softmax")
         if not isinstance(self.k, Integral) or not 1 <= self.k <= MAX_SAMPLES:
             raise OptionError(
                 f"{option('--k')} is the number of samples: a whole number from 1 to "

@@ -50,7 +50,6 @@ class Summary(ABC):
     """
 
     answers: tuple[str, ...]  # the fields that come before `uncertainty`
-    raw_information = False  # whether mutual information escapes the calibrator
 
     def __init__(
         self,
@@ -74,7 +73,7 @@ class Summary(ABC):
         return cls
 
     def uncalibrated(self) -> "Summary":
-        if self.calibrator is None:
+        if self.calibrator is None and self.draws.unscaled is None:
             return self
         return type(self)(self.draws.unscaled or self.draws, self.output, self.labels)
 

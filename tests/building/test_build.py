@@ -1,5 +1,6 @@
 """`edgeuq build`, on tiny models that are made to try every variant."""
 
+import io
 import json
 import warnings
 
@@ -20,6 +21,7 @@ from tests.blobs import blobs
 from tests.hurrying import hurry
 from tests.models import trained_mlp
 from tests.pack.reader import assert_same_fields, run_packed
+from tests.serve.conftest import serving  # noqa: F401
 
 pytestmark = pytest.mark.filterwarnings("ignore::edgeuq.EdgeuqWarning")
 LABELS = ["a", "b", "c"]
@@ -111,6 +113,17 @@ def test_a_pack_needs_no_flag_either(searched, tmp_path):
     found = run_packed(packed.path, rows)
     assert_same_fields(found, edgeuq.load(bundle).score(rows), 1e-3)
     assert json.loads(packed.settings_path.read_text())["version"] == edgeuq.load(bundle).version
+
+
+def test_nor_does_a_server_and_all_three_agree(searched, serving, run_cli):  # noqa: F811
+    rows, bundle = blobs(200, 4)[0], searched[1].path
+    np.save("rows.npy", rows)
+    printed = run_cli("score", "rows.npy", "-b", bundle).stdout
+    scored = pd.read_json(io.StringIO(printed), lines=True, dtype=False)
+    served = pd.DataFrame(serving(bundle).results(rows.tolist()))
+    assert 0 < served["defer"].sum() < len(rows)
+    flat = [each.drop(columns="probabilities") for each in (served, scored)]
+    pd.testing.assert_frame_equal(*flat, atol=1e-5)
 
 
 def test_like_repeats_the_choices_and_the_policy_with_no_search(searched, tmp_path, monkeypatch):
@@ -206,3 +219,12 @@ def test_a_limit_on_width_gets_a_method_whose_widths_vary(tmp_path):
     held = ((scores.lower <= truth) & (truth <= scores.upper))[~scores.defer]
     assert result.variants[0].method == "gaussian" and 0.3 < result.deferred < 0.6
     assert held.mean() == pytest.approx(0.9, abs=0.04) and result.report.exists()
+
+
+def test_training_rows_with_a_gap_in_their_labels_still_give_novelty(tmp_path):
+    rows, classes = blobs(600, 1)
+    frame = pd.DataFrame(rows).add_prefix("x").assign(label=[None, *np.array(LABELS)[classes[1:]]])
+    frame.to_csv(tmp_path / "train.csv", index=False)
+    options = {"train": tmp_path / "train.csv", "max_novelty": 0.99, "method": "plain"}
+    result = build(trained_mlp(), tmp_path / "m.edgeuq", **options)
+    assert edgeuq.load(result.path).score(rows[:1] + 100).defer_reason == ["novel"]

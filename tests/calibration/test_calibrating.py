@@ -7,10 +7,10 @@ from edgeuq.bundle import open_bundle
 from edgeuq.calibration import calibrate
 from edgeuq.runtime.engine import Engine
 from edgeuq.runtime.fitted_parts import is_calibrated, parts_of, rows_seen_in_fitting
-from edgeuq.tasks.classification.metrics import negative_log_likelihood
 from edgeuq.uncertainty.samplers import Sampling
 from tests.blob_files import write_blobs
 from tests.blobs import blobs
+from tests.metrics import negative_log_likelihood
 
 ROWS, TRUTH = blobs(4000, seed=1)
 

@@ -4,9 +4,9 @@ from scipy.optimize import minimize_scalar
 
 from edgeuq.tasks.classification.biases import apply_biases
 from edgeuq.tasks.classification.curves import apply_curve, fit_curve
-from edgeuq.tasks.classification.metrics import negative_log_likelihood
 from edgeuq.tasks.classification.tuning import tune
 from edgeuq.uncertainty.distributions import softmax
+from tests.metrics import negative_log_likelihood
 
 
 def calibrated(rows, classes=4, seed=0):

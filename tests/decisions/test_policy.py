@@ -155,3 +155,13 @@ def test_early_exit_is_part_of_it(copy_of):
     calibrate((texts, labels), bundle, early_exit=False, force=True)
     assert not hasattr(edgeuq.load(bundle, early_exit=False).score(texts), "exit")
     assert open_bundle(bundle).manifest.policy.early_exit
+
+
+@pytest.mark.parametrize("other", [{"seed": 1}, {"dropout_rate": 0.05}])
+def test_options_that_its_method_ignores_leave_a_policys_sets_as_they_are(
+    mlp_bundle, copy_of, other
+):
+    calibrate(blobs(900, 2), own := copy_of(mlp_bundle), coverage=0.9, sets="aps", per_class=True)
+    before = edgeuq.load(own).score(ROWS).set
+    calibrate(blobs(900, 2), own, **other)
+    np.testing.assert_array_equal(edgeuq.load(own).score(ROWS).set, before)

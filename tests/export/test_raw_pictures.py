@@ -57,8 +57,10 @@ def test_a_transformers_source_crops_and_treats_transparency_as_its_pipeline(tmp
     )
     assert not any("preprocess" in line for line in result.assumed)
     made_up = open_bundle(result.path).manifest.checks["raw_rows"]
-    result = exported(tmp_path, tmp_path, example=files)[0]
-    assert open_bundle(result.path).manifest.checks["raw_rows"] == made_up + len(files)
+    sizes = [np.full((height, 30, 3), 9, np.uint8) for height in (30, 40)]
+    for example in (files, sizes, list(map(Image.fromarray, sizes)), [Image.fromarray(sizes[0])]):
+        result = exported(tmp_path, tmp_path, example=example)[0]
+        assert open_bundle(result.path).manifest.checks["raw_rows"] == made_up + len(example)
 
 
 @pytest.mark.parametrize(

@@ -279,3 +279,22 @@ def test_what_cannot_be_shrunk_is_refused_with_the_reason(tmp_path):
         with pytest.raises(EdgeuqError, match=message):
             quiet_export(source, tmp_path / "m.edgeuq", **{"shrink": 3, "example": ROWS} | options)
     assert not (tmp_path / "m.edgeuq").exists()
+
+
+class TwoInputs(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = wide(3)
+
+    def forward(self, a, b):
+        return self.layers(torch.cat([a, b], 1))
+
+
+def test_the_inputs_of_a_dict_go_by_their_names(tmp_path):
+    trained((model := TwoInputs()).layers, ROWS, CLASSES)
+    inputs = {"a": ROWS[:, :2], "b": ROWS[:, 2:] + 1}
+    found = [
+        edgeuq.load(quiet_export(model, tmp_path / f"{at}.edgeuq", example=each, shrink=3).path)
+        for at, each in enumerate([inputs, dict(reversed(inputs.items()))])
+    ]
+    np.testing.assert_array_equal(*(each.score(ROWS).probabilities for each in found))

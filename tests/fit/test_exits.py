@@ -178,8 +178,8 @@ def test_finished_rows_leave_the_batch_and_only_one_encoder_is_opened(staged, mo
     blocks = [-1, *(each.block for each in open_bundle(staged).manifest.early_exit.exits)]
     for number, block in enumerate(blocks, 1):
         assert seen[f"stage{number}"] == (exits > block).sum()
-    assert "encoder.onnx" not in model._engine._sessions
-    assert set(edgeuq.load(staged)._engine._sessions) == {"encoder.onnx", "head.onnx"}
+    assert "encoder.onnx" not in model._engine.session.by_file
+    assert set(edgeuq.load(staged)._engine.session.by_file) == {"encoder.onnx", "head.onnx"}
 
 
 def test_the_plain_path_is_untouched_and_no_weight_is_stored_twice(folder, staged):

@@ -11,8 +11,8 @@ from edgeuq.bench import bench
 from edgeuq.bench.replacement import replacement_text
 from edgeuq.calibration import calibrate
 from edgeuq.monitor import Monitor, report, sample
+from edgeuq.monitor.betting import Draws
 from edgeuq.tables import ReadOptions
-from edgeuq.uncertainty.betting import Draws
 from tests.deployed import classes
 
 pytestmark = pytest.mark.filterwarnings("ignore::edgeuq.EdgeuqWarning")
@@ -117,3 +117,31 @@ def test_the_bench_opens_with_whether_to_replace(field, tmp_path):
     wrong, deferred, _ = found.differences
     assert wrong.change.value == found.worse == 0 and deferred.change.high < 0
     assert "in one way, and worse in another" in replacement_text(found)[0]
+
+
+def test_a_summary_never_replaces_the_sheet(field, run_cli, tmp_path):
+    (bundle, log, logged), path = field, tmp_path / "sheet.csv"
+    filled(log, logged, path, 50).to_csv(path, index=False)
+    before, done = (
+        path.read_bytes(),
+        run_cli("monitor", log, "-b", bundle, "--labels", path, "-o", path),
+    )
+    assert "would destroy an input" in done.stderr and path.read_bytes() == before
+
+
+def test_one_seed_draws_a_longer_sheet_afresh(field, tmp_path):
+    first, second = (filled(*field[1:], tmp_path / f"{n}.csv", n)["id"] for n in (100, 101))
+    assert first.isin(second).sum() < 20
+
+
+def test_a_sheet_keeps_inputs_that_are_named_like_results(deployed, tmp_path):
+    """And a label that was given by its index is guarded as well as by its name."""
+    names, log = ["entropy", "energy", "r"], tmp_path / "other.jsonl"
+    pandas.DataFrame(classes(500, 5)[0], columns=list("pqrs")).assign(energy=1, entropy=2).to_csv(
+        tmp_path / "rows.csv", index=False
+    )
+    options = {"log": log, "reading": ReadOptions(keep=tuple(names)), "max_miss": {"1": 0.2}}
+    scoring.score(tmp_path / "rows.csv", deployed().bundle, output=tmp_path / "o.csv", **options)
+    drawn = sample(log, tmp_path / "sheet.csv", n=50)
+    assert list(pandas.read_csv(tmp_path / "sheet.csv")) == ["id", *names, "label", "draw"]
+    assert drawn.forecasts[-1].name == "the rows that are b are missed"

@@ -1,10 +1,15 @@
 """Boosted trees and pipelines, live and as ONNX files, against their own libraries."""
 
+import pickle
+from pathlib import Path
+
 import catboost
+import joblib
 import lightgbm
 import numpy as np
 import onnx
 import onnxmltools
+import pandas as pd
 import pytest
 import torch
 import xgboost
@@ -249,3 +254,18 @@ def test_the_rows_for_int8_scales_keep_the_examples_categories(tmp_path, monkeyp
     declared = {"features": list(rows), "categories": {"fuel": ["diesel", "grid"]}}
     loaded(model, tmp_path, example=rows, preprocess=declared, precision="int8")
     assert set(given[0][:, 1]) == {0, 1}
+
+
+@pytest.mark.parametrize("name", ["m.joblib", "m.pkl"])
+def test_a_saved_estimator_needs_trust_and_takes_a_file_without_a_header(run_cli, name):
+    rows = np.nan_to_num(numbers(TRAIN))
+    model = RandomForestClassifier(5, random_state=0).fit(rows, FAILS)
+    with Path(name).open("wb") as file:
+        (joblib if name.endswith("joblib") else pickle).dump(model, file)
+    np.savetxt("rows.csv", rows, delimiter=",")
+    command = ["export", name, "--example", "rows.csv", "--no-header"]
+    assert "--trust-pickle" in run_cli(*command).stderr
+    assert run_cli(*command, "--trust-pickle").exit_code == 0
+    named = pd.DataFrame(rows).add_prefix("x")  # no row was taken for the names
+    found = edgeuq.load("m.edgeuq").score(named).probabilities
+    np.testing.assert_allclose(found, model.predict_proba(rows), atol=1e-5)

@@ -1,6 +1,7 @@
 """Recordings from a file, a pipe and Python, against windows that NumPy cuts."""
 
 import json
+from itertools import pairwise
 
 import numpy as np
 import pandas
@@ -10,44 +11,19 @@ import edgeuq
 from edgeuq.bench import bench, report
 from edgeuq.calibration import calibrate
 from edgeuq.tables.times import as_seconds
-from tests.export.by_hand import save_graph
-from tests.models import quiet_export
+from tests.recordings.pump import CHANNELS, LENGTH, pump_bundle, recording
 
 pytestmark = pytest.mark.filterwarnings("ignore::edgeuq.EdgeuqWarning")
-CHANNELS, LENGTH = ["flow", "heat"], 8
 
 
 @pytest.fixture(scope="module")
 def exported(tmp_path_factory):
-    """A fault raises the heat. Each sample has another weight, so that their order shows."""
-    folder, weights = tmp_path_factory.mktemp("recordings"), np.zeros((LENGTH, 2, 2), np.float32)
-    weights[:, 1, 1], weights[:, 0, 0] = np.linspace(0.2, 0.8, LENGTH), 0.05
-    source = save_graph(
-        folder / "pump.onnx",
-        "g (float[n, 8, 2] x) => (float[n, 2] y) { flat = Flatten(x)  y = Gemm(flat, w, b) }",
-        w=weights.reshape(-1, 2),
-        b=np.array([2.5, 0], np.float32),
-    )
-    settings = {"labels": ["ok", "fault"], "preprocess": {"features": CHANNELS}}
-    return quiet_export(source, folder / "pump.edgeuq", **settings).path
+    return pump_bundle(tmp_path_factory.mktemp("recordings"))
 
 
 @pytest.fixture
 def bundle(exported, copy_of):
     return copy_of(exported)
-
-
-def recording(seed, count=400):
-    is_fault = (np.arange(count) >= 200) & (np.arange(count) < 300)
-    flow, heat = np.random.default_rng(seed).normal(size=(2, count))
-    return pandas.DataFrame(
-        {
-            "datetime": pandas.date_range("2026-03-09 10:00", periods=count, freq="s"),
-            "heat": (heat + 1.3 * is_fault).round(3),
-            "flow": flow.round(3),
-            "label": np.where(is_fault, "fault", "ok"),
-        }
-    )
 
 
 def lines(done):
@@ -61,7 +37,7 @@ def test_windows_are_those_of_numpy_from_a_file_a_pipe_and_python(bundle, run_cl
     frame.to_csv(tmp_path / "run.csv", sep=";", index=False)
     cut = np.lib.stride_tricks.sliding_window_view(frame[CHANNELS].to_numpy(), LENGTH, 0)[::hop]
     expected = model.score(cut.transpose(0, 2, 1)).probabilities[:, 1]
-    stream, pieces = model.stream(hop=hop), zip([0, 1, 7, 7, 40], [1, 7, 7, 40, 100], strict=True)
+    stream, pieces = model.stream(hop=hop), pairwise([0, 1, 7, 7, 40, 40, 100])
     command = ["score", "-b", bundle, "--hop", hop]
     for results in (
         lines(run_cli(*command, "run.csv")),
@@ -115,3 +91,10 @@ def test_a_model_without_a_window_takes_no_hop(mlp_bundle, run_cli):
 def test_a_spreadsheets_days_are_not_seconds():
     for cells in (["46090.5", "46090.75"], ["2026/03/09 12:00:00", "2026-03-09T18:00:00Z"]):
         assert np.diff(as_seconds(cells, "datetime")) == 6 * 3600
+
+
+def test_a_piece_of_nothing_but_bad_samples_does_not_end_a_stream(bundle):
+    stream, frame = edgeuq.load(bundle).stream(hop=8), recording(0, 18).astype(object)
+    frame[8:10] = None
+    pieces = [stream.add(frame[start:end]) for start, end in pairwise([0, 8, 10, 18])]
+    assert list(map(len, pieces)) == [1, 0, 1]

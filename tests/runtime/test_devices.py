@@ -31,7 +31,7 @@ try:  # a software driver's attention is wrong from 32 tokens, which must not pa
     cpu, other = np.vstack([cpu, long[0]]), np.vstack([other, long[1]])
 except edgeuq.DeviceError as error:
     assert device == "webgpu" and "at 64 tokens" in str(error), error
-sessions = models[1]._engine._sessions.values()
+sessions = models[1]._engine.session.by_file.values()
 print(np.abs(cpu - other).max(), *{each.runner.native.get_providers()[0] for each in sessions})
 """
 

@@ -91,11 +91,11 @@ def test_a_fork_amid_other_threads_inherits_no_held_lock(run_parent):
     code = """
 single = load(TEXT, threads=1)
 check(single, cases(TEXT)[:1])
-sessions = [each.runner for each in single._engine._sessions.values()]
+sessions = [each.runner for each in single._engine.session.by_file.values()]
 
 def reuses_the_parents_sessions():
     check(single, cases(TEXT)[:2])
-    assert sessions == [each.runner for each in single._engine._sessions.values()]
+    assert sessions == [each.runner for each in single._engine.session.by_file.values()]
 
 in_child(reuses_the_parents_sessions)
 

@@ -8,6 +8,7 @@ from PIL import ExifTags, Image
 
 from edgeuq.errors import EdgeuqError, RowError
 from edgeuq.modalities.image.pixels import ImageSettings, prepare_image
+from edgeuq.modalities.image.values import image_rows
 
 RAW = ImageSettings(size=(2, 3), scale=1.0)
 PIXELS = np.arange(18, dtype=np.uint8).reshape(2, 3, 3) * 14
@@ -93,7 +94,7 @@ def test_thin_image_is_not_blown_up():
 @pytest.mark.parametrize("pixels", [PIXELS / 255, np.zeros((3, 8, 8), np.uint8), PIXELS[None]])
 def test_arrays_that_are_not_raw_pixels_are_refused(pixels):
     with pytest.raises(EdgeuqError, match="must be uint8 or uint16"):
-        prepare_image(pixels, RAW)
+        image_rows([pixels])
 
 
 @pytest.mark.parametrize(

@@ -81,7 +81,7 @@ def test_the_measure_fills_uncertainty(mlp_bundle):
         ([[0, 1e39, 0, 0]], {}, "Row 1.*column 2"),
         ([[0, 0, 0, 0], [3e38, -3e38, 3e38, 3e38]], {}, "Row 2.*output is not finite"),
         (ROWS, {"method": "bayes"}, "softmax, mc"),
-        (ROWS, {"measure": "dropout-entropy"}, "--method mc"),
+        (ROWS, {"measure": "dropout-entropy"}, 'method="mc"'),
         (ROWS, {"dropout_rate": 0.2}, 'method="mc"'),
     ],
 )

@@ -25,6 +25,7 @@ from edgeuq.scoring import RowCounts, score
 from edgeuq.scoring.cluster.connection import STARTS_DASHBOARD, connected, import_ray
 from tests.backports import catch_warnings
 from tests.blobs import sentences
+from tests.recordings.pump import pump_bundle, recording
 
 pytestmark = [
     pytest.mark.slow,
@@ -300,3 +301,13 @@ def test_a_missing_extra_is_named(text_bundle, run_cli, monkeypatch):
     monkeypatch.setitem(sys.modules, "ray", None)
     done = run_cli("score", "-b", text_bundle, "--text", "a film", "--engine", "ray")
     assert done.exit_code == 1 and 'pip install ".[ray]"' in done.stderr
+
+
+def test_events_are_the_local_ones(address, tmp_path_factory, tmp_path):
+    bundle, file = pump_bundle(tmp_path_factory.mktemp("pump")), tmp_path / "run.csv"
+    recording(0).to_csv(file, index=False)
+    for engine in ("local", "ray"):
+        options = {"engine": engine, "workers": 1} if engine == "ray" else {}
+        score(file, bundle, output=tmp_path / f"{engine}.csv", events=True, **options)
+    assert len(table(tmp_path / "local.csv")) > 1
+    assert_same_results(tmp_path / "ray.csv", tmp_path / "local.csv")

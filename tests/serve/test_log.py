@@ -3,6 +3,12 @@
 import json
 import shutil
 
+import pandas
+import pytest
+
+from edgeuq import ReadOptions
+from edgeuq.calibration import calibrate
+from tests.deployed import classes
 from tests.serve.client import wait_for
 
 ROW = [0.5, 1, 0, 0]
@@ -46,3 +52,14 @@ def test_the_monitor_carries_on_after_a_restart(serving, deployed, tmp_path, mon
     serving(deployed().bundle, log=log).results([ROW] * 5)
     wait_for(lambda: state.exists() and json.loads(state.read_text())["summary"]["rows"] == 5)
     assert serving(deployed().bundle, log=log).ask("/info")[1]["monitor"]["rows"] == 5
+
+
+@pytest.mark.filterwarnings("ignore::edgeuq.EdgeuqWarning")
+def test_bare_numbers_are_kept_by_the_models_names(serving, deployed, copy_of, tmp_path):
+    rows, labels = classes(2000, 2)
+    calibrate(
+        (pandas.DataFrame(rows, columns=list("pqrs")), labels), bundle := copy_of(deployed().bundle)
+    )
+    client = serving(bundle, log=(log := tmp_path / "log.jsonl"), reading=ReadOptions(keep=("q",)))
+    client.results([ROW]), client.results(ROW)
+    assert [each["q"] for each in logged(log, 2)] == [ROW[1]] * 2

@@ -5,13 +5,12 @@ from sklearn import metrics as reference
 
 from edgeuq.tasks.classification.metrics import (
     accuracy,
-    brier_score,
+    brier_losses,
     macro_f1,
-    negative_log_likelihood,
 )
-from edgeuq.tasks.classification.metrics import expected_calibration_error as ece
 from edgeuq.tasks.regression.metrics import root_mean_squared_error
 from edgeuq.uncertainty.metrics import confidence_bins, reliability
+from tests.metrics import ece, negative_log_likelihood
 
 
 @pytest.fixture(params=[2, 7])
@@ -29,7 +28,7 @@ def test_metrics_agree_with_scikit_learn(predictions):
     assert negative_log_likelihood(probabilities, labels) == pytest.approx(
         reference.log_loss(labels, probabilities)
     )
-    assert brier_score(probabilities, labels) == pytest.approx(
+    assert brier_losses(probabilities, labels).mean() == pytest.approx(
         reference.brier_score_loss(labels, probabilities, scale_by_half=False)
     )
     for weights in (None, np.random.default_rng(0).random(len(labels))):

@@ -39,7 +39,6 @@ def risks_averaged_over_every_file_order():
 def test_risk_coverage_is_the_mean_over_every_file_order():
     expected = risks_averaged_over_every_file_order()
     np.testing.assert_allclose(metrics.risk_coverage(TIED, WRONG), expected)
-    assert metrics.area_under_risk_coverage(TIED, WRONG) == pytest.approx(expected.mean())
 
 
 @pytest.mark.parametrize(("percent", "kept"), [(0, 6), (10, 6), (20, 5), (40, 4), (50, 3)])

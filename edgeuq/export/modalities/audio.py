@@ -8,7 +8,7 @@ from typing import Any, cast
 
 import numpy as np
 
-from edgeuq.errors import EdgeuqError, first_line
+from edgeuq.errors import EdgeuqError
 from edgeuq.export.assumptions import Assumption
 from edgeuq.export.examples import EXAMPLE_ROWS, example_arrays
 from edgeuq.export.modalities.audio_extractors import (
@@ -17,7 +17,13 @@ from edgeuq.export.modalities.audio_extractors import (
     filter_bank_of,
     load_extractor,
 )
-from edgeuq.export.modalities.plan import InputEvidence, InputExport, InputPlan, tensor_input
+from edgeuq.export.modalities.plan import (
+    InputEvidence,
+    InputExport,
+    InputPlan,
+    tensor_input,
+    why_it_fails,
+)
 from edgeuq.export.preprocess_file import preprocess_fault, require_positive
 from edgeuq.export.tracing.source_model import Argument, SourceModel
 from edgeuq.export.tracing.torch_model import TorchModel
@@ -170,13 +176,13 @@ def _assumptions(declared: AudioKeys, settings: AudioSettings, fixed: bool) -> I
     limit = settings.lengths.limit
     if declared.seconds is None and not fixed:
         what = f"each clip goes in at its own length, and is cut at {limit}"
-        yield Assumption(what, "--preprocess", keys='"seconds"')
+        yield Assumption(what, keys='"seconds"')
     elif declared.pad is None and not fixed:
         what = "goes in at its own length" if settings.step else "ends in zeros"
-        yield Assumption(f"a clip shorter than {limit} {what}", "--preprocess", keys='"pad"')
+        yield Assumption(f"a clip shorter than {limit} {what}", keys='"pad"')
     if declared.normalize is None:
         what = "samples go in as -1 to 1, at each clip's own loudness"
-        yield Assumption(what, "--preprocess", keys='"normalize"')
+        yield Assumption(what, keys='"normalize"')
 
 
 def _of_any_length(model: SourceModel, settings: AudioSettings) -> AudioPlan:
@@ -186,9 +192,12 @@ def _of_any_length(model: SourceModel, settings: AudioSettings) -> AudioPlan:
     inputs = _in_its_layout(model, _with_length(settings, trial)).inputs
 
     def runs(samples: int) -> bool:
-        return _failure(model, AudioPlan(inputs, _with_length(settings, samples))) is None
+        return (
+            why_it_fails(model, AudioPlan(inputs, _with_length(settings, samples)), _TRIED_ROWS)
+            is None
+        )
 
-    if failure := _failure(model, AudioPlan(inputs, settings), rows=1):
+    if failure := why_it_fails(model, AudioPlan(inputs, settings), rows=1):
         raise EdgeuqError(
             f"The model does not run on a clip of {settings.lengths.limit}: {failure}. Give the "
             f'"seconds" that it takes in {option("--preprocess")}.'
@@ -205,7 +214,7 @@ def _in_its_layout(model: SourceModel, settings: AudioSettings) -> AudioPlan:
     failures = []
     for shape in settings.layouts():
         plan = AudioPlan(_inputs(model.arguments(), shape, settings), settings)
-        if (failure := _failure(model, plan)) is None:
+        if (failure := why_it_fails(model, plan, _TRIED_ROWS)) is None:
             return plan
         failures.append(failure)
     remedy = (
@@ -236,16 +245,6 @@ def _inputs(
         mask = tensor_input(each, (), "int64")
         inputs.append(replace(mask, role="sample_mask", shape=settings.layouts()[0]))
     return tuple(inputs)
-
-
-def _failure(model: SourceModel, plan: AudioPlan, rows: int = _TRIED_ROWS) -> str | None:
-    try:
-        model.run(plan.generate(rows, 0, 0).feed)
-    except Exception as error:
-        if isinstance(error, EdgeuqError) and error.__cause__ is None:
-            raise
-        return first_line(error.__cause__ or error)
-    return None
 
 
 def _example_clips(given: InputEvidence, plan: AudioPlan) -> Any:

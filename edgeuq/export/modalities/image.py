@@ -140,25 +140,24 @@ def _with_keys(settings: ImageSettings, declared: ImageKeys) -> ImageSettings:
 def _assumed(
     given: InputEvidence, declared: ImageKeys, settings: ImageSettings, has_own: bool
 ) -> Iterator[Assumption]:
-    def assumption(what: str, keys: str) -> Assumption:
-        return Assumption(what, "--preprocess", keys=keys)
-
     transform = given.source.transform
     if has_own and transform and transform.guess:
         yield transform.guess
     if declared.size is not None and declared.resize is None:
-        yield assumption("pictures are stretched to that size, not cropped", '"resize"')
+        yield Assumption("pictures are stretched to that size, not cropped", keys='"resize"')
     if not has_own:
         if declared.resample is None:
-            yield assumption("pictures are resized with Pillow's bilinear filter", '"resample"')
+            yield Assumption(
+                "pictures are resized with Pillow's bilinear filter", keys='"resample"'
+            )
         if declared.mean is None and declared.std is None and settings.dtype != "uint8":
             what = f"pixels go in as 0 to {255 * settings.scale:g}, with no mean or std"
-            yield assumption(what, '"scale", "mean" and "std"')
+            yield Assumption(what, keys='"scale", "mean" and "std"')
         if declared.transparency is None:
-            yield assumption("white lies under a transparent pixel", '"transparency"')
+            yield Assumption("white lies under a transparent pixel", keys='"transparency"')
     # Transformers' pipeline turns them. The other libraries leave that to the user's own loader.
     if declared.upright is None and (transform or not has_own):
-        yield assumption("photos are turned upright, as their EXIF tag says", '"upright"')
+        yield Assumption("photos are turned upright, as their EXIF tag says", keys='"upright"')
 
 
 def _in_its_layout(model: SourceModel, settings: ImageSettings) -> InputPlan:

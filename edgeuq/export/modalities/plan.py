@@ -115,9 +115,9 @@ class InputExport:
     plan: Callable[[InputEvidence], tuple[InputPlan, Any]]
 
 
-def why_it_fails(model: SourceModel, plan: InputPlan) -> str | None:
+def why_it_fails(model: SourceModel, plan: InputPlan, rows: int = 2) -> str | None:
     try:
-        model.run(plan.generate(2, 0, 0).feed)
+        model.run(plan.generate(rows, 0, 0).feed)
     except Exception as error:
         if isinstance(error, EdgeuqError) and error.__cause__ is None:
             raise

@@ -1,6 +1,5 @@
 """Working out the shapes of a model that takes numbers."""
 
-import math
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -137,7 +136,7 @@ def _plan(given: InputEvidence) -> tuple[InputPlan, Any]:
             names, row_width(inputs)
         ):
             plan = _plan_numbers(given, inputs, replace(declared, features=names))
-            said = _assumption("the example has its columns in the model's order", '"features"')
+            said = Assumption("the example has its columns in the model's order", keys='"features"')
             plan = replace(plan, assumed=(said, *plan.assumed))
 
     attempts = [plan.inputs]
@@ -220,12 +219,12 @@ def _plan_numbers(
 ) -> NumberPlan:
     # A pipeline has its own scaler, and trees need none.
     is_pipeline = given.source.form in (SCIKIT_LEARN, BOOSTED_TREES, *LIBRARIES)
-    width = sum(math.prod(map(int, item.shape[1:])) for item in inputs)
+    width = row_width(inputs)
     features = declared.features or ()
     assumed: list[Assumption] = []
     if is_pipeline and not features and 1 < len(inputs) == width and not given.source.estimator:
         features = tuple(item.name for item in inputs)
-        assumed.append(_assumption("the columns are named as the graph's inputs", '"features"'))
+        assumed.append(Assumption("the columns are named as the graph's inputs", keys='"features"'))
     channels: tuple[str, ...] = ()
     if features and len(features) != width:
         if len(inputs) > 1 or not window_of(list(map(int, inputs[0].shape[1:])), features):
@@ -246,12 +245,12 @@ def _plan_numbers(
             "has categories, but the model's rows are not flat", "Leave them out"
         )
     if not mean and not given.source.estimator:
-        assumed.append(_assumption("rows go in as they are, unscaled", '"mean" and "std"'))
+        assumed.append(Assumption("rows go in as they are, unscaled", keys='"mean" and "std"'))
     shape = inputs[0].shape[1:]
     if len(inputs) == 1 and len(shape) == 3 and {shape[0], shape[-1]} & {1, 3}:
-        assumed.append(_assumption(f"a row is {list(shape)} numbers, not a picture", '"size"'))
+        assumed.append(Assumption(f"a row is {list(shape)} numbers, not a picture", keys='"size"'))
     if given.source.form == BOOSTED_TREES and not categories:
-        assumed.append(_assumption("no column holds the codes of categories", '"categories"'))
+        assumed.append(Assumption("no column holds the codes of categories", keys='"categories"'))
     return NumberPlan(
         tuple(inputs),
         NumberSettings(
@@ -285,10 +284,6 @@ def _categories(
         if not 0 < len(set(found[at].names)) == len(known):
             raise preprocess_fault(f"repeats a category of {name!r}, or has none", "List each once")
     return tuple(found[at] for at in sorted(found))
-
-
-def _assumption(what: str, keys: str) -> Assumption:
-    return Assumption(what, "--preprocess", keys=keys)
 
 
 def _per_number(declared: NumberKeys, inputs: Sequence[ModelInput], width: int) -> NumberKeys:

@@ -219,9 +219,7 @@ def word_tokenizer(declared: TextKeys) -> LoadedTokenizer:
         '"pattern"': declared.pattern is None and "a word is whatever lies between spaces",
         '"lowercase"': declared.lowercase is None and "texts keep their letter case",
     }
-    assumed = tuple(
-        Assumption(what, "--preprocess", keys=key) for key, what in guesses.items() if what
-    )
+    assumed = tuple(Assumption(what, keys=key) for key, what in guesses.items() if what)
     return LoadedTokenizer(
         tokenizer=tokenizer, pad_id=pad_id, max_tokens=None, has_segments=False, assumed=assumed
     )

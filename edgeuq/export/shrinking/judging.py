@@ -51,7 +51,9 @@ def read_rows(example: Any, manifest: Manifest, reading: ReadOptions) -> tuple[R
             rows = read(labelled=False)
         rows = without_unseen(rows, manifest, example)
     elif arrays and len(arrays) == len(manifest.inputs) > 1:
-        flat = [np.reshape(each, (len(each), -1))[:most] for each in arrays.values()]
+        names = [item.name for item in manifest.inputs]
+        tables = map(arrays.__getitem__, names if arrays.keys() == {*names} else arrays)
+        flat = [np.reshape(each, (len(each), -1))[:most] for each in tables]
         rows = read_given(np.hstack(flat), manifest, reading)
     else:
         given = next(iter(arrays.values())) if arrays and len(arrays) == 1 else example

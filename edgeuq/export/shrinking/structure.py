@@ -15,7 +15,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-Layer = nn.Linear | nn.Conv1d | nn.Conv2d
 Run = Callable[[nn.Module], Tensor]  # a model's output on a few fixed rows
 
 _LAYERS = (nn.Linear, nn.Conv1d, nn.Conv2d)

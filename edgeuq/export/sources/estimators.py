@@ -72,7 +72,10 @@ def _as_pandas_reads_it(path: Path, reading: ReadOptions, has_categories: bool) 
     if path.suffix.lower() in (".parquet", ".pq"):
         frame = pandas.read_parquet(path)
     elif separator:
-        frame = pandas.read_csv(path, sep=separator, encoding=reading.encoding, nrows=_MOST_ROWS)
+        header = 0 if reading.header else None
+        frame = pandas.read_csv(
+            path, sep=separator, header=header, encoding=reading.encoding, nrows=_MOST_ROWS
+        )
     else:
         raise OptionError(
             f"A fitted estimator's rows must be CSV, Parquet or .npy. Save {path} so."

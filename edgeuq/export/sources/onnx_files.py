@@ -2,7 +2,9 @@
 
 from pathlib import Path
 
-from edgeuq.errors import EdgeuqError, needs_extra
+import onnx
+
+from edgeuq.errors import EdgeuqError
 from edgeuq.export.sources.libraries import explained
 from edgeuq.export.sources.pretrained import has_config, load_config
 from edgeuq.export.sources.source import Source
@@ -42,9 +44,6 @@ def find_graph(folder: Path) -> Path | None:
 
 def _producer(path: Path) -> str:
     """Also checks that the file is whole."""
-    with needs_extra("export", "Reading an ONNX file"):
-        import onnx
-
     with explained(f"{path} is not a whole ONNX model", "Copy or export it again."):
         model = onnx.load(path, load_external_data=False)
         graph = model.graph

@@ -83,7 +83,7 @@ def with_library_defaults(source: Source) -> Source:
 
 
 def _guess(origin: str) -> Assumption:
-    return Assumption(f"pictures are prepared as for {origin}", "--preprocess", keys=_PICTURE_KEYS)
+    return Assumption(f"pictures are prepared as for {origin}", keys=_PICTURE_KEYS)
 
 
 def _timm_transform(module: Any) -> Any:

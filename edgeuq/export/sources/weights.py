@@ -6,6 +6,7 @@ import torch
 
 from edgeuq.errors import EdgeuqError
 from edgeuq.spelling import option
+from edgeuq.tables.table import show_some
 
 Weights = Mapping[str, torch.Tensor]
 
@@ -92,9 +93,7 @@ def refuse_mismatch(
 
 
 def listed(names: Iterable[str], limit: int = 6) -> str:
-    ordered = sorted(names)
-    rest = f" and {len(ordered) - limit} more" if len(ordered) > limit else ""
-    return ", ".join(ordered[:limit]) + rest
+    return show_some(sorted(names), limit)
 
 
 def _unwrapped(key: str) -> str:

@@ -45,7 +45,6 @@ _JOINED_LABELS = "edgeuq.multi_label"
 
 class OnnxModel:
     def __init__(self, path: Path, wanted: WantedOutput, scratch: Path) -> None:
-        self.notes: list[str] = []
         self.assumed: list[Assumption] = []
         self._wanted = wanted
         self._outputs: tuple[str, ...] = ()

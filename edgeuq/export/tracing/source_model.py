@@ -36,7 +36,6 @@ class Captured:
 
 
 class SourceModel(Protocol):
-    notes: list[str]  # what the user should hear of
     assumed: list[Assumption]
     labels: StoredLabels | None  # where the graph itself names its classes
     output_kind: str | None  # where the source says it, as --output-kind takes it

@@ -40,7 +40,6 @@ class TorchModel:
         """`original` is the model as it was saved, where `module` is a conversion of it."""
         self._original = _eval_copy(original) if hasattr(original, "config") else original
         self.module = _eval_copy(module)
-        self.notes: list[str] = []
         self.assumed: list[Assumption] = []
         self.labels: StoredLabels | None = None
         self.output_kind: str | None = None

@@ -12,8 +12,16 @@ import onnx_ir as ir
 
 from edgeuq.arrays import Array
 from edgeuq.graph.cut import extract, names
-from edgeuq.graph.edit import CONTRIB, Builder, constant_of, name_of, operand, producer, take_over
-from edgeuq.graph.int8.layers import only_reader
+from edgeuq.graph.edit import (
+    CONTRIB,
+    Builder,
+    constant_of,
+    name_of,
+    only_reader,
+    operand,
+    producer,
+    take_over,
+)
 from edgeuq.graph.passes.attention import FILL_IN_FP32
 from edgeuq.graph.shapes import Shapes, exposing
 

@@ -7,7 +7,7 @@ import numpy as np
 import onnx_ir as ir
 
 from edgeuq.arrays import Array
-from edgeuq.graph.edit import constant_of, operand
+from edgeuq.graph.edit import constant_of, only_reader, operand
 
 SMALLEST_WEIGHT = 1024  # below this, quantising the input costs more than it saves
 
@@ -88,11 +88,6 @@ def is_plain_product(node: ir.Node) -> bool:
     factors = (get.get_float("alpha", 1.0), get.get_float("beta", 1.0))
     is_product = node.op_type in ("MatMul", "Gemm")
     return is_product and factors == (1.0, 1.0) and not get.get_int("transA", 0)
-
-
-def only_reader(value: ir.Value) -> ir.Node | None:
-    readers = value.consumers()
-    return readers[0] if len(readers) == 1 and not value.is_graph_output() else None
 
 
 def per_channel(weight: Array, axis: int, levels: int) -> tuple[Array, Array]:

@@ -9,14 +9,13 @@ import numpy as np
 import onnx_ir as ir
 
 from edgeuq.arrays import Array
-from edgeuq.graph.edit import constant_of, downstream, name_of, operand
+from edgeuq.graph.edit import constant_of, downstream, name_of, only_reader, operand
 from edgeuq.graph.int8.attention import plain_masks
 from edgeuq.graph.int8.layers import (
     PRODUCT_LEVELS,
     Layer,
     as_layer,
     compensated,
-    only_reader,
     per_channel,
 )
 from edgeuq.graph.int8.ranges import Feed, Grid, choose_grid, observe

@@ -9,7 +9,7 @@ from collections.abc import Collection
 import numpy as np
 import onnx_ir as ir
 
-from edgeuq.graph.edit import CONTRIB, Builder, constant_of, operand, prune, take_over
+from edgeuq.graph.edit import CONTRIB, Builder, constant_of, only_reader, operand, prune, take_over
 from edgeuq.graph.shapes import Shapes
 from edgeuq.graph.sites import mark_of
 
@@ -38,9 +38,9 @@ def _fuse(build: Builder, softmax: ir.Node, shapes: Shapes, sampled: Collection[
     layout = shapes.axes(softmax.outputs[0])
     if len(layout) != 4 or layout[0] != "batch" or softmax.attributes.get_int("axis", -1) % 4 != 3:
         return False
-    weights, mix = softmax.outputs[0], _only_user(softmax)
+    weights, mix = softmax.outputs[0], only_reader(softmax.outputs[0])
     while mix is not None and (mark := mark_of(mix)) and mark.name not in sampled:
-        weights, mix = mix.outputs[0], _only_user(mix)
+        weights, mix = mix.outputs[0], only_reader(mix.outputs[0])
     if mix is None or mix.op_type != "MatMul" or mix.inputs[0] is not weights:
         return False
 
@@ -78,7 +78,7 @@ def _fuse(build: Builder, softmax: ir.Node, shapes: Shapes, sampled: Collection[
         num_heads=heads,
         scale=scale,
     )
-    merged = _only_user(mix)
+    merged = only_reader(mix.outputs[0])
     by_token = build("Reshape", attended, [0, 0, heads, width])
     if merged is not None and merged.op_type == "Transpose" and _order(merged) == _BY_HEAD:
         take_over(merged.outputs[0], by_token)
@@ -110,11 +110,6 @@ def _order(transpose: ir.Node) -> list[int]:
 def _made_by(value: ir.Value, op_type: str) -> ir.Node | None:
     node = value.producer()
     return node if node is not None and node.op_type == op_type else None
-
-
-def _only_user(node: ir.Node) -> ir.Node | None:
-    users = node.outputs[0].consumers()
-    return users[0] if len(users) == 1 else None
 
 
 def limit_mask_fills(model: ir.Model, lowest: float = FILL_IN_FP32) -> None:

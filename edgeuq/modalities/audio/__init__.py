@@ -16,7 +16,6 @@ from edgeuq.tables.windows import Window
 
 __all__ = ["Audio", "AudioSettings"]
 
-# The last three are not read, but are sound, and so are refused as that rather than as text.
 _SUFFIXES = ".aif .aifc .aiff .au .caf .flac .mp3 .oga .ogg .opus .w64 .wav .wave".split()
 _SUFFIXES += ".aac .amr .m4a .webm .wma".split()  # each is a bad row, and so is not lost in silence
 _TIMED_SECONDS = 2  # for a model that takes any length

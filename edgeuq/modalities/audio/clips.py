@@ -136,7 +136,7 @@ def _clip(row: Any, sample_rate: Any, position: int) -> Path | FileContent | Cli
         return Path(row)
     if isinstance(row, Mapping) and {"array", "sampling_rate"} <= row.keys():
         row, sample_rate = row["array"], row["sampling_rate"]  # as Transformers' pipelines take it
-    samples = _samples(row, position)
+    samples = checked_samples(row, position)
     if sample_rate is None:
         raise OptionError(
             "An array does not say how fast it was recorded. Add `sample_rate=`, in Hz; to "
@@ -147,7 +147,7 @@ def _clip(row: Any, sample_rate: Any, position: int) -> Path | FileContent | Cli
     return Clip(samples, int(float(sample_rate)))
 
 
-def _samples(row: Any, position: int) -> Array:
+def checked_samples(row: Any, position: int) -> Array:
     try:
         samples = np.asarray(row)
     except (ValueError, TypeError, RuntimeError):  # ragged, or a tensor that NumPy cannot see

@@ -51,8 +51,8 @@ class ImageSettings(Preprocess):
     scale: float = 1 / 255
     mean: tuple[float, ...] = (0.0,)
     std: tuple[float, ...] = (1.0,)
-    crop_rounding: Literal["down", "nearest"] = "down"
-    transparency: Literal["white", "black", "ignore"] = "white"
+    crop_rounding: Rounding = "down"
+    transparency: Transparency = "white"
     upright: bool = True  # whether a photo is turned as its EXIF tag says
     colours: Literal["rgb", "bgr"] = "rgb"  # the model's order, and that of mean and std
     channels_last: bool = False
@@ -168,12 +168,6 @@ def crop_offset(margin: int, rounding: Rounding) -> int:
 def _from_array(pixels: Array, bits: Bits | None) -> "Image":
     import PIL.Image
 
-    is_picture = pixels.ndim == 2 or (pixels.ndim == 3 and 1 <= pixels.shape[2] <= 4)
-    if not is_picture or pixels.dtype not in (np.uint8, np.uint16):
-        raise RowError(
-            "An image given as an array must be uint8 or uint16, [height, width] or "
-            f"[height, width, channels]. This one is {pixels.dtype} {list(pixels.shape)}."
-        )
     pixels = np.atleast_3d(pixels if pixels.dtype == np.uint8 else eight_bits(pixels, bits))
     return PIL.Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
 

@@ -73,7 +73,8 @@ class SummaryNodes(ABC):
     @cached_property
     def uncalibrated(self) -> "SummaryNodes":
         draws = self.draws.unscaled or self.draws
-        return self if self.calibrator is None else type(self)(draws, self.output, None)
+        is_raw = self.calibrator is None and draws is self.draws
+        return self if is_raw else type(self)(draws, self.output, None)
 
     @property
     def passed_over(self) -> Term:

@@ -251,7 +251,8 @@ def _plugin_devices(kind: str, provider_name: str) -> tuple[Any, ...]:
     except Exception as error:
         raise DeviceError(
             f"The {kind} plugin does not load: {first_line(error)}. "
-            f"Run pip install --upgrade onnxruntime onnxruntime-ep-{kind}, or use --device cpu."
+            f"Run pip install --upgrade onnxruntime onnxruntime-ep-{kind}, or use "
+            f"{option('--device', 'cpu')}."
         ) from error
     return tuple(each for each in onnxruntime().get_ep_devices() if each.ep_name == provider_name)
 

@@ -120,7 +120,8 @@ class _Pool:
 
     def send(self, parcel: RowParcel, begins: Rows | None) -> None:
         chunk, number = parcel.chunk, next(self._numbers)
-        bare = RowParcel(Rows(chunk.numbers, chunk.inputs, errors=chunk.errors), parcel.files)
+        rows = Rows(chunk.numbers, chunk.inputs, errors=chunk.errors, moments=chunk.moments)
+        bare = RowParcel(rows, parcel.files)
         self._feed.add.remote(number, [ray.put(bare)])
         self._sent.append(_Sent(number, chunk.kept, sum(map(len, parcel.files)), begins))
 

@@ -4,17 +4,13 @@ import base64
 import itertools
 import os
 import time
-from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from datetime import datetime, timezone
 from functools import lru_cache, partial
 from pathlib import Path
 
-from edgeuq.arrays import Array
 from edgeuq.errors import EdgeuqError, OptionError
 from edgeuq.spelling import option
-from edgeuq.tables.results.lines import JsonLines
-from edgeuq.tables.results.writer import ResultWriter
 from edgeuq.tables.rows import Rows
 
 _MODE = 0o640  # it may hold inputs
@@ -79,15 +75,3 @@ def _holds_results(path: Path) -> bool:
     with path.open("rb") as file:
         start = file.read(2**16)
     return b'{"row": ' in start or b'{"row": '.startswith(start.strip(b"\0\n"))
-
-
-def as_lines(
-    rows: Rows,
-    fields: Mapping[str, Array],
-    labels: Sequence[str],
-    top_classes: int | None,
-    stamp: Mapping[str, str],
-) -> bytes:
-    lines: list[str] = []
-    ResultWriter(lines.append, JsonLines(labels, top_classes), labels, stamp).write(rows, fields)
-    return "".join(lines).encode(errors="replace")

@@ -80,8 +80,7 @@ class ResultWriter:
         texts = _texts(chunk) if isinstance(self._form, TerminalTable) else None
         if not chunk.errors:
             return ResultRows(rows, kept, fields, texts), ResultRows([], {}, {})
-        bad = [row in chunk.errors for row in sorted([*rows, *chunk.errors])]
-        good = [not is_bad for is_bad in bad]
+        good, bad = chunk.is_good.tolist(), (~chunk.is_good).tolist()
         kept_good = {name: list(compress(cells, good)) for name, cells in kept.items()}
         kept_bad = {name: list(compress(cells, bad)) for name, cells in kept.items()}
         skipped = ResultRows(sorted(chunk.errors), kept_bad, {})
@@ -189,9 +188,21 @@ def _errors(chunk: Rows) -> list[str]:
 
 def _texts(chunk: Rows) -> list[str] | None:
     """The inputs to show in a table. Files are shown by their kept names."""
-    if not isinstance(chunk.inputs, list):
+    if not isinstance(chunk.inputs, list) or chunk.moments is not None:
         return None
     items: Sequence[Any] = chunk.inputs
     if "file" in chunk.kept and all(isinstance(item, Path) for item in items):
         return None
     return [" | ".join(item) if isinstance(item, tuple) else str(item) for item in items]
+
+
+def as_lines(
+    rows: Rows,
+    fields: Mapping[str, Array],
+    labels: Sequence[str],
+    top_classes: int | None,
+    stamp: Mapping[str, str],
+) -> bytes:
+    lines: list[str] = []
+    ResultWriter(lines.append, JsonLines(labels, top_classes), labels, stamp).write(rows, fields)
+    return "".join(lines).encode(errors="replace")

@@ -17,9 +17,9 @@ from edgeuq.tasks.classification.metrics import (
     log_losses,
 )
 from edgeuq.tasks.classification.results import SET_RULES, Logits
-from edgeuq.tasks.classification.tuning import FAMILIES, tune
+from edgeuq.tasks.classification.tuning import tune
 from edgeuq.tasks.task import Labels, Truth, read_open_truth
-from edgeuq.uncertainty.calibration import Calibration, CalibrationOptions, Tuned
+from edgeuq.uncertainty.calibration import FAMILIES, Calibration, CalibrationOptions, Tuned
 from edgeuq.uncertainty.conformal import (
     SHARE_ROUNDING,
     UNCOVERABLE,

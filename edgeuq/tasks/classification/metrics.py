@@ -7,7 +7,6 @@ that the model lacks. All sums are in float64, whatever the input's precision.
 import numpy as np
 
 from edgeuq.arrays import Array
-from edgeuq.uncertainty.metrics import BINS, binned_gap, confidence_bins
 
 
 def accuracy(predicted: Array, labels: Array, weights: Array | None = None) -> float:
@@ -34,26 +33,9 @@ def log_losses(probabilities: Array, labels: Array) -> Array:
     return np.where(labels < 0, np.nan, losses)
 
 
-def negative_log_likelihood(probabilities: Array, labels: Array) -> float:
-    return float(log_losses(probabilities, labels).mean())
-
-
 def brier_losses(probabilities: Array, labels: Array) -> Array:
     """Each row's squared error, summed over the classes: from 0 to 2."""
     residuals = probabilities.astype(np.float64)
     residuals[np.arange(len(labels)), labels] -= labels >= 0
     losses: Array = np.einsum("rc,rc->r", residuals, residuals) + (labels < 0)
     return losses
-
-
-def brier_score(probabilities: Array, labels: Array) -> float:
-    return float(brier_losses(probabilities, labels).mean())
-
-
-def expected_calibration_error(
-    probabilities: Array, labels: Array, *, bins: int = BINS, equal_mass: bool = False
-) -> float:
-    """Top-label ECE: the mean gap between confidence and accuracy, over bins of confidence."""
-    confidence = probabilities.max(axis=1).astype(np.float64)
-    correct = probabilities.argmax(axis=1) == labels
-    return binned_gap(confidence_bins(confidence, bins, equal_mass), correct - confidence)

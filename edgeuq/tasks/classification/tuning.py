@@ -14,7 +14,6 @@ from edgeuq.tasks.classification.curves import (
 from edgeuq.uncertainty.calibration import Tuned
 from edgeuq.uncertainty.groups import cross_validated, folds_of, simplest_near_best
 
-FAMILIES = ("auto", "temperature", "bias")
 _PIECES, _ROWS_TO_BEND = (1, 3, 6), 50  # a curve needs so many rows for each piece
 # Bounds on the logits that a fit reads: past them, the first samples and rows stand for the rest.
 _CHOICE_ROW_VALUES, _CHOICE_VALUES = 2**20, 2**16

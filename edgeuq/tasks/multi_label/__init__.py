@@ -12,9 +12,9 @@ from edgeuq.tables.table import show_some
 from edgeuq.tasks.multi_label.labels import read_label_lists
 from edgeuq.tasks.multi_label.metrics import f1_scores, gaps_by_bin
 from edgeuq.tasks.multi_label.results import LabelLogits, true_labels
-from edgeuq.tasks.multi_label.scaling import FAMILIES, label_losses, tune_scales
+from edgeuq.tasks.multi_label.scaling import label_losses, tune_scales
 from edgeuq.tasks.task import Labels, Truth, read_open_truth
-from edgeuq.uncertainty.calibration import Calibration, CalibrationOptions, Tuned
+from edgeuq.uncertainty.calibration import FAMILIES, Calibration, CalibrationOptions, Tuned
 from edgeuq.uncertainty.conformal import Cover, class_limits, recall_limit
 from edgeuq.uncertainty.evidence import among
 from edgeuq.uncertainty.options import ScoreOptions, check_choice

@@ -13,7 +13,6 @@ from edgeuq.uncertainty.calibration import Tuned
 from edgeuq.uncertainty.distributions import log_sigmoid, sigmoid
 from edgeuq.uncertainty.groups import cross_validated, folds_of, simplest_near_best
 
-FAMILIES = ("auto", "temperature", "bias")
 _LARGEST_SCALE = 20.0  # and its inverse is the least
 _PRIOR_PRECISIONS = (1000.0, 100.0, 10.0, 1.0)  # on a bias, and on a scale as a share of the shared
 _SHARED_PRECISION = 2.0  # toward no change, which rows with few mistakes cannot overcome
