@@ -36,16 +36,15 @@ NEW = [
     "my invoice is too high and my login has expired",
     "Senate bill is overdue",
 ]
-TEAMS = list(MATTERS)
 
 
-def make_tickets(count):
+def make_tickets(count, matters=MATTERS):
     """A fifth raise two teams' matters. Either may get those, so no model can be sure of them."""
     tickets = {}
     while len(tickets) < count:
-        teams = random.sample(TEAMS, 2 if len(tickets) % 5 == 0 else 1)
-        matters = " and ".join(" ".join(map(random.choice, MATTERS[team])) for team in teams)
-        text = random.choice(OPENINGS) + matters + random.choice(TIMES) + random.choice(ENDINGS)
+        teams = random.sample(list(matters), 2 if len(tickets) % 5 == 0 else 1)
+        raised = " and ".join(" ".join(map(random.choice, matters[team])) for team in teams)
+        text = random.choice(OPENINGS) + raised + random.choice(TIMES) + random.choice(ENDINGS)
         tickets.setdefault(text, min(teams) if random.random() < 0.65 else max(teams))
     return list(tickets.items())
 
@@ -64,6 +63,30 @@ def write(path, header, rows):
         csv.writer(file).writerows([header, *rows])
 
 
+def save_trained(tickets, folder):
+    texts, teams = zip(*tickets, strict=True)
+    names = sorted(set(teams))
+    tokenizer = make_tokenizer(texts)
+    config = BertConfig(
+        vocab_size=len(tokenizer),
+        max_position_embeddings=64,
+        hidden_size=32,
+        intermediate_size=64,
+        num_hidden_layers=1,
+        num_attention_heads=2,
+        id2label=dict(enumerate(names)),
+    )
+    model = BertForSequenceClassification(config)
+    batch = tokenizer(list(texts), padding=True, return_tensors="pt")
+
+    def logits(rows):
+        return model(batch.input_ids[rows], batch.attention_mask[rows]).logits
+
+    train(model, logits, torch.tensor([names.index(team) for team in teams]), epochs=8, rate=0.003)
+    torch.save(model, folder / "model.pt")
+    tokenizer.save_pretrained(folder)
+
+
 def main():
     folder = empty_folder("tickets")
     random.seed(0)
@@ -75,27 +98,8 @@ def main():
         write(folder / f"{name}.csv", ["text", "label"], rows)
     write(folder / "new.csv", ["text"], zip(NEW))
 
-    texts, teams = zip(*parts["train"], strict=True)
-    tokenizer = make_tokenizer(texts)
-    config = BertConfig(
-        vocab_size=len(tokenizer),
-        max_position_embeddings=64,
-        hidden_size=32,
-        intermediate_size=64,
-        num_hidden_layers=1,
-        num_attention_heads=2,
-        id2label=dict(enumerate(TEAMS)),
-    )
-    model = BertForSequenceClassification(config)
-    batch = tokenizer(list(texts), padding=True, return_tensors="pt")
-
-    def logits(rows):
-        return model(batch.input_ids[rows], batch.attention_mask[rows]).logits
-
-    train(model, logits, torch.tensor([TEAMS.index(team) for team in teams]), epochs=8, rate=0.003)
-    torch.save(model, folder / "model.pt")
-    tokenizer.save_pretrained(folder)
-    print(f"Trained a tiny BERT on {len(texts):,} made-up tickets. Wrote demo/tickets/model.pt")
+    save_trained(parts["train"], folder)
+    print("Trained a tiny BERT on 1,000 made-up tickets. Wrote demo/tickets/model.pt")
 
 
 if __name__ == "__main__":

@@ -12,7 +12,7 @@ class BuiltVariant:
     method: str
     device: str  # the fastest for it here
     milliseconds: float  # for one row
-    size: int  # in bytes
+    size: int  # in bytes, without novelty and calibration
     metric: str  # accuracy, micro-F1 or RMSE
     figure: float
     deferred: float | None  # the share of the labelled rows; None if they do not support the limits

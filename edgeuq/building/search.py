@@ -108,7 +108,7 @@ class Search:
         timed = [
             (at, plan) for at, each in enumerate(self.candidates) for plan in self._plans(each)
         ]
-        self.workshop.step("Timing", f"{len(timed)} ways to score", None)
+        self.workshop.step("Timing", "each variant on each device", None)
         times = _row_milliseconds([plan for _, plan in timed], self._rows)
         for at, each in enumerate(self.candidates):
             own = [

@@ -85,10 +85,7 @@ class LimitTests:
             method=candidate.method,
             device=candidate.device,
             milliseconds=candidate.milliseconds,
-            size=sum(
-                each.size
-                for each in (final if is_chosen else candidate.bundle).manifest.files.values()
-            ),
+            size=sum(each.size for each in candidate.bundle.manifest.files.values()),
             metric=metric,
             figure=figure,
             deferred=deferred,
