@@ -14,8 +14,8 @@ import time
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 
-import edgeuq
 from edgeuq.bundle import open_bundle
 from edgeuq.runtime.inputs import read_given, read_truth
 
@@ -36,7 +36,6 @@ def adult(data, work):
     if not (model := work / "adult.joblib").exists():
         import joblib
         import lightgbm
-        import pandas as pd
 
         rows = pd.read_csv(splits[0])
         labels = rows.pop("label")
@@ -56,7 +55,7 @@ def spoken_digits(data, work):
         torch.save(train(clips / "train").state_dict(), model)
     (settings := work / "digits.json").write_text('{"sample_rate": 8000, "seconds": 1}')
     source = [model, "--code", HERE / "spoken_digits.py", "--model", "network"]
-    flags = [*source, "--preprocess", settings, "--max-error", "0.05"]
+    flags = [*source, "--preprocess", settings, "--max-error", "0.1"]  # its groups show no less
     return flags, [clips / split for split in ("train", "validation", "test")]
 
 
@@ -81,16 +80,18 @@ def concrete(data, work):
 
 
 def on_test_rows(bundle, test):
-    """Scored with no option."""
+    """Scored with no flag."""
+    command = [sys.executable, "-m", "edgeuq", "score", test, "-b", bundle]
+    scores = pd.DataFrame(map(json.loads, subprocess.check_output(command).splitlines()))
     manifest = open_bundle(bundle).manifest
-    rows = read_given(test, manifest, None)
-    scores, truth = edgeuq.load(bundle).score(rows.inputs), read_truth(rows, manifest)
-    if hasattr(scores, "defer"):
-        is_wrong = scores.prediction != np.array(scores.labels)[truth]
+    truth = read_truth(read_given(test, manifest, None, is_foreign=True), manifest)
+    if "defer" in scores:
+        is_wrong = scores.prediction != np.array(manifest.labels)[truth]
         return {"accepted": 1 - scores.defer.mean(), "wrong": is_wrong[~scores.defer].mean()}
-    if hasattr(scores, "set"):
-        held = ((scores.set & truth).sum(axis=1) / truth.sum(axis=1)).mean()
-        return {"covered": held, "labels in a set": scores.set.sum(axis=1).mean()}
+    if "set" in scores:
+        sets = np.array([np.isin(manifest.labels, each) for each in scores["set"]])
+        held = ((sets & truth).sum(axis=1) / truth.sum(axis=1)).mean()
+        return {"covered": held, "labels in a set": sets.sum(axis=1).mean()}
     covered = (scores.lower <= truth) & (truth <= scores.upper)
     return {"covered": covered.mean(), "width": (scores.upper - scores.lower).mean()}
 

@@ -2,6 +2,7 @@
 
 python bench/int8.py quality DATA/sst2 sst2.edgeuq sst2-int8.edgeuq
 python bench/int8.py quality PHOTOS resnet-50.edgeuq resnet-50-int8.edgeuq
+python bench/int8.py devices DATA/sst2 sst2-int8.edgeuq
 python bench/int8.py profile DATA/sst2 sst2-per-token.edgeuq sst2-int8.edgeuq
 
 Novelty is fitted on train rows. The novel rows are `clinc150_oos` for texts, and test photos that
@@ -21,6 +22,7 @@ from PIL import Image, ImageFilter
 
 import edgeuq
 from edgeuq.bundle import open_snapshot
+from edgeuq.calibration import calibrate
 from edgeuq.fit import fit_novelty
 from edgeuq.runtime.devices.onnx_runner import Tuning
 from edgeuq.runtime.devices.session import Session
@@ -56,6 +58,36 @@ def quality(data: Path, bundle: Path) -> dict[str, float]:
     }
 
 
+def devices(data: Path, bundle: Path) -> dict[str, float]:
+    """A limit of 0.05 is calibrated on each device, and the test rows are decided on both."""
+    names, (rows, labels), figures = ("cpu", "openvino"), read_split(data, "test"), {}
+    for calibrated_on in names:
+        with tempfile.TemporaryDirectory() as folder:
+            copy, known = Path(folder, "copy.edgeuq"), read_split(data, "validation")
+            calibrate(known, bundle, output=copy, max_error=0.05, device=calibrated_on)
+            both = [edgeuq.load(copy, device=name).score(rows) for name in names]
+        truth = np.array(both[0].labels)[list(map(int, labels))]
+        for name, scores in zip(names, both, strict=True):
+            title = f"calibrated on {calibrated_on}, scored on {name}"
+            figures[f"{title}: accepted"] = 1 - scores.defer.mean()
+            figures[f"{title}: wrong"] = (scores.prediction != truth)[~scores.defer].mean()
+    first, second = both
+    differ = first.defer != second.defer
+    threshold = first.uncertainty[~first.defer].max()
+    gaps = np.abs(first.probabilities - second.probabilities).max(axis=1)
+    return figures | {
+        "rows with another `defer`": differ.sum(),
+        "their farthest from the threshold": np.abs(first.uncertainty - threshold)[differ].max(
+            initial=0
+        ),
+        "accepted rows with another label": (first.prediction != second.prediction)[
+            ~first.defer | ~second.defer
+        ].sum(),
+        "mean difference in probability": gaps.mean(),
+        "largest": gaps.max(),
+    }
+
+
 def profile(data: Path, bundle: Path) -> dict[str, float]:
     """The encoder's microseconds a row, by operator. Profiling itself adds a little to each."""
     engine = open_engine(open_snapshot(bundle), LoadOptions("cpu"))
@@ -77,7 +109,7 @@ def profile(data: Path, bundle: Path) -> dict[str, float]:
 
 
 def main() -> None:
-    steps = {"quality": quality, "profile": profile}
+    steps = {"quality": quality, "devices": devices, "profile": profile}
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("step", choices=steps)
     parser.add_argument("data", type=Path, help="holds train, validation and test")

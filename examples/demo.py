@@ -9,49 +9,35 @@ from pathlib import Path
 LIMITS = "--max-error 0.02 --max-novelty 0.99"
 
 
-def run_in_shell(command):
-    """Gives what the command prints. Its progress and its warnings go straight to the terminal."""
+def step(command):
+    """Its progress goes to a terminal, and no further."""
+    print(f"$ {command}", flush=True)
     if command.startswith("cd "):
         os.chdir(command.removeprefix("cd "))
-        return ""
-    done = subprocess.run(command, shell=True, stdout=subprocess.PIPE, text=True)
+        return
+    messages = None if sys.stderr.isatty() else subprocess.PIPE
+    done = subprocess.run(command, shell=True, stderr=messages, text=True)
     if done.returncode:
-        sys.exit(done.returncode)
-    return done.stdout
+        sys.exit(done.stderr or done.returncode)
 
 
 def tell():
-    log = []
-
-    def step(command, shown=False):
-        print(f"$ {command}", flush=True)
-        output = run_in_shell(command)
-        log.append(f"$ {command}\n{output}")
-        print(output if shown else "", end="", flush=True)
-
-    print("1. Train a model that sends support tickets to a team, and export it.")
-    step("python examples/tickets.py", shown=True)
+    print("1. Train a model that sends support tickets to a team.")
+    step("python examples/tickets.py")
     step("cd demo/tickets")
-    step("edgeuq export model.pt")
 
-    print("\n2. It answers every ticket, and is sure even of one that is not meant for it.")
-    step("edgeuq score --method mc --k 20 new.csv --format table", shown=True)
+    print("\n2. Build a bundle that allows 2% of errors, and no strange tickets.")
+    rows = "--train train.csv --labelled validation.csv"
+    step(f"edgeuq build model.pt {rows} {LIMITS}")
 
-    print("\n3. Learn what familiar tickets are like, and how often the model is right.")
-    step("edgeuq fit novelty train.csv --holdout validation.csv")
-    step("edgeuq calibrate validation.csv")
+    print("\n3. It carries those limits, and defers the rest to a person.")
+    step("edgeuq score new.csv --format table")
 
-    print("\n4. Allow 2% of errors and no strange tickets. The rest is deferred to a person.")
-    step(f"edgeuq score new.csv {LIMITS} --format table", shown=True)
+    print("\n4. Check that on tickets which nothing has seen yet.")
+    step("edgeuq score test.csv --keep label -o decisions.csv")
 
-    print("\n5. Check that on tickets which nothing has seen yet, and draw a report.")
-    step(f"edgeuq score test.csv {LIMITS} --keep label -o decisions.csv")
-    step("edgeuq bench test.csv --max-error 0.02 -o results.json")
-    step("edgeuq report results.json -o report.html")
-
-    Path("log.txt").write_text("".join(log), encoding="utf-8")
-    print(f"\n{outcome(Path('decisions.csv'))}")
-    print("Open demo/tickets/report.html. The commands' whole output is beside it, in log.txt.")
+    print(outcome(Path("decisions.csv")))
+    print("Open demo/tickets/model.html for the report.")
 
 
 def outcome(decisions):
@@ -72,5 +58,5 @@ def outcome(decisions):
 if __name__ == "__main__":
     os.chdir(Path(__file__).resolve().parent.parent)
     os.environ["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
-    os.environ.pop("EDGEUQ_BUNDLE", None)  # or the demo would calibrate that bundle
+    os.environ.pop("EDGEUQ_BUNDLE", None)  # or the demo would score with that bundle
     tell()

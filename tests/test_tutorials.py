@@ -4,6 +4,7 @@ import re
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 
 from tests.manual import ROOT, blocks
@@ -64,7 +65,7 @@ def test_the_demo(terminal, capfd):
     assert re.search(r"yes +uncertain", printed)
     assert figure("alone is wrong on #%", printed) > 5
     assert figure("accepts #%", printed) > 70 and figure("and #% of those", printed) <= 2
-    assert "<svg" in (terminal.folder / "demo/tickets/report.html").read_text()
+    assert "<svg" in (terminal.folder / "demo/tickets/model.html").read_text()
 
 
 def test_the_readme(terminal):
@@ -73,7 +74,9 @@ def test_the_readme(terminal):
 
 def test_the_text_tutorial(terminal):
     printed = follow("docs/tutorials/text.md", terminal)
-    assert figure("accepted, and #% of those", printed) <= 2
+    assert 480 < figure("The novelty rose: since about row #,", printed) < 540
+    assert figure("90% interval #% to", printed) > 5
+    assert "The promise is broken." in (terminal.folder / "demo/tickets/month.html").read_text()
 
 
 def test_the_camera_tutorial(terminal):
@@ -84,6 +87,7 @@ def test_the_camera_tutorial(terminal):
 
 def test_the_sensor_tutorial(terminal):
     printed = follow("docs/tutorials/sensor.md", terminal)
-    assert figure("The model alone misses #%", printed) > 10
-    assert figure("With the limit, #%", printed) < 8  # 5%, and the noise of 200 faults
-    assert 1180 < figure("The novelty rose: since about row #,", printed) < 1220
+    table = np.genfromtxt("monday.csv", str, delimiter=",", skip_header=1)
+    began = float(table[table[:, -1] == "fault"][0, 0])
+    assert began < figure("A fault was raised at # s", printed) < began + 8
+    assert 68 < figure("The novelty rose: since about row #,", printed) < 80

@@ -2,7 +2,7 @@
 
 python bench/study/run.py DATA
 
-Run it again to go on from where it stopped. docs/study.md describes it.
+Run it again to go on from where it stopped. docs/dev/study.md describes it.
 """
 
 import argparse

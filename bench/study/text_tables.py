@@ -10,7 +10,7 @@ _HOLDOUTS = (10, 20, 30, 40)
 def tables(pairs: dict[str, dict]) -> str:
     parts = [
         "# Text results",
-        "Written by `bench/study/run.py`; [the study](../../../docs/study.md) gives the method. "
+        "Written by `bench/study/run.py`; [the study](../../../docs/dev/study.md) has the method. "
         "Brackets hold 95% intervals. A pair is *better* or *worse* where its paired interval "
         "leaves out 0.",
         *_summaries(pairs),

@@ -1,4 +1,4 @@
-"""What a bench measured, and its file. These classes are the format that docs/bench.md gives.
+"""What a bench measured, and its file. docs/dev/results-format.md describes these classes.
 
 Metrics, measures and curves are keyed by name, so a new method or task needs no new field.
 """

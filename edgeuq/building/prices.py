@@ -12,6 +12,7 @@ import numpy as np
 from edgeuq.arrays import Array
 from edgeuq.runtime.thresholds import miss_limits_by_index
 from edgeuq.tasks import per_task
+from edgeuq.uncertainty.evidence import rate_to_pass
 from edgeuq.uncertainty.options import ScoreOptions
 from edgeuq.uncertainty.scores import Scores
 
@@ -22,6 +23,7 @@ _USUAL_NOISE = 0.1  # of the predictions' spread, where no training row shows th
 class Yardstick(NamedTuple):
     original: Scores  # raw
     options: ScoreOptions
+    labelled_rows: int  # which will test the limits, and so say how far under them a rate must lie
     noise: Array | None = None  # for each target, the original's RMSE on its training rows
 
 
@@ -43,16 +45,20 @@ def _of_labels(scores: Scores, is_given: Array, wrong: Array, yardstick: Yardsti
     if options.coverage and not (options.max_error or options.max_miss):
         held = truth.ravel()[np.argsort(-own, axis=None)].cumsum()
         return math.log((held.searchsorted(options.coverage * held[-1]) + 1) / len(own))
-    kept = np.ones(len(own), bool)
+    kept, each_is = np.ones(len(own), bool), yardstick.labelled_rows / len(own)
     for label, limit in miss_limits_by_index(options, scores.labels).items():
         rows = np.flatnonzero(~is_given[:, label])
         rows = rows[own[rows, label].argsort()]
-        kept[rows[truth[rows, label].cumsum() > limit * truth[:, label].sum()]] = False
+        count = truth[:, label].sum()
+        kept[rows[truth[rows, label].cumsum() > count * rate_to_pass(limit, each_is * count)]] = (
+            False
+        )
     if options.max_error is None and options.max_miss:
         return float(1 - kept.mean())
     errors = wrong[kept][scores.uncertainty[kept].argsort()].cumsum()
     counts = np.arange(1, len(errors) + 1)
-    accepted = counts[errors <= (options.max_error or _USUAL_ERROR) * counts].max(initial=0)
+    allowed = counts * rate_to_pass(options.max_error or _USUAL_ERROR, each_is * counts)
+    accepted = counts[errors <= allowed].max(initial=0)
     # Where neither would accept a row, the one that errs less is better.
     return float(1 - accepted / len(own) + (wrong.mean() if not accepted else 0))
 

@@ -68,7 +68,10 @@ class Search:
             recipe = Recipe(head=method)
         original = Candidate(recipe, method, self.workshop.bundle(recipe))
         self._yardstick = Yardstick(
-            self._scores(original, self._rows), self.options, self._noise(original)
+            self._scores(original, self._rows),
+            self.options,
+            len(self.workshop.unlabelled),
+            self._noise(original),
         )
         self._add(recipe, original.bundle, first=method)
         return self.candidates[0]

@@ -33,7 +33,7 @@ class LimitTests:
     groups: GivenGroups
     reading: ReadOptions
     notes: list[str] = field(default_factory=list)  # the warnings of the last calibration
-    _calibrated_in_place: set[Recipe] = field(default_factory=set)
+    _copies: dict[Recipe, Bundle] = field(default_factory=dict)
     _fits: dict[tuple[Recipe, str], CalibratedMethod] = field(default_factory=dict)
 
     def check_original(self, original: Candidate) -> None:
@@ -100,25 +100,24 @@ class LimitTests:
         return asked | _way_of(candidate)
 
     def _calibrated(self, candidate: Candidate) -> Bundle:
-        """In place, with all its methods and no policy."""
-        if candidate.recipe in self._calibrated_in_place:
-            return open_bundle(candidate.bundle.folder)
-        self._calibrated_in_place.add(candidate.recipe)
-        asked, notes = {n: self.asked[n] for n in _SAMPLING if n in self.asked}, self.notes
-        bundle = self._calibrate(candidate, candidate.bundle, asked, None, RISK)
-        self.notes = notes
-        return bundle
+        """A copy, with all its methods and no policy."""
+        if candidate.recipe not in self._copies:
+            asked, notes = {n: self.asked[n] for n in _SAMPLING if n in self.asked}, self.notes
+            name = f"calibrated-{len(self._copies)}"
+            copy = self._calibrate(candidate, candidate.bundle, asked, name, RISK)
+            self._copies[candidate.recipe], self.notes = copy, notes
+        return self._copies[candidate.recipe]
 
     def _calibrate(
         self,
         candidate: Candidate,
         bundle: Bundle,
         asked: Mapping[str, Any],
-        name: str | None,
+        name: str,
         risk: float,
     ) -> Bundle:
         workshop = self.search.workshop
-        output = None if name is None else workshop.folder / name
+        output = workshop.folder / name
         request = make_request(
             bundle.manifest, {**asked, **_way_of(candidate), "reading": self.reading}
         )
@@ -130,7 +129,7 @@ class LimitTests:
                 replace(request, methods=()), self.labelled, opened, *given, show, risk
             )
         self._fits |= {(candidate.recipe, fit.method): fit for fit in fits}
-        return open_bundle(output or bundle.folder)
+        return open_bundle(output)
 
 
 def _way_of(candidate: Candidate) -> dict[str, Any]:

@@ -155,7 +155,7 @@ class Workshop:
     def with_novelty(self, recipe: Recipe) -> Bundle:
         """In a copy."""
         show = partial(self.step, f"{recipe.name}, novelty")
-        with holding_warnings():  # of calibrations that lapse, and that are about to be made anew
+        with holding_warnings():  # that it has no held-out rows, which the calibration gives it
             self._fit(fit_novelty, self.bundle(recipe).folder, self.folder / "chosen", show)
         return open_bundle(self.folder / "chosen")
 

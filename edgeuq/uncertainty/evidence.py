@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from decimal import ROUND_CEILING, Context
+from statistics import NormalDist
 from typing import NamedTuple
 
 import numpy as np
@@ -118,6 +119,12 @@ def among(groups: Groups, rows: Array | slice) -> Groups:
 def rows_for_rate(limit: float, risk: float = RISK) -> int:
     """How many rows, or groups of one size, show that limit if it happens in none of them."""
     return math.ceil(math.log(risk) / math.log1p(-limit))
+
+
+def rate_to_pass(limit: float, rows: Array | float) -> Array:
+    """About the highest rate in so many rows that shows that limit."""
+    margin = NormalDist().inv_cdf(CONFIDENCE) * np.sqrt(limit * (1 - limit) / np.maximum(rows, 1))
+    return np.asarray(limit - margin)
 
 
 def least_rate(rows: int, risk: float = RISK) -> float | None:

@@ -3,20 +3,24 @@
 import io
 import json
 import warnings
+from types import SimpleNamespace
 
 import joblib
 import numpy as np
 import pandas as pd
 import pytest
 import torch
+from scipy.stats import binom
 from sklearn.ensemble import HistGradientBoostingClassifier
 from torch import nn
 
 import edgeuq
 from edgeuq import OptionError
 from edgeuq.building import search, workshop
+from edgeuq.building.prices import PRICES, Yardstick
 from edgeuq.bundle import open_bundle
 from edgeuq.pack import pack
+from edgeuq.uncertainty.options import ScoreOptions
 from tests.blobs import blobs
 from tests.hurrying import hurry
 from tests.models import trained_mlp
@@ -228,3 +232,22 @@ def test_training_rows_with_a_gap_in_their_labels_still_give_novelty(tmp_path):
     options = {"train": tmp_path / "train.csv", "max_novelty": 0.99, "method": "plain"}
     result = build(trained_mlp(), tmp_path / "m.edgeuq", **options)
     assert edgeuq.load(result.path).score(rows[:1] + 100).defer_reason == ["novel"]
+
+
+def test_a_variants_price_allows_for_the_margin_that_few_labels_need():
+    """It errs on 4.5% of rows: within a limit of 5%, but not as 900 labels must show it."""
+    sure, options = np.tile([1.0, 0], (1000, 1)), ScoreOptions(max_error=0.05)
+    variant = SimpleNamespace(
+        labels=("a", "b"),
+        probabilities=sure,
+        prediction=np.repeat(["a", "b"], [955, 45]),
+        uncertainty=np.arange(1000),
+    )
+    original = SimpleNamespace(probabilities=sure)
+    many, few = (
+        PRICES["classification"](variant, Yardstick(original, options, n)) for n in (90_000, 900)
+    )
+    passes = [
+        n for n in range(956, 1000) if binom.cdf(0.9 * (n - 955), round(0.9 * n), 0.05) <= 0.1
+    ]
+    assert many == 0 and few == pytest.approx(1 - max(passes) / 1000, abs=0.0015)

@@ -2,7 +2,7 @@
 
 Run it once a release, with that release installed, on the bundles of its own format:
 
-python tests/released/make_companions.py format-N COMMIT
+python tests/released/make_companions.py format-N RELEASE
 """
 
 import contextlib
@@ -60,8 +60,8 @@ def states(folder):
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
-    bundles, commit = sys.argv[1:]
-    (target := HERE / f"companions-{commit}").mkdir()
+    bundles, release = sys.argv[1:]
+    (target := HERE / f"companions-{release}").mkdir()
     (target / ".gitattributes").write_text("* -text\n")
     with contextlib.chdir(HERE / bundles):
         cases = [case | {"in": bundles} for make in (encoded_rows, states) for case in make(target)]

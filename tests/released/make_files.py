@@ -5,24 +5,28 @@ python -m tests.released.make_files tests/released/format-N
 
 import contextlib
 import json
+import shutil
 import sys
 import tempfile
 import warnings
 from pathlib import Path
 
 import numpy as np
+import pandas
 import pytest
 import soundfile
 import torch
+from lightgbm import LGBMClassifier
 from PIL import Image
 from torch import nn
 
 import edgeuq
+from edgeuq import scoring
 from edgeuq.bench import bench
 from edgeuq.calibration import calibrate
 from edgeuq.export import export
 from edgeuq.fit import fit_exits, fit_head, fit_novelty
-from edgeuq.monitor import Monitor
+from edgeuq.monitor import Monitor, sample
 from edgeuq.pack import pack
 from tests.audio.sounds import Listener, noisy_tones
 from tests.blobs import blobs, leaning_texts, sentences
@@ -32,6 +36,7 @@ from tests.export.by_hand import save_graph
 from tests.hurrying import hurry, hurry_exits
 from tests.models import mlp, save_trained_bert
 from tests.multi_label.test_commands import LABELS, save_onnx
+from tests.recordings.pump import pump_bundle, recording
 from tests.released.cases import watched_results
 
 EXIT_EARLY = {"early_exit": True}
@@ -174,12 +179,98 @@ def audio_cases(scratch):
     yield case(name, ["clip.wav"], {"method": "mc"})
 
 
+def table_cases(scratch):
+    """Trees on categories and gaps, with a policy, and all that a deployment leaves behind."""
+    rng = np.random.default_rng(0)
+    rows = pandas.DataFrame(
+        {"load": rng.normal(size=1500).round(3), "kind": rng.choice(["fan", "pump"], 1500)}
+    )
+    truth = np.where(
+        rows["load"] + (rows["kind"] == "fan") + rng.logistic(size=1500) / 3 > 1, "fails", "sound"
+    )
+    rows = rows.astype({"kind": "category"}).assign(load=rows["load"].where(rows.index % 20 > 0))
+    model = LGBMClassifier(n_estimators=8, num_leaves=4, verbose=-1).fit(rows[:500], truth[:500])
+    known, limits = (rows[500:1100], truth[500:1100]), {"max_error": 0.1, "max_novelty": 0.98}
+    name = "table.edgeuq"
+    edgeuq.build(
+        model,
+        scratch / name,
+        train=rows[:500],
+        labelled=known,
+        groups=np.arange(600) // 2,
+        **limits,
+    )
+    shutil.copytree(scratch / name, name)
+    records = [
+        {"load": load, "kind": kind} for load in (-1, 0.9, None, 40) for kind in ("pump", "mill")
+    ]
+    yield case(name, records, {})
+
+    rows[1100:].to_csv(scratch / "rows.csv", index=False)
+    reading, log, sheet = (
+        edgeuq.ReadOptions(keep=("load", "kind")),
+        "table-log.jsonl",
+        "table-sheet.csv",
+    )
+    scoring.score(
+        scratch / "rows.csv", name, output=scratch / "results.csv", log=log, reading=reading
+    )
+    sample(log, sheet, n=150, seed=0)
+    drawn = pandas.read_csv(sheet)
+    drawn.assign(label=[truth[1099 + int(each.split("-")[1])] for each in drawn["id"]]).to_csv(
+        sheet, index=False
+    )
+    monitor = Monitor(name, state="table-state.json", output="table-summary.json")
+    list(monitor.follow(log))
+    monitor.measure(log, sheet)
+    monitor.save()
+    calibrate(known, name, output=scratch / "looser.edgeuq", max_error=0.15)
+    bench(
+        (rows[1100:], truth[1100:]), [name, scratch / "looser.edgeuq"], output="table-results.json"
+    )
+
+
+def target_cases(scratch):
+    rows, members = blobs(400, 1)[0], [mlp(outputs=2, width=width).eval() for width in (8, 6)]
+    export(members, name := "targets.edgeuq", output_kind="value", labels=["heat", "wear"])
+    scores = edgeuq.load(name).score(rows, method="ensemble")
+    truth = scores.prediction + scores.std * np.random.default_rng(0).normal(size=(400, 2))
+    calibrate((rows, truth), name, method="ensemble")
+    wide = edgeuq.load(name).score(rows, method="ensemble", coverage=0.9)
+    widest = {"heat": round(float(np.median((wide.upper - wide.lower)[:, 0])), 2)}
+    calibrate((rows, truth), name, method="ensemble", coverage=0.9, max_width=widest)
+    yield case(name, blobs(8, 2)[0].tolist(), {})
+
+
+def recording_cases(scratch):
+    shutil.copytree(pump_bundle(scratch), name := "pump.edgeuq")
+    (folder := scratch / "recordings").mkdir()
+    for seed in range(12):
+        recording(seed).to_csv(folder / f"{seed}.csv", index=False)
+    calibrate(folder, name, reading=edgeuq.ReadOptions(hop=3), max_miss={"fault": 0.25})
+    bench(folder, name, output="pump-results.json")
+    recording(20).to_csv("pump.csv", index=False)
+    scoring.score("pump.csv", name, output="pump-events.jsonl", events=True)
+    yield case(
+        name, recording(21)[["flow", "heat"]][196:212].to_numpy().reshape(2, 8, 2).tolist(), {}
+    )
+
+
+def shrunk_cases(scratch):
+    torch.manual_seed(0)
+    layers = [nn.Linear(4, 64), nn.ReLU(), nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 3)]
+    np.save(example := scratch / "example.npy", blobs(200, 1)[0])
+    export(nn.Sequential(*layers), name := "shrunk.edgeuq", example=example, shrink=2)
+    yield case(name, blobs(4, 2)[0].tolist(), {})
+
+
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
     hurry(patch := pytest.MonkeyPatch())
     hurry_exits(patch)
     (target := Path(sys.argv[1])).mkdir()
     kinds = (detector_cases, multi_label_cases, image_cases, audio_cases, number_cases, text_cases)
+    kinds += (table_cases, target_cases, recording_cases, shrunk_cases)
     with contextlib.chdir(target), tempfile.TemporaryDirectory() as scratch:
         lines = (json.dumps(each) for cases in kinds for each in cases(Path(scratch)))
         Path("expected.jsonl").write_text("\n".join(lines) + "\n")

@@ -4,6 +4,7 @@ python -m tests.released.surface >> tests/released/api.txt
 """
 
 import dataclasses
+import functools
 import importlib
 import inspect
 import re
@@ -21,8 +22,14 @@ PAGES = Path(__file__).parents[2].glob("docs/*.md")
 WORDS_OF_THE_MANUAL = {word for page in PAGES for word in re.findall(r"\w+", page.read_text())}
 
 
+@functools.cache
 def pinned():
     return Path(__file__).with_name("api.txt").read_text().splitlines()
+
+
+def _is_shown(kind, field):
+    """By this manual, or by an earlier one."""
+    return field in WORDS_OF_THE_MANUAL or f"{kind}.{field}" in pinned()
 
 
 def current():
@@ -56,7 +63,7 @@ def _class(kind, seen):
     if dataclasses.is_dataclass(kind):
         for field, hint in typing.get_type_hints(kind).items():
             if not field.startswith("_"):
-                yield from [f"{name}.{field}"] if field in WORDS_OF_THE_MANUAL else []
+                yield from [f"{name}.{field}"] if _is_shown(name, field) else []
                 yield from _classes_in(hint, seen)
     else:
         yield from (f"{name}.{field}" for field in inspect.get_annotations(kind))
