@@ -19,7 +19,8 @@ from edgeuq.arrays import Array
 from edgeuq.bundle import open_bundle
 from edgeuq.limits import FALSE_ALARM_EVERY
 from edgeuq.monitor.watch import Sensitivity, Watch
-from edgeuq.runtime.plan import ResultRules, make_rules
+from edgeuq.runtime.plan import make_rules
+from edgeuq.runtime.rules import ResultRules
 from edgeuq.uncertainty.options import ScoreOptions
 
 FIELDS = ("novelty", "least_confidence", "prediction")

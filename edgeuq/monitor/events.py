@@ -12,7 +12,7 @@ from edgeuq.arrays import Array
 from edgeuq.monitor.cusum import highest_rates
 from edgeuq.monitor.state import Condition
 from edgeuq.monitor.tasks import WATCHES, Fields, missed, uncovered, wrong
-from edgeuq.runtime.plan import ResultRules
+from edgeuq.runtime.rules import ResultRules
 from edgeuq.uncertainty.calibration import Calibration
 from edgeuq.uncertainty.conformal import conformal_rank
 from edgeuq.uncertainty.evidence import CONFIDENCE

@@ -22,7 +22,7 @@ from edgeuq.monitor.state import (
 )
 from edgeuq.monitor.tasks import Fields
 from edgeuq.runtime import fitted_parts
-from edgeuq.runtime.plan import ResultRules
+from edgeuq.runtime.rules import ResultRules
 from edgeuq.spelling import option
 from edgeuq.tables.table import show
 

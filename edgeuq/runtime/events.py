@@ -7,7 +7,7 @@ import numpy as np
 
 from edgeuq.errors import OptionError
 from edgeuq.runtime.fitted_parts import read_smoothing
-from edgeuq.runtime.plan import ResultRules
+from edgeuq.runtime.rules import ResultRules
 from edgeuq.runtime.stream import Scored
 from edgeuq.spelling import option
 from edgeuq.tables import Rows

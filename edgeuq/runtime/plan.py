@@ -1,113 +1,33 @@
 """One way of scoring: options that are checked against the bundle once, for any number of rows."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 import numpy as np
 
-from edgeuq.arrays import Array, is_finite
 from edgeuq.backports import cached_property
 from edgeuq.bundle import Bundle, Head
 from edgeuq.errors import BadRowsError, OptionError, warn
-from edgeuq.modalities.tabular.preprocessor import NumberPreprocessor
 from edgeuq.modalities.tabular.reader import NumberReader
 from edgeuq.modalities.tabular.shapes import unseen_categories
 from edgeuq.runtime import fitted_parts
 from edgeuq.runtime.encoded import EncodedRows, OnRows, draw
 from edgeuq.runtime.engine import Engine, Method
 from edgeuq.runtime.fitted_parts import refuse_deep_measure
+from edgeuq.runtime.one_row import OneRow, shortest_way
+from edgeuq.runtime.rules import ResultRules
 from edgeuq.runtime.thresholds import make_deferral, refuse_training_rows, with_widths
 from edgeuq.spelling import option
 from edgeuq.tasks import OUTPUT_KINDS
 from edgeuq.uncertainty.calibration import Calibration
-from edgeuq.uncertainty.conformal import Cover
-from edgeuq.uncertainty.exits import DISSENT, EXIT, ExitScales
-from edgeuq.uncertainty.limits import Deferral
-from edgeuq.uncertainty.novelty import EVEN_MIX, Novelty
+from edgeuq.uncertainty.exits import DISSENT, EXIT
+from edgeuq.uncertainty.novelty import EVEN_MIX
 from edgeuq.uncertainty.options import ScoreOptions
 from edgeuq.uncertainty.samplers import SAMPLERS, Sampling
-from edgeuq.uncertainty.scores import ResultShape, Scores
-from edgeuq.uncertainty.summary import Draws, Summary
+from edgeuq.uncertainty.scores import Scores
+from edgeuq.uncertainty.summary import Draws
 
 _SAMPLE_VALUES = 2**21  # held at once, however large K and the number of classes are
-
-
-@dataclass(frozen=True, kw_only=True, eq=False)
-class ResultRules:
-    """How draws become results. It needs no session, so a monitor can go by it."""
-
-    bundle: Bundle
-    options: ScoreOptions
-    sampling: Sampling  # with the method's stored name, and whether rows may leave early
-    head: Head
-    kind: type[Summary]
-    kind_of_one_row: type[Summary]
-    labels: Array
-    calibrated: bool
-    calibrator: Array | None
-    raw_information: bool
-    keeps_prediction: bool
-    exit_scales: ExitScales | None
-    novelty: Novelty | None
-    novelty_file: str  # of that fit, as a calibration names it
-    novelty_share: float  # of `hybrid`
-    views: tuple[str, ...]
-    measures: tuple[str, ...]  # the default comes first
-    measure: str | None  # the one that fills `uncertainty`
-    cover: Cover | None
-    deferral: Deferral | None
-    stamp: Mapping[str, str]  # `version` and `policy`
-
-    @property
-    def origin(self) -> Mapping[str, str]:
-        """What results carry of the stamp. Those of a log carry it all."""
-        return self.stamp if self.bundle.manifest.policy else {}
-
-    def summarise(
-        self, draws: Draws, errors: Mapping[int, str] | None = None, positions: Array | None = None
-    ) -> Scores:
-        deferral = self.deferral
-        if self.exit_scales:
-            draws = self.exit_scales.apply(draws)
-        summary = (self.kind_of_one_row if len(draws.samples) == 1 else self.kind)(
-            draws,
-            self.head.output,
-            self.labels,
-            self.calibrator,
-            self.raw_information,
-            self.keeps_prediction,
-        )
-        added = {}
-        if self.novelty:
-            added = self.novelty.fields(
-                self.sampling.method, summary, self.measures, self.novelty_share
-            )
-        if self.cover:
-            added |= summary.covering(self.cover)
-        if deferral:
-            uncertainty = None
-            if (name := self.measure) and deferral.uncertain_above is not None:
-                uncertainty = added[name] if name in added else getattr(summary, name)
-            added |= deferral.fields(summary, added.get("novelty"), uncertainty)
-        if self.sampling.early_exit:
-            added[EXIT] = draws.views[EXIT]
-        return Scores(summary, added, self.shape, errors, positions)
-
-    @cached_property
-    def shape(self) -> ResultShape:
-        top = self.options.top_classes
-        return ResultShape(self.measures, self.measure, self.calibrated, top, self.origin)
-
-    def no_scores(self) -> Scores:
-        """The fields of a result, with no rows."""
-        return self.summarise(self.no_draws())
-
-    def no_draws(self) -> Draws:
-        samples = np.zeros((0, 1, self.head.output.width), np.float32)
-        widths = self.novelty.reads if self.novelty else {}
-        views = {name: np.zeros((0, width)) for name, width in widths.items()}
-        return Draws(samples, samples[:, 0], views | {EXIT: np.zeros(0, int), DISSENT: np.zeros(0)})
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -119,30 +39,14 @@ class ScorePlan(ResultRules):
     table: NumberReader | None  # whose rows must go through `Modality.rows` before they come here
 
     def score(self, inputs: Any, on_progress: OnRows = None) -> Scores:
-        if self._one_row and type(inputs) is np.ndarray and (drawn := self._one_row(inputs)):
-            return self.summarise(drawn)
-        return self.summarise(self.draw(inputs, on_progress))
+        scores = self.one_row(inputs) if self.one_row and type(inputs) is np.ndarray else None
+        return self.summarise(self.draw(inputs, on_progress)) if scores is None else scores
 
     @cached_property
-    def _one_row(self) -> Callable[[Array], Draws | None] | None:
-        """The shortest way, for a small model's row that already is its input."""
-        prepare, whole = self.engine.prepare, self.method.whole
-        if whole is None or self.views or self.table or not isinstance(prepare, NumberPreprocessor):
-            return None
-        if prepare.unscaled_form is None:
-            return None
-        name, (dtype, shape) = self.bundle.manifest.inputs[0].name, prepare.unscaled_form
-        form, is_sampled = (dtype, (1, *shape)), self.method.draws > 1
-
-        def drawn(row: Array) -> Draws | None:
-            if (row.dtype, row.shape) != form or not is_finite(row):
-                return None
-            outputs = whole({name: row})
-            if not is_finite(outputs):
-                return None  # the usual way words the error
-            return Draws(outputs[:, 1:] if is_sampled else outputs, outputs[:, 0], {})
-
-        return drawn
+    def one_row(self) -> OneRow | None:
+        # A copy, since a reference cycle would keep the engine's sessions open.
+        rules = ResultRules(**{each.name: getattr(self, each.name) for each in fields(ResultRules)})
+        return shortest_way(rules, self.engine, self.method)
 
     def draw(self, inputs: Any, on_progress: OnRows = None) -> Draws:
         if self.table is None or isinstance(inputs, EncodedRows):

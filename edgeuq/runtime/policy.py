@@ -10,7 +10,8 @@ from edgeuq.bundle import Bundle, Manifest, Policy
 from edgeuq.errors import OptionError, holding_warnings
 from edgeuq.runtime import fitted_parts
 from edgeuq.runtime.engine import Engine
-from edgeuq.runtime.plan import ResultRules, ScorePlan, make_plan, make_rules
+from edgeuq.runtime.plan import ScorePlan, make_plan, make_rules
+from edgeuq.runtime.rules import ResultRules
 from edgeuq.spelling import option
 from edgeuq.uncertainty.calibration import CalibrationOptions
 from edgeuq.uncertainty.options import ScoreOptions

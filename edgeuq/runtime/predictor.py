@@ -215,7 +215,8 @@ class Predictor:
             scores = self._score_skipping(plan, inputs, sample_rate)
         else:
             raise OptionError(f'on_error must be "stop" or "skip", not {on_error!r}.')
-        if scores.truncated and not isinstance(inputs, EncodedRows):
+        may_be_cut = plan.one_row is None  # which is for numbers, and spares them a summary
+        if may_be_cut and scores.truncated and not isinstance(inputs, EncodedRows):
             warn_of_truncation(plan.engine, scores.truncated, len(scores))
         return scores
 

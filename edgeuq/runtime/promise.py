@@ -3,7 +3,7 @@
 import numpy as np
 
 from edgeuq.runtime import fitted_parts
-from edgeuq.runtime.plan import ResultRules
+from edgeuq.runtime.rules import ResultRules
 from edgeuq.uncertainty.evidence import CONFIDENCE, as_percent
 
 

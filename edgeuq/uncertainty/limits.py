@@ -70,12 +70,6 @@ class Deferral:
     def fields(
         self, summary: Summary, novelty: Array | None, uncertainty: Array | None
     ) -> dict[str, Array]:
-        is_simple = self._is_by_uncertainty_alone and not (
-            summary.draws.unseen or summary.draws.cut
-        )
-        if is_simple and uncertainty is not None and len(uncertainty) == 1:  # in the fewest calls
-            defer, reasons = self._for_one_row[uncertainty.item() > self.uncertain_above]
-            return {"defer": defer.copy(), "defer_reason": reasons.copy()}
         failed = []
         if novelty is not None and self.novel_above is not None:
             failed.append(novelty > self.novel_above)
@@ -96,13 +90,9 @@ class Deferral:
             defer[list(cut)], reasons[list(cut)] = True, CUT
         return {"defer": defer, "defer_reason": reasons}
 
-    @cached_property
-    def _is_by_uncertainty_alone(self) -> bool:
+    @property
+    def is_by_uncertainty_alone(self) -> bool:
         return self.reasons == (REASONS.index(UNCERTAIN),)
-
-    @cached_property
-    def _for_one_row(self) -> list[tuple[Array, Array]]:
-        return [(np.array([bool(bit)]), self._reason_by_bits[[bit]]) for bit in (0, 1)]
 
     @cached_property
     def _floors(self) -> tuple[Array, Array]:

@@ -1,6 +1,7 @@
 """A policy is stored once, and every way of scoring starts from it."""
 
 import json
+import pickle
 import shutil
 from urllib.parse import parse_qsl
 
@@ -165,3 +166,22 @@ def test_options_that_its_method_ignores_leave_a_policys_sets_as_they_are(
     before = edgeuq.load(own).score(ROWS).set
     calibrate(blobs(900, 2), own, **other)
     np.testing.assert_array_equal(edgeuq.load(own).score(ROWS).set, before)
+
+
+@pytest.mark.parametrize("calibrator", ["auto", "temperature", "bias"])
+def test_a_row_alone_gets_all_that_it_gets_in_a_batch(mlp_bundle, copy_of, calibrator):
+    calibrate(blobs(900, 2), own := copy_of(mlp_bundle), calibrator=calibrator, max_error=0.3)
+    model, rows = edgeuq.load(own), ROWS[:60].astype(np.float32)
+    together = model.score(rows).fields()
+    assert 0 < together["defer"].sum() < len(rows)
+    for keep in (lambda scores: scores, lambda scores: pickle.loads(pickle.dumps(scores))):
+        alone = [keep(model.score(row[None])) for row in rows]
+        assert [each.prediction[0] for each in alone] == together["prediction"].tolist()
+        for name, expected in together.items():
+            found = np.concatenate([each.fields()[name] for each in alone])
+            is_number = expected.dtype.kind == "f"
+            assert (
+                found == pytest.approx(expected, abs=1e-4)
+                if is_number
+                else (found == expected).all()
+            )

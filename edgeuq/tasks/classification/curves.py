@@ -48,8 +48,9 @@ def apply_curve(logits: Array, curve: Array) -> Array:
     return calibrated
 
 
-def apply_curve_to_few(logits: list[float], curve: Array) -> list[float]:
-    starts, slopes = curve.tolist()
+def apply_curve_to_few(
+    logits: list[float], starts: list[float], slopes: list[float]
+) -> list[float]:
     top = max(logits)
     calibrated = [(each - top) * slopes[0] for each in logits]
     for piece in range(1, len(starts)):

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from math import exp
-from typing import cast
+from typing import Any, cast
 
 import numpy as np
 
@@ -58,7 +58,7 @@ class Logits(Summary):
     @classmethod
     def for_one_row(cls, output: Output, sampled: bool) -> type[Summary]:
         is_plain = cls is Logits and not sampled and output.width <= _FEW_NUMBERS
-        return _FewLogits if is_plain else cls
+        return FewLogits if is_plain else cls
 
     def _calibrated(self) -> Array:
         logits, calibrator = self.draws.samples, self.calibrator
@@ -184,7 +184,7 @@ class Logits(Summary):
         return {"set": members}
 
 
-class _FewLogits(Logits):
+class FewLogits(Logits):
     """One row's single sample. What a device reads of it is worked out in Python's numbers, since
     NumPy's calls would take longer than a small model does."""
 
@@ -198,26 +198,35 @@ class _FewLogits(Logits):
         keeps_prediction: bool = False,
     ) -> None:
         super().__init__(draws, output, labels, calibrator, raw_information, keeps_prediction)
-        logits: list[float] = draws.samples.tolist()[0][0]
-        top = max(logits)
-        chosen = logits.index(top)
-        if calibrator is None:
-            powers = [exp(each - top) for each in logits]
-        elif calibrator.ndim == 2:
-            powers = [exp(each) for each in apply_curve_to_few(logits, calibrator)]
-        else:
-            slope, *biases = calibrator.tolist()
-            shifted = [b - (top - each) * slope for each, b in zip(logits, biases, strict=True)]
-            top = max(shifted)
-            powers = [exp(each - top) for each in shifted]
-        if not self.keeps_prediction:
-            chosen = powers.index(1.0)
-        self._powers, total = powers, sum(powers)
+        logits, numbers = (
+            draws.samples.tolist()[0][0],
+            calibrator is not None and calibrator.tolist(),
+        )
+        chosen, doubt, self._powers = weigh_few(logits, numbers or [], self.keeps_prediction)
         self.prediction = labels[chosen : chosen + 1].copy()
-        self.least_confidence = np.empty(1)
-        self.least_confidence[0] = sum(sorted(powers[:chosen] + powers[chosen + 1 :])) / total
+        self.least_confidence = np.array([doubt])
 
     @cached_property
     def probabilities(self) -> Array:
         total = sum(self._powers)
         return np.array([[each / total for each in self._powers]])
+
+
+def weigh_few(
+    logits: list[float], calibrator: list[Any], keeps_prediction: bool
+) -> tuple[int, float, list[float]]:
+    """The predicted class, its `least_confidence`, and the probabilities up to a factor."""
+    top = max(logits)
+    chosen = logits.index(top)
+    if not calibrator:
+        powers = [exp(each - top) for each in logits]
+    elif type(slope := calibrator[0]) is list:
+        powers = list(map(exp, apply_curve_to_few(logits, *calibrator)))
+    else:
+        shifted = [calibrator[at] - (top - each) * slope for at, each in enumerate(logits, 1)]
+        top = max(shifted)
+        powers = [exp(each - top) for each in shifted]
+    if not keeps_prediction:
+        chosen = powers.index(1.0)
+    others = sum(powers[:chosen]) + sum(powers[chosen + 1 :])
+    return chosen, others / (others + powers[chosen]), powers
