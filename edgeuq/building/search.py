@@ -14,6 +14,7 @@ from edgeuq.building.prices import PRICES, Yardstick
 from edgeuq.building.workshop import Recipe, Workshop
 from edgeuq.bundle import Bundle, Manifest
 from edgeuq.errors import DeviceError, EdgeuqError, OptionError, first_line, holding_warnings
+from edgeuq.fit.exits.pipeline import why_no_exits
 from edgeuq.runtime.devices.status import devices
 from edgeuq.runtime.early_exit import STAGED_METHODS
 from edgeuq.runtime.inputs import read_truth
@@ -103,6 +104,8 @@ class Search:
             base = next(filter(None, shrunk), base)
             if self._model_ms(base) < _LEAST_MS_TO_TRAIN:
                 self.left_out.append("Early exit: a row is now too quick for it to gain.")
+            elif why := why_no_exits(self.workshop.original.manifest):
+                self.left_out.append(f"Early exit: this model {why[0]}.")
             elif self.candidates[0].method in STAGED_METHODS:
                 self._try(replace(base, agreement=_AGREEMENT))
 

@@ -101,7 +101,7 @@ def test_it_keeps_the_fastest_and_that_defers_unasked_within_the_limit(searched)
     assert scores.defer.mean() == pytest.approx(result.deferred, abs=0.04)
     assert hasattr(scores, "novelty") and "15% of accepted answers" in result.promise
     assert any(
-        "early exit" in reason and "no repeated blocks" in reason for reason in result.left_out
+        "Early exit" in reason and "no repeated blocks" in reason for reason in result.left_out
     )
     assert sorted(each.name for each in result.path.parent.glob("*")) == ["m.edgeuq", "m.html"]
     assert f"chosen: {1 - result.deferred:.0%}"[:-1] in result.report.read_text()

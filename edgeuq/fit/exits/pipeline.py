@@ -119,28 +119,29 @@ def fit_exits(
     return store_exits(study, truth, agreement, target, force, taught, training.columns, novelty)
 
 
-def _check_suitable(bundle: Bundle) -> None:
-    manifest = bundle.manifest
+def why_no_exits(manifest: Manifest) -> tuple[str, str] | None:
+    """What the model does that rules them out, and the remedy."""
     has_words = any(item.role == "ids" for item in manifest.inputs)  # for a student
+    try_int8 = f"Try {option('--precision', 'int8')} for speed"
     if "members" in manifest.source:
-        why = "is an ensemble. Export one member, and fit its exits"
-    elif manifest.heads["softmax"].output.kind != "logits":
-        why = (
-            f"{manifest.task.does}, with no class logits whose lead could decide an exit. "
-            f"Try {option('--precision', 'int8')} for speed"
+        return "is an ensemble", "Export one member, and fit its exits"
+    if manifest.heads["softmax"].output.kind != "logits":
+        return (
+            f"{manifest.task.does}, with no class logits whose lead could decide an exit",
+            try_int8,
         )
-    elif manifest.table:
-        why = "takes categories or gaps, which its exits could not be trained on. Score it whole"
-    elif len(manifest.encoders[0].block_outputs) < 2 and not has_words:
-        why = (
-            "has no repeated blocks, such as transformer layers. Try "
-            f"{option('--precision', 'int8')} for speed"
-        )
-    elif not manifest.encoders[0].stages:
-        why = f"samples dropout from its input on. Export it with {option('--sample', 'head')}"
-    else:
-        return
-    raise OptionError(f"{bundle.name} cannot exit early: it {why}.")
+    if manifest.table:
+        return "takes categories or gaps, which its exits could not be trained on", "Score it whole"
+    if len(manifest.encoders[0].block_outputs) < 2 and not has_words:
+        return "has no repeated blocks, such as transformer layers", try_int8
+    if not manifest.encoders[0].stages:
+        return "samples dropout from its input on", f"Export it with {option('--sample', 'head')}"
+    return None
+
+
+def _check_suitable(bundle: Bundle) -> None:
+    if why := why_no_exits(bundle.manifest):
+        raise OptionError(f"{bundle.name} cannot exit early: it {why[0]}. {why[1]}.")
 
 
 def read_rows(
