@@ -10,7 +10,7 @@ import pytest
 from tests.manual import ROOT, blocks
 from tests.terminal import Terminal
 
-NUMBER = re.compile(r"(?<=version )\w+|-?\d[\d,]*(\.\d+)?(e-\d+)?")
+NUMBER = re.compile(r"(?<=version )\w+|[-+]?(\d[\d,]*(\.\d+)?|\.\d+)(e-\d+)?")
 pytestmark = pytest.mark.slow
 
 

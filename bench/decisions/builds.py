@@ -13,6 +13,7 @@ import tempfile
 import warnings
 from collections import Counter
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import torch
@@ -20,7 +21,7 @@ from sklearn.datasets import make_classification
 from torch import nn
 
 import edgeuq
-from edgeuq.building import pipeline, search, workshop
+from edgeuq.building import pipeline, search, verdict, workshop
 
 MAX_ERROR, TRAINING_ROWS, LABELLED_ROWS = 0.05, 2000, 900
 
@@ -44,7 +45,7 @@ def as_if_large(folder):
         kept = folder / f"{options.get('precision')}-{options.get('shrink')}"
         if not kept.exists():
             export(source, kept, **options)
-        shutil.copytree(kept, output)
+        shutil.copytree(kept, output, dirs_exist_ok=True)
 
     def milliseconds(plans, sample):
         manifests = [plan.bundle.manifest for plan in plans]
@@ -52,7 +53,11 @@ def as_if_large(folder):
 
     workshop.export, search._row_milliseconds = once, milliseconds
     search._LEAST_MS_FOR_INT8 = search._LEAST_MS_TO_TRAIN = 0
-    pipeline._report = lambda *arguments: None
+    # These take most of the time, and have no say in what is stored.
+    pipeline._report = verdict.LimitTests.check_original = lambda *arguments: None
+    verdict.LimitTests.describe = lambda tests, each, chosen, final: SimpleNamespace(
+        name=each.recipe.name, method=each.method, is_chosen=each is chosen
+    )
 
 
 def main(folder, builds):

@@ -7,13 +7,14 @@ import numpy as np
 
 from edgeuq.arrays import Array
 from edgeuq.bench.datasets import piece_size
-from edgeuq.bench.intervals import paired
+from edgeuq.bench.intervals import paired, share
 from edgeuq.bench.results import Difference, Replacement
 from edgeuq.bundle import Bundle
 from edgeuq.errors import OptionError, holding_warnings
 from edgeuq.runtime.loader import LoadOptions, open_engine
 from edgeuq.runtime.policy import LIMITS, Asked, exits_early, plan_for
 from edgeuq.tables import Rows
+from edgeuq.uncertainty.evidence import among
 
 _MOST_LISTED = 1000
 
@@ -21,6 +22,13 @@ _MOST_LISTED = 1000
 class Answers(NamedTuple):
     errors: Array  # bool, or for a regression each row's absolute error
     defer: Array | None
+    max_error: float | None = None
+
+    def breaks_its_limit(self, rows: Rows) -> bool:
+        """By more than chance explains."""
+        if self.max_error is None or self.defer is None or self.defer.all():
+            return False
+        return share(self.errors[~self.defer], among(rows.groups, ~self.defer)).low > self.max_error
 
 
 def answers_of(bundle: Bundle, rows: Rows, asked: Asked, loading: LoadOptions) -> Answers:
@@ -45,9 +53,9 @@ def answers_of(bundle: Bundle, rows: Rows, asked: Asked, loading: LoadOptions) -
         return Answers(
             (errors / rows.truth.std(0).clip(1e-12)).mean(1) if errors.ndim > 1 else errors, defer
         )
-    if manifest.task.lists_labels:
-        return Answers((given != rows.truth).any(axis=1) | (rows.unknown != ""), defer)
-    return Answers((given != plan.labels[rows.truth]) | (rows.unknown != ""), defer)
+    lists = manifest.task.lists_labels
+    differs = (given != rows.truth).any(axis=1) if lists else given != plan.labels[rows.truth]
+    return Answers(differs | (rows.unknown != ""), defer, plan.options.max_error)
 
 
 def compare_answers(names: tuple[str, str], old: Answers, new: Answers, rows: Rows) -> Replacement:
@@ -59,6 +67,7 @@ def compare_answers(names: tuple[str, str], old: Answers, new: Answers, rows: Ro
             if is_share:
                 yield "accepted and wrong", old.errors & ~old.defer, new.errors & ~new.defer
 
+    is_as_strict = (new.max_error or 1) <= (old.max_error or 0)
     harm = new.errors.astype(float) - old.errors
     # Of equals, those come first that the new bundle accepts.
     order = np.lexsort((np.zeros(len(harm)) if new.defer is None else new.defer, -harm))
@@ -78,6 +87,9 @@ def compare_answers(names: tuple[str, str], old: Answers, new: Answers, rows: Ro
         better=int((harm < 0).sum()),
         worse=int((harm > 0).sum()),
         worse_rows=tuple(rows.numbers[order[harm[order] > 0][:_MOST_LISTED]].tolist()),
+        mends_promise=is_as_strict
+        and old.breaks_its_limit(rows)
+        and not new.breaks_its_limit(rows),
     )
 
 
@@ -88,7 +100,9 @@ def replacement_text(found: Replacement) -> list[str]:
     gains, losses = any(e.high < 0 for e in changes[:2]), any(e.low > 0 for e in changes[:2])
     lets_more_through = any(each.low > 0 for each in changes[2:])
     verdict = f"These rows show no clear difference between {found.old} and {found.new}."
-    if gains and (losses or lets_more_through):
+    if found.mends_promise:
+        verdict = f"Replace {found.old} with {found.new}: only that keeps its limit on errors here."
+    elif gains and (losses or lets_more_through):
         verdict = f"{found.new} is better than {found.old} in one way, and worse in another."
     elif gains:
         verdict = f"Replace {found.old} with {found.new}."

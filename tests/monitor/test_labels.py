@@ -6,6 +6,7 @@ import numpy as np
 import pandas
 import pytest
 
+import edgeuq
 from edgeuq import OptionError, RowError, scoring
 from edgeuq.bench import bench
 from edgeuq.bench.replacement import replacement_text
@@ -145,3 +146,20 @@ def test_a_sheet_keeps_inputs_that_are_named_like_results(deployed, tmp_path):
     drawn = sample(log, tmp_path / "sheet.csv", n=50)
     assert list(pandas.read_csv(tmp_path / "sheet.csv")) == ["id", *names, "label", "draw"]
     assert drawn.forecasts[-1].name == "the rows that are b are missed"
+
+
+def test_a_bundle_that_mends_the_promise_replaces_one_that_defers_less(field, tmp_path):
+    def is_doubtful(rows):
+        doubt = edgeuq.load(field[0]).score(rows, raw=True).uncertainty
+        return doubt > np.median(doubt)
+
+    def noisy(seed):
+        rows, labels = classes(3000, seed)
+        return rows, np.where(is_doubtful(rows), np.roll(labels, 1), labels)
+
+    limit, new = {"max_error": 0.2, "max_miss": {"b": 0.9}}, tmp_path / "new.edgeuq"
+    calibrate(classes(2000, 2), field[0], **limit)
+    calibrate(noisy(3), field[0], output=new, **limit)
+    found = bench(noisy(4), [field[0], new], method="softmax", device="cpu").replacement
+    assert found.differences[1].change.low > 0
+    assert "only that keeps its limit" in replacement_text(found)[0]
