@@ -110,12 +110,13 @@ def build(
             tests.check_original(search.begin())
             search.try_variants()
         chosen, final = tests.first_that_holds(search.choose(), has_fallback=not earlier)
+        notes = [*workshop.notes_on(chosen.recipe), *tests.notes]
         variants = tuple(tests.describe(each, chosen, final) for each in search.candidates)
         fastest = chosen.device if chosen.device == "openvino" else ""
         stored = update_bundle(
             final, {}, partial(replace, fastest_on=fastest), output=target, force=force
         )
-    for note in dict.fromkeys([*workshop.notes_on(chosen.recipe), *tests.notes]):
+    for note in dict.fromkeys(notes):
         warn(note)
     with holding_warnings():
         rules = rules_for(stored, {})

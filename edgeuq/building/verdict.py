@@ -43,7 +43,7 @@ class LimitTests:
             with holding_warnings():
                 rules_for(bundle, self._without_novelty(original))
         except OptionError as error:
-            raise OptionError(f"Nothing was stored. {error}") from error
+            raise OptionError(" ".join(["Nothing was stored.", *self.notes, str(error)])) from error
 
     def first_that_holds(self, chosen: Candidate, has_fallback: bool) -> tuple[Candidate, Bundle]:
         """With its bundle, which has the policy. The risks of the two tests add up."""
@@ -102,10 +102,11 @@ class LimitTests:
     def _calibrated(self, candidate: Candidate) -> Bundle:
         """A copy, with all its methods and no policy."""
         if candidate.recipe not in self._copies:
-            asked, notes = {n: self.asked[n] for n in _SAMPLING if n in self.asked}, self.notes
+            asked = {n: self.asked[n] for n in _SAMPLING if n in self.asked}
             name = f"calibrated-{len(self._copies)}"
-            copy = self._calibrate(candidate, candidate.bundle, asked, name, RISK)
-            self._copies[candidate.recipe], self.notes = copy, notes
+            self._copies[candidate.recipe] = self._calibrate(
+                candidate, candidate.bundle, asked, name, RISK
+            )
         return self._copies[candidate.recipe]
 
     def _calibrate(

@@ -14,11 +14,13 @@ import numpy as np
 
 from edgeuq.atomic import sole_writer
 from edgeuq.bundle import Bundle, Manifest, Policy, Precision, open_bundle
+from edgeuq.bundle.parts import store_parts
 from edgeuq.errors import OptionError, RowError, holding_warnings
 from edgeuq.export import export
 from edgeuq.export.pipeline import no_dropout_note
 from edgeuq.fit import fit_exits, fit_head, fit_novelty
-from edgeuq.runtime.fitted_parts import HEAD
+from edgeuq.runtime.encoded import hashes_of
+from edgeuq.runtime.fitted_parts import HEAD, training_part
 from edgeuq.runtime.inputs import GivenRows, ShowStep, file_of, read_given, read_truth
 from edgeuq.spelling import option
 from edgeuq.tables import ReadOptions, Rows
@@ -79,6 +81,8 @@ class Workshop:
         self.original = open_bundle(folder / "original")
         manifest = self.original.manifest
         self.train = None if train is None else self._read_train(train)
+        self._note_training_rows(self.original.folder)
+        self.original = open_bundle(self.original.folder)
         manifest = manifest.with_columns(self.train.columns if self.train else ())
         with holding_warnings():  # which `calibrate` gives
             self.unlabelled = read_given(
@@ -151,6 +155,13 @@ class Workshop:
             self._export(
                 output=path, precision=recipe.precision, shrink=recipe.shrink, on_progress=show
             )
+            self._note_training_rows(path)
+
+    def _note_training_rows(self, bundle: Path) -> None:
+        """So that every calibration leaves out the labelled rows that are among them."""
+        if self.train is not None:
+            part = training_part(hashes_of(self.train.inputs), "build")
+            store_parts(open_bundle(bundle), [part], None, False, lambda draft: None)
 
     def with_novelty(self, recipe: Recipe) -> Bundle:
         """In a copy."""

@@ -195,7 +195,7 @@ def _read(
             f"{option('--holdout')}."
         )
     if len(new) < (1 - fitted_parts.CHANCE_OVERLAP) * len(rows):
-        warn(f"Left out {seen}, which a fit or a shrinking had as training rows.")
+        warn(f"Left out {seen}, which a build, a fit or a shrinking had as training rows.")
     rows = rows.take(new)
     return (
         replace(rows, groups=None if rows.groups is None else numbered(rows.groups)),

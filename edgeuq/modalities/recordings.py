@@ -124,8 +124,9 @@ def as_samples(
     if time is None:
         return Samples(values, None, own)
     if np.isnan(seconds := as_seconds(own[TIME], time))[good].all() and good.sum() > 1:
+        first = own[TIME][int(good.argmax())]
         raise RowError(
-            f"The time {show(own[TIME][int(good.argmax())])} in column {show(time)} is neither a number "
+            f"The time {show(first)} in column {show(time)} is neither a number "
             "nor written as 2026-03-09 10:14:33, and so may be ambiguous. Write it so, or name "
             f"another column with {option('--time-column')}."
         )

@@ -216,10 +216,7 @@ def deferral_threshold(tests: ErrorTests, max_error: float, file_rows: int = 0) 
         )
     else:
         likely = int(rounded_up(max(growth * total, fewest)))
-        takes = (
-            f"It would take at least {fewest:,} {unit} in the file, and probably {likely:,} or "
-            "more."
-        )
+        takes = f"It would probably take {likely:,} {unit} or more."
     if (least := tests.least_error(max_error)) is None:
         raise OptionError(f"{cause} They support no limit on errors at all. {takes}")
     raise OptionError(

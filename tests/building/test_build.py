@@ -2,6 +2,7 @@
 
 import io
 import json
+import re
 import warnings
 from types import SimpleNamespace
 
@@ -251,3 +252,14 @@ def test_a_variants_price_allows_for_the_margin_that_few_labels_need():
         n for n in range(956, 1000) if binom.cdf(0.9 * (n - 955), round(0.9 * n), 0.05) <= 0.1
     ]
     assert many == 0 and few == pytest.approx(1 - max(passes) / 1000, abs=0.0015)
+
+
+def test_training_rows_among_the_labelled_are_left_out_from_the_first_check(tmp_path):
+    train, model = blobs(600, 1), trained_mlp()
+    mixed = tuple(
+        np.concatenate([new, seen]) for new, seen in zip(blobs(300, 2), train, strict=True)
+    )
+    with pytest.raises(OptionError, match="Left out 600 of the 900 rows") as refusal:
+        build(model, tmp_path / "m.edgeuq", labelled=mixed, max_error=0.02)
+    nearest = float(re.search(r"max_error=([\d.]*\d)", str(refusal.value))[1])
+    assert build(model, tmp_path / "m.edgeuq", labelled=mixed, max_error=nearest).path.exists()
