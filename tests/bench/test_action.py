@@ -117,7 +117,7 @@ def test_it_names_the_fastest_device(fitted):
 
 def test_every_device_that_works_is_tried(workshop, monkeypatch):
     needs_openvino()
-    monkeypatch.setattr("edgeuq.runtime.loader.devices", edgeuq.devices)
+    monkeypatch.setattr("edgeuq.bench.pipeline.devices", edgeuq.devices)
     results = bench(None, workshop.bundle("m.edgeuq"), method="softmax")
     assert [run.device for run in results.runs][:2] == ["cpu", "openvino"]
     assert only_action(results)[1]["Method"] == f"softmax on {pick(results).run.device}"

@@ -231,6 +231,7 @@ def test_training_rows_with_a_gap_in_their_labels_still_give_novelty(tmp_path):
     frame = pd.DataFrame(rows).add_prefix("x").assign(label=[None, *np.array(LABELS)[classes[1:]]])
     frame.to_csv(tmp_path / "train.csv", index=False)
     options = {"train": tmp_path / "train.csv", "max_novelty": 0.99, "method": "plain"}
+    options |= {"max_error": None}
     result = build(trained_mlp(), tmp_path / "m.edgeuq", **options)
     assert edgeuq.load(result.path).score(rows[:1] + 100).defer_reason == ["novel"]
 

@@ -136,7 +136,9 @@ def test_a_refused_error_names_one_that_passes_and_rows_that_would_do():
     tests = ErrorTests(RankedMistakes(np.arange(300.0), np.arange(300) % 27 == 0))
     with pytest.raises(OptionError, match="cannot show") as refusal:
         deferral_threshold(tests, 0.05)
-    found = re.search(r"max_error=([.\d]+)\. .* probably ([,\d]+) or more", str(refusal.value))
+    found = re.search(
+        r"max_error=([.\d]+)\. .* probably take ([,\d]+) rows or more", str(refusal.value)
+    )
     assert deferral_threshold(tests, float(found[1])) > 0
     rows = np.arange(int(found[2].replace(",", "")))
     assert len(rows) < 5000

@@ -42,9 +42,10 @@ def test_a_recording_gives_the_events_that_it_gave(tmp_path):
 
 def test_a_log_and_its_sheet_give_the_verdict_that_they_gave(tmp_path):
     stored = json.loads((FOLDER / "table-summary.json").read_text())
-    del stored["format_version"]
+    state = json.loads((FOLDER / "table-state.json").read_text())["summary"]
+    del state["format_version"]
     resumed = Monitor(TABLE, state=shutil.copy(FOLDER / "table-state.json", tmp_path))
-    assert_holds(dataclasses.asdict(resumed.summary()), stored)
+    assert_holds(dataclasses.asdict(resumed.summary()), state)
     assert not list(resumed.follow(LOG)) and resumed.rows == 400  # none is counted twice
     (found,) = Monitor(TABLE).measure(LOG, SHEET)
     assert dataclasses.asdict(found) == pytest.approx(stored["measured"][0])

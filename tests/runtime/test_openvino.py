@@ -39,6 +39,10 @@ def on_both(bundle, **options):
 @pytest.mark.parametrize("bundle", RELEASED, ids=lambda path: f"{path.parent.name}/{path.stem}")
 def test_every_stored_bundle_method_and_exit_agrees(bundle):
     manifest = edgeuq.load(bundle)._engine.bundle.manifest
+    if manifest.table:  # its model is of trees
+        with pytest.raises(edgeuq.DeviceError, match=r"has no ai\.onnx\.ml\.TreeEnsemble"):
+            on_both(bundle)
+        return
     rows = manifest.modality.made_up_rows(np.random.default_rng(0))[:12]
     for early_exit in {False, manifest.early_exit is not None}:
         models = on_both(bundle, early_exit=early_exit)
