@@ -56,6 +56,8 @@ def openvino() -> Any:
     try:
         with needs_extra("openvino", "The device openvino", DeviceError):
             import openvino
+    except DeviceError as error:
+        raise DeviceError(f"{error}, or use {option('--device', 'cpu')}.") from error
     finally:
         if is_hidden:
             del sys.modules[sender]
