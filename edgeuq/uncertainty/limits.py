@@ -217,6 +217,8 @@ def deferral_threshold(tests: ErrorTests, max_error: float, file_rows: int = 0) 
     else:
         likely = int(rounded_up(max(growth * total, fewest)))
         takes = f"It would probably take {likely:,} {unit} or more."
+        if needed > total + 1:  # or that says only that these are too few
+            takes = f"It would take at least {needed:,} {unit}, and probably {likely:,} or more."
     if (least := tests.least_error(max_error)) is None:
         raise OptionError(f"{cause} They support no limit on errors at all. {takes}")
     raise OptionError(
