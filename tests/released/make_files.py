@@ -224,6 +224,8 @@ def table_cases(scratch):
     list(monitor.follow(log))
     monitor.measure(log, sheet)
     monitor.save()
+    state = Path("table-state.json")  # its bookmark would name this machine's folder
+    state.write_text(state.read_text().replace(str(Path(log).resolve()), log))
     calibrate(known, name, output=scratch / "looser.edgeuq", max_error=0.15)
     bench(
         (rows[1100:], truth[1100:]), [name, scratch / "looser.edgeuq"], output="table-results.json"
