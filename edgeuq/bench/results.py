@@ -168,9 +168,8 @@ class Replacement:
     better: int  # rows
     worse: int
     worse_rows: tuple[int, ...]  # the numbers of the worst of them
-    mends_promise: bool = (
-        False  # the old breaks its limit on errors, and the new keeps as low a one
-    )
+    # The old breaks its limit on errors, and the new keeps as low a one.
+    mends_promise: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)

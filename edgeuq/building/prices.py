@@ -45,19 +45,18 @@ def _of_labels(scores: Scores, is_given: Array, wrong: Array, yardstick: Yardsti
     if options.coverage and not (options.max_error or options.max_miss):
         held = truth.ravel()[np.argsort(-own, axis=None)].cumsum()
         return math.log((held.searchsorted(options.coverage * held[-1]) + 1) / len(own))
-    kept, each_is = np.ones(len(own), bool), yardstick.labelled_rows / len(own)
+    kept, labelled_per_row = np.ones(len(own), bool), yardstick.labelled_rows / len(own)
     for label, limit in miss_limits_by_index(options, scores.labels).items():
         rows = np.flatnonzero(~is_given[:, label])
         rows = rows[own[rows, label].argsort()]
         count = truth[:, label].sum()
-        kept[rows[truth[rows, label].cumsum() > count * rate_to_pass(limit, each_is * count)]] = (
-            False
-        )
+        most_missed = count * rate_to_pass(limit, labelled_per_row * count)
+        kept[rows[truth[rows, label].cumsum() > most_missed]] = False
     if options.max_error is None and options.max_miss:
         return float(1 - kept.mean())
     errors = wrong[kept][scores.uncertainty[kept].argsort()].cumsum()
     counts = np.arange(1, len(errors) + 1)
-    allowed = counts * rate_to_pass(options.max_error or _USUAL_ERROR, each_is * counts)
+    allowed = counts * rate_to_pass(options.max_error or _USUAL_ERROR, labelled_per_row * counts)
     accepted = counts[errors <= allowed].max(initial=0)
     # Where neither would accept a row, the one that errs less is better.
     return float(1 - accepted / len(own) + (wrong.mean() if not accepted else 0))

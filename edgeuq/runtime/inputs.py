@@ -117,9 +117,8 @@ def read_with_holdout(
     except RowError as error:
         if needs_labels or not file_of(data):
             raise
-        rows = read_given(
-            data, manifest, reading, labelled=False, groups=groups
-        )  # or it is no label's
+        # An error that is not a label's comes again.
+        rows = read_given(data, manifest, reading, labelled=False, groups=groups)
         warn(f"The labels of {name_of_rows(data)} are not used. {error}")
     if holdout is None:
         return rows, None

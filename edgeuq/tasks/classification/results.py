@@ -198,11 +198,9 @@ class FewLogits(Logits):
         keeps_prediction: bool = False,
     ) -> None:
         super().__init__(draws, output, labels, calibrator, raw_information, keeps_prediction)
-        logits, numbers = (
-            draws.samples.tolist()[0][0],
-            calibrator is not None and calibrator.tolist(),
-        )
-        chosen, doubt, self._powers = weigh_few(logits, numbers or [], self.keeps_prediction)
+        logits = draws.samples.tolist()[0][0]
+        numbers = [] if calibrator is None else calibrator.tolist()
+        chosen, doubt, self._powers = weigh_few(logits, numbers, self.keeps_prediction)
         self.prediction = labels[chosen : chosen + 1].copy()
         self.least_confidence = np.array([doubt])
 
